@@ -1,0 +1,1 @@
+"""Moving rows between processes. Nothing here knows of models."""

@@ -1,0 +1,89 @@
+"""The type of one step, and how it lies in a row of bytes."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+DTYPES = (
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+
+Steps = np.ndarray | dict[str, np.ndarray]
+"""A sequence on the host: `[T, ...]`, or a dict of such."""
+
+
+class Field(NamedTuple):
+    """One tensor of a step. A bare tensor has no name."""
+
+    name: str | None
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: str, name: str | None = None) -> Self:
+        """Read `int64` or `float32[80]`."""
+        match = re.fullmatch(r"(\w+)(?:\[([1-9]\d*(?:,[1-9]\d*)*)?\])?", text.replace(" ", ""))
+        if not match or match[1] not in DTYPES:
+            raise ValueError(f"{text!r} is not a type such as int64 or float32[80]; the names are {', '.join(DTYPES)}")
+        return cls(name, match[1], tuple(map(int, match[2].split(","))) if match[2] else ())
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def __str__(self) -> str:
+        text = f"{self.dtype}{list(self.shape) or ''}"
+        return text if self.name is None else f"{self.name}: {text}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors of one step, side by side in a row, each aligned to its item size."""
+
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def parse(cls, text: str | dict[str, str]) -> Self:
+        if isinstance(text, str):
+            return cls((Field.parse(text),))
+        return cls(tuple(Field.parse(each, name) for name, each in text.items()))
+
+    @property
+    def is_dict(self) -> bool:
+        return self.fields[0].name is not None
+
+    @cached_property
+    def record(self) -> np.dtype[Any]:
+        return np.dtype([(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)], align=True)
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(place[1] for place in (self.record.fields or {}).values())
+
+    @property
+    def row_bytes(self) -> int:
+        return self.record.itemsize
+
+    def pack(self, steps: Steps) -> np.ndarray:
+        """Sequences of exactly this type, as `uint8[T, row_bytes]`."""
+        if isinstance(steps, np.ndarray):
+            return np.ascontiguousarray(steps).reshape(-1).view(np.uint8).reshape(len(steps), self.row_bytes)
+        records = np.zeros(len(next(iter(steps.values()))), self.record)
+        for i, field in enumerate(self.fields):
+            records[f"f{i}"] = steps[str(field.name)]
+        return records.view(np.uint8).reshape(-1, self.row_bytes)
+
+    def unpack(self, rows: np.ndarray) -> Steps:
+        records = rows.reshape(-1).view(self.record)
+        if not self.is_dict:
+            return records["f0"]
+        return {str(field.name): records[f"f{i}"].copy() for i, field in enumerate(self.fields)}
+
+    def __str__(self) -> str:
+        text = ", ".join(map(str, self.fields))
+        return f"{{{text}}}" if self.is_dict else text

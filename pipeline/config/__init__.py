@@ -1,0 +1,5 @@
+"""Reading and checking a job's settings."""
+
+from stepline.config.schema import Config
+
+__all__ = ["Config"]

@@ -1,0 +1,17 @@
+"""The errors that users see. Each message names the cause and the way out."""
+
+
+class SetupError(Exception):
+    """A bad command, config, model or input file. Nothing ran; the command line exits 2."""
+
+
+class PipelineError(Exception):
+    """The pipeline cannot go on; the command line exits 1."""
+
+
+class QueryError(Exception):
+    """One query failed. The others are not affected."""
+
+
+class Interrupted(Exception):
+    """A wait was cut short by `Runtime.interrupt`."""
