@@ -1,0 +1,1 @@
+"""Fast versions of the operations that recurrent steps spend their time in. See docs/kernels.md."""
