@@ -1,0 +1,172 @@
+"""The protocol between one stage and the next.
+
+Each pair of a producer and a consumer has a lane: a ring, with parcels going down and credits coming back.
+Seat s belongs to replica `s % replicas` of every stage. Two kinds of credit keep a link moving and bounded:
+
+- Ring entries. The consumer copies each entry out and returns it at once, whether or not it can use the rows
+  yet. Holding an entry for a query that must wait would block the queries behind it.
+- Steps. A query may have at most `window` steps sent and not yet consumed, so a slow consumer's memory stays
+  flat. The window holds a full chunk of each side, or both could wait for the other. A consumer that needs
+  whole inputs has no window.
+
+Markers travel in order with the rows and need no credit.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepline.ipc.mailbox import Mailbox
+from stepline.ipc.messages import NO_ROWS, Credit, Ending, Opening, Parcel
+from stepline.ipc.ring import Reader, RingShape, Writer
+
+_UNBOUNDED = 2**62
+
+
+class Peer(NamedTuple):
+    """One end of a lane: a replica of a stage, the source or the sink."""
+
+    name: str
+    mailbox: str
+
+
+@dataclass(frozen=True)
+class LinkPlan:
+    producers: tuple[Peer, ...]
+    consumers: tuple[Peer, ...]
+    seats: int
+    ring: RingShape
+    window: int | None
+    consumer_slots: int
+    consumer_chunk: int
+
+
+class Outlet:
+    """A producer's side of a link. Blocks are loaded, and later announced in the same order."""
+
+    def __init__(self, plan: LinkPlan, replica: int, mailbox: Mailbox, writers: Sequence[Writer]) -> None:
+        self.plan = plan
+        self.room = np.full(plan.seats, plan.window or _UNBOUNDED)
+        """The steps that each seat may still send."""
+        self.fenced = all(writer.fenced for writer in writers)
+        self._replica, self._mailbox, self._writers = replica, mailbox, writers
+        self._loaded = 0
+        self._returned = [0] * len(writers)
+        self._unannounced: deque[tuple[int, int]] = deque()
+        self._openings: list[list[Opening]] = [[] for _ in writers]
+        self._endings: list[list[Ending]] = [[] for _ in writers]
+        for peer in plan.consumers:
+            mailbox.connect(peer.mailbox)
+
+    @property
+    def has_entry(self) -> bool:
+        return self._loaded - min(self._returned) < self.plan.ring.depth
+
+    @property
+    def consumer_is_fed(self) -> bool:
+        """Whether the consumer has a full batch waiting, so that more credit is sure to come."""
+        plan = self.plan
+        if plan.window is None:
+            return False
+        waiting = np.count_nonzero(self.room <= plan.window - plan.consumer_chunk)
+        return bool(waiting >= plan.consumer_slots * len(plan.consumers))
+
+    def spend(self, seats: np.ndarray, counts: np.ndarray) -> None:
+        """Take room before making rows. Negative counts give back what was not used."""
+        if self.plan.window is not None:
+            self.room[seats] -= counts
+
+    def credit(self, credit: Credit) -> None:
+        self._returned[credit.lane] += credit.entries
+        if len(credit.seats):
+            np.add.at(self.room, credit.seats, credit.counts)
+
+    def open(self, opening: Opening) -> None:
+        self._openings[opening.seat % len(self._writers)].append(opening)
+
+    def end(self, ending: Ending) -> None:
+        self._endings[ending.seat % len(self._writers)].append(ending)
+
+    def load(self, block: Any) -> None:
+        entry = self._loaded % self.plan.ring.depth
+        for writer in self._writers:
+            writer.write(entry, block)
+        self._loaded += 1
+        self._unannounced.append((entry, len(block)))
+
+    def announce(self, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
+        """Hand on the oldest loaded block, with the markers queued so far."""
+        entry, size = self._unannounced.popleft()
+        lanes = len(self._writers)
+        for lane, writer in enumerate(self._writers):
+            writer.publish(entry)
+            if lanes == 1:
+                self._send(lane, size, seats, counts, positions)
+            else:
+                mine = seats % lanes == lane
+                rows = np.arange(size) if positions is None else positions
+                self._send(lane, size, seats[mine], counts[mine], rows[np.repeat(mine, counts)])
+
+    def flush(self) -> None:
+        """Send the endings that found no block to travel with."""
+        for lane, endings in enumerate(self._endings):
+            if endings:
+                self._send(lane, 0, NO_ROWS, NO_ROWS, None)
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()
+
+    def _send(self, lane: int, size: int, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
+        peer = self.plan.consumers[lane]
+        markers = self._openings[lane], self._endings[lane]
+        self._mailbox.send(peer.mailbox, Parcel(peer.name, self._replica, size, seats, counts, positions, *markers))
+        self._openings[lane], self._endings[lane] = [], []
+
+
+class Inlet:
+    """A consumer's side of a link. Credits gather until `flush`."""
+
+    def __init__(self, plan: LinkPlan, replica: int, mailbox: Mailbox, readers: Sequence[Reader]) -> None:
+        self.plan = plan
+        self._replica, self._mailbox, self._readers = replica, mailbox, readers
+        self._read = [0] * len(readers)
+        self._owed_entries = [0] * len(readers)
+        self._owed_steps: list[tuple[np.ndarray, np.ndarray]] = []
+        for peer in plan.producers:
+            mailbox.connect(peer.mailbox)
+
+    def offers(self) -> list[Any]:
+        return [reader.offer() for reader in self._readers]
+
+    def accept(self, answers: Sequence[Any]) -> bool:
+        return all([reader.accept(answer) for reader, answer in zip(self._readers, answers, strict=True)])  # noqa: C419
+
+    @contextmanager
+    def block(self, parcel: Parcel) -> Iterator[Any]:
+        """The parcel's ring entry, to copy from."""
+        reader, entry = self._readers[parcel.lane], self._read[parcel.lane] % self.plan.ring.depth
+        yield reader.read(entry, parcel.size)
+        reader.release(entry)
+        self._read[parcel.lane] += 1
+        self._owed_entries[parcel.lane] += 1
+
+    def consumed(self, seats: np.ndarray, counts: np.ndarray) -> None:
+        if self.plan.window is not None:
+            self._owed_steps.append((seats, counts))
+
+    def flush(self) -> None:
+        if not self._owed_steps and not any(self._owed_entries):
+            return
+        seats, counts = map(np.concatenate, zip(*self._owed_steps, (NO_ROWS, NO_ROWS), strict=True))
+        lanes = len(self._readers)
+        for lane, peer in enumerate(self.plan.producers):
+            mine = slice(None) if lanes == 1 else seats % lanes == lane
+            credit = Credit(peer.name, self._replica, self._owed_entries[lane], seats[mine], counts[mine])
+            if credit.entries or len(credit.seats):
+                self._mailbox.send(peer.mailbox, credit)
+        self._owed_entries, self._owed_steps = [0] * lanes, []

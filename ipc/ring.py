@@ -1,0 +1,63 @@
+"""What a link needs from ring memory, wherever that lies.
+
+A ring is `depth` entries of `rows` rows, allocated once by its reader and used in turn. The reader makes an
+offer, the writer attaches to it and gives an answer, and the reader accepts that.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class RingShape:
+    depth: int
+    rows: int
+    row_bytes: int
+
+    @property
+    def entry_bytes(self) -> int:
+        return -(-self.rows * self.row_bytes // _ALIGNMENT) * _ALIGNMENT
+
+    @property
+    def total_bytes(self) -> int:
+        return self.depth * self.entry_bytes
+
+    def block(self, memory: Any, entry: int, size: int) -> Any:
+        """The first `size` rows of an entry, as a view of flat `uint8` memory."""
+        start = entry * self.entry_bytes
+        return memory[start : start + size * self.row_bytes].reshape(size, self.row_bytes)
+
+    def pattern(self) -> np.ndarray:
+        """Rows that a broken copy would not reproduce."""
+        return np.random.default_rng(0).integers(1, 256, (self.rows, self.row_bytes), np.uint8)
+
+
+class Reader(Protocol):
+    def offer(self) -> Any: ...
+
+    def accept(self, answer: Any) -> bool:
+        """False if what the writer copies does not arrive intact."""
+
+    def read(self, entry: int, size: int) -> Any:
+        """A `uint8[size, row_bytes]` view, valid until `release`."""
+
+    def release(self, entry: int) -> None: ...
+
+
+class Writer(Protocol):
+    fenced: bool
+    """Whether the reader waits for a write by itself, so that it may be announced before it has run."""
+
+    def answer(self) -> Any: ...
+
+    def write(self, entry: int, block: Any) -> None:
+        """Start copying a contiguous `uint8[size, row_bytes]`."""
+
+    def publish(self, entry: int) -> None:
+        """Called just before the entry is announced."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,111 @@
+"""Where a stage computes. The engine is the same on both kinds; only these calls and the ring memory differ."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepline.ipc import driver
+from stepline.ipc.cuda import CudaOffer, CudaWriter, StagedWriter
+from stepline.ipc.host import HostWriter
+from stepline.ipc.ring import Writer
+
+
+class Fence(Protocol):
+    def query(self) -> bool:
+        """Whether the work queued before the fence is done. Never waits."""
+
+
+class _Passed:
+    def query(self) -> bool:
+        return True
+
+
+class Cpu:
+    torch_device = torch.device("cpu")
+    stream: torch.cuda.Stream | None = None
+
+    def activate(self) -> None:
+        """Send the calls that follow to this stage's stream."""
+
+    def factories(self) -> AbstractContextManager[Any]:
+        """Inside, a model's `torch.zeros(n)` lands on this device."""
+        return nullcontext()
+
+    def upload(self, data: np.ndarray | Tensor) -> Tensor:
+        """`data` on the device. It may share memory with `data`."""
+        return torch.as_tensor(data)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """An array that holds the values once the next fence has passed."""
+        return tensor.numpy()
+
+    def fence(self) -> Fence:
+        return _Passed()
+
+    def writer(self, offer: Any) -> Writer:
+        return HostWriter(offer)
+
+    def rng_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def free_bytes(self, sharers: int) -> int:
+        """This stage's share of the memory that is left."""
+        with open("/proc/meminfo") as lines:  # noqa: PTH123
+            kilobytes = next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable"))
+        return kilobytes * 1024 // (2 * sharers)
+
+    def held_bytes(self) -> int:
+        with open("/proc/self/status") as lines:  # noqa: PTH123
+            return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("VmRSS"))
+
+    def under_mps(self) -> bool:
+        return False
+
+
+class Gpu(Cpu):
+    """The supervisor makes a worker's own GPU its first visible one."""
+
+    torch_device = torch.device("cuda", 0)
+    stream: torch.cuda.Stream
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream(self.torch_device)
+
+    def activate(self) -> None:
+        torch.cuda.set_stream(self.stream)
+
+    def factories(self) -> AbstractContextManager[Any]:
+        return self.torch_device
+
+    def upload(self, data: np.ndarray | Tensor) -> Tensor:
+        if isinstance(data, Tensor):
+            return data
+        # A copy from pageable memory may wait for the stream. torch reuses a pinned block only once its copy has run.
+        return torch.from_numpy(data).pin_memory().to(self.torch_device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        return tensor.to("cpu", non_blocking=True).numpy()
+
+    def fence(self) -> Fence:
+        return self.stream.record_event()
+
+    def writer(self, offer: Any) -> Writer:
+        return CudaWriter(offer) if isinstance(offer, CudaOffer) else StagedWriter(offer)
+
+    def rng_state(self) -> Tensor:
+        return torch.cat([torch.get_rng_state(), torch.cuda.get_rng_state()])
+
+    def free_bytes(self, sharers: int) -> int:
+        return int(0.8 * torch.cuda.mem_get_info()[0]) // sharers
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_reserved()
+
+    def under_mps(self) -> bool:
+        return driver.under_mps()
+
+
+Device = Cpu
