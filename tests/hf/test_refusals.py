@@ -1,0 +1,96 @@
+"""A checkpoint that would run wrongly, or run code, is refused with the cause."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hf.language_helpers import batched, generated, load, random_queries, save_tiny, settings_for
+from safetensors.torch import load_file, save_file
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from stepline.workers.errors import ModelError
+from stepline.workers.hf.text import Text
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "keys", "cause"),
+    [
+        ({"model_type": "gemma2"}, {}, "'gemma2' model, and hf: runs gpt2, llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, {}, "spiral"),
+        ({"num_hidden_layers": 3}, {}, "lacks 9 of its weights, such as model.layers.2"),
+        ({}, {"max_input": 300}, r"at most 256 positions \(max_position_embeddings\)"),
+        ({}, {"generate": {"stop": 999}}, "generate.stop has 999"),
+        ({}, {"args": {"no_such_option": 1}}, "no_such_option"),
+        ({}, {"args": {"generation_config": {"temperature": 2}}}, "sampling belongs in generate:"),
+        ({}, {"args": {"generation_config": {"repetition_penalty": 0}}}, "a number above 0"),
+    ],
+)
+def test_what_is_unsupported_is_named(changes, keys, cause, tmp_path):
+    edit_config(save_tiny(tmp_path), **changes)
+    with pytest.raises(ModelError, match=cause):
+        load(tmp_path, **keys)
+
+
+def test_a_generation_setting_that_is_not_applied_is_refused_until_switched_off(llama, tmp_path):
+    folder, queries = save_tiny(tmp_path, generation={"no_repeat_ngram_size": 2}), random_queries(2)
+    with pytest.raises(ModelError, match=r"generation_config: \{no_repeat_ngram_size: null\}"):
+        load(folder)
+    model = load(folder, args={"generation_config": {"no_repeat_ngram_size": None}})
+    assert batched(model, queries, 2) == generated(llama, queries)
+
+
+def test_args_override_the_repetition_penalty(llama, tmp_path):
+    queries = random_queries(6)
+    expected = generated(save_tiny(tmp_path, generation={"repetition_penalty": 2.0}), queries)
+    model = load(llama, args={"generation_config": {"repetition_penalty": 2.0}})
+    assert batched(model, queries, 2) == expected != generated(llama, queries)
+
+
+def test_a_forward_that_differs_is_refused(llama, monkeypatch):
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: 1.05 * forward(self, x))
+    with pytest.raises(ModelError, match="differs from its own forward"):
+        load(llama)
+
+
+def test_weights_that_give_nan_are_refused(tmp_path):
+    path = Path(save_tiny(tmp_path), "model.safetensors")
+    save_file(load_file(path) | {"model.norm.weight": torch.full([48], torch.nan)}, path)
+    with pytest.raises(ModelError, match="NaN"):
+        load(tmp_path)
+
+
+def test_a_checkpoints_own_code_never_runs(tmp_path):
+    folder, marker = save_tiny(tmp_path / "model"), tmp_path / "ran"
+    Path(folder, "own.py").write_text(f"open({str(marker)!r}, 'w').close()\nclass Own: ...\n")
+    edit_config(folder, auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"})
+    args = {"trust_remote_code": True}
+    load(folder, args=args)
+    Text(settings_for(folder, args=args))
+    assert not marker.exists()
+
+
+def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"config\.json"):
+        load(tmp_path)
+    with pytest.raises(ModelError, match="there is no folder"):
+        load(tmp_path / "absent")
+    save_tiny(tmp_path, "gpt2")
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(ModelError, match="tokenizer"):
+        Text(settings_for(tmp_path))
+
+
+def test_missing_transformers_names_the_install_command(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModelError, match=r"pip install 'stepline\[hf\]'"):
+        load(llama)

@@ -1,0 +1,123 @@
+"""Reading a checkpoint through transformers, and refusing one that would not run exactly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stepline.workers.errors import ModelError
+from stepline.workers.settings import HF_MAX_STEPS, StageSettings
+
+FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+DEFAULT_MAX_INPUT = 2048
+
+_ROTARY_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_HUB_ARGS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# These win over `args`. An attention implementation or a kernel can name a repository, whose code would then run.
+_FIXED_ARGS = {
+    "trust_remote_code": False,
+    "weights_only": True,
+    "attn_implementation": "sdpa",
+    "use_kernels": False,
+    "kernel_config": None,
+    "device_map": None,
+    "output_loading_info": True,
+    "generation_config": None,  # the stage lays its own over the checkpoint's
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input: int
+    capacity: int  # positions in one row of the cache
+
+
+def load_config(settings: StageSettings) -> Any:
+    with _loading(settings) as transformers:
+        found, _ = transformers.PreTrainedConfig.get_config_dict(settings.hf_name, **_hub_args(settings))
+        if not found:
+            raise ModelError(f"{settings.model} has no config.json; name a folder that save_pretrained wrote")
+        if found.get("model_type") not in FAMILIES:
+            raise ModelError(
+                f"{settings.model} is a {found.get('model_type')!r} model, and hf: runs {', '.join(FAMILIES)}; "
+                "for another, write a model file with step()"
+            )
+        args = {**settings.args, "trust_remote_code": False, "attn_implementation": "sdpa"}
+        config = transformers.AutoConfig.from_pretrained(settings.hf_name, **args)
+    if getattr(config, "quantization_config", None) or "quantization_config" in settings.args:
+        raise ModelError(f"{settings.model} is quantized (quantization_config); use its unquantized checkpoint")
+    if (kind := _rotary(config).get("rope_type", "default")) not in _ROTARY_TYPES:
+        raise ModelError(f"{settings.model} has rope_type {kind!r}, and hf: runs {', '.join(_ROTARY_TYPES)}")
+    return config
+
+
+def load_tokenizer(settings: StageSettings) -> Any:
+    with _loading(settings) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            settings.hf_name, trust_remote_code=False, **_hub_args(settings)
+        )
+    # Where the files are missing, transformers makes a tokenizer that turns every text into nothing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"{settings.model} has no tokenizer; save one there with tokenizer.save_pretrained")
+    return tokenizer
+
+
+def load_model(settings: StageSettings) -> Any:
+    """The model as transformers builds it, on the CPU."""
+    args = {**settings.args, **_FIXED_ARGS, **({"dtype": settings.dtype} if settings.dtype else {})}
+    with _loading(settings) as transformers:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(settings.hf_name, **args)
+    if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise ModelError(
+            f"{settings.model} lacks {len(lacking)} of its weights, such as {lacking[0]}, which would be random; "
+            "use a checkpoint saved from a causal language model"
+        )
+    return model.eval().requires_grad_(False)
+
+
+def limits(settings: StageSettings, config: Any) -> Limits:
+    context, cause = min(_contexts(config))
+    if settings.max_input and settings.max_input > context:
+        raise ModelError(
+            f"max_input is {settings.max_input}, but {settings.model} runs at most {context} positions ({cause}); "
+            "lower max_input"
+        )
+    max_input = min(settings.max_input or DEFAULT_MAX_INPUT, context - 1)
+    return Limits(max_input, min(context, max_input + (settings.max_steps or HF_MAX_STEPS)))
+
+
+def _contexts(config: Any) -> Iterator[tuple[int, str]]:
+    """Lengths up to which the model is plain causal attention with fixed rotary angles."""
+    yield config.max_position_embeddings, "max_position_embeddings"
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and getattr(config, "sliding_window", None):
+        yield config.sliding_window, "sliding_window"
+    if _rotary(config).get("rope_type") == "longrope":
+        yield _rotary(config)["original_max_position_embeddings"], "longrope's original_max_position_embeddings"
+
+
+def _rotary(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}
+
+
+def _hub_args(settings: StageSettings) -> dict[str, Any]:
+    return {key: value for key, value in settings.args.items() if key in _HUB_ARGS}
+
+
+@contextmanager
+def _loading(settings: StageSettings) -> Iterator[ModuleType]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ModelError("hf: models need transformers; install it with: pip install 'stepline[hf]'") from error
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except ModelError:
+        raise
+    except Exception as error:
+        folder = Path(str(settings.hf_name)).resolve()
+        where = "" if folder.is_dir() else f" (there is no folder {folder}, so it was taken as a name on the Hub)"
+        raise ModelError(f"cannot load {settings.model}{where}: {error}") from error

@@ -1,0 +1,224 @@
+"""A decoder layer for the GPU. Each function computes its namesake in `layers`, in one Triton kernel.
+
+A small model's step is bound by its count of kernels: these bring a layer from about thirty down to six.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepline.workers.hf import layers
+from stepline.workers.hf.layers import Attention, Layer, Linear, Norm, Places
+
+_SMALLEST_DOT = 16
+# Multiply-adds and weights up to which a product is over so soon that saving its neighbours beats cuBLAS.
+_SMALL_PRODUCT, _SMALL_WEIGHTS = 2e9, 8e6
+
+
+def run_layer(layer: Layer, x: Tensor, places: Places, cache: Tensor) -> None:
+    if _is_small(x, layer.attention_norm, layer.qkv):
+        qkv = project(x, layer.attention_norm, layer.qkv, gated=False)
+    else:
+        qkv = layer.qkv(layer.attention_norm(x))
+    queries = store(layer.attention, qkv, places, cache)
+    layer.out.add_to(x, attend(layer.attention, queries, places, cache).flatten(1))
+
+    if not (layer.gated and layer.activation is F.silu):
+        inner = layers.activate(layer, layer.up(layer.mlp_norm(x)))
+    elif _is_small(x, layer.mlp_norm, layer.up):
+        inner = project(x, layer.mlp_norm, layer.up, gated=True)
+    else:
+        inner = gate(layer.up(layer.mlp_norm(x)))
+    layer.down.add_to(x, inner)
+
+
+def _is_small(x: Tensor, norm: Norm, linear: Linear) -> bool:
+    # `project` divides by the norm last, and only bfloat16 has the range for that among the fast types.
+    weights = linear.weight.numel()
+    fits = x.dtype == torch.bfloat16 and norm.bias is None
+    return fits and weights <= _SMALL_WEIGHTS and len(x) * weights <= _SMALL_PRODUCT
+
+
+def _tiles(count: int, gated: bool) -> dict[str, int]:
+    if count <= 64:
+        return {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
+    return {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 4}
+
+
+def project(x: Tensor, norm: Norm, linear: Linear, gated: bool) -> Tensor:
+    """`linear(norm(x))` for an RMS norm, then `gate` if asked."""
+    count, outputs = len(x), len(linear.weight) // (2 if gated else 1)
+    out = x.new_empty(count, outputs)
+    tiles = _tiles(count, gated)
+    grid = triton.cdiv(count, tiles["ROWS"]), triton.cdiv(outputs, tiles["COLUMNS"])
+    _project[grid](
+        x, norm.weight, linear.weight, linear.bias, out, count, norm.eps, x.shape[1], outputs, gated, **tiles
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project(
+    x, gains, weight, bias, out, count, eps,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    has_row, has_column = (rows < count)[:, None], (columns < OUTPUTS)[None, :]
+    first, second = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    squares = tl.zeros([ROWS, DEPTH], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        inputs = start + tl.arange(0, DEPTH)
+        has_input = inputs < INPUTS
+        block = tl.load(x + rows[:, None] * INPUTS + inputs[None, :], has_row & has_input[None, :], 0.0)
+        squares += block.to(tl.float32) * block.to(tl.float32)
+        block *= tl.load(gains + inputs[None, :], has_input[None, :], 0.0)
+        weights, has_weight = weight + columns[None, :] * INPUTS + inputs[:, None], has_column & has_input[:, None]
+        first = tl.dot(block, tl.load(weights, has_weight, 0.0), first)
+        if GATED:
+            second = tl.dot(block, tl.load(weights + OUTPUTS * INPUTS, has_weight, 0.0), second)
+    scale = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
+    first, second = first * scale, second * scale
+    if bias is not None:
+        first += tl.load(bias + columns[None, :], has_column)
+        if GATED:
+            second += tl.load(bias + OUTPUTS + columns[None, :], has_column)
+    if GATED:
+        first *= tl.sigmoid(first) * second
+    tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], first, has_row & has_column)
+
+
+def gate(x: Tensor) -> Tensor:
+    """SiLU of each row's first half, times its second."""
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    _gate[len(x), triton.cdiv(out.shape[1], 1024)](x, out, out.shape[1], BLOCK=1024)
+    return out
+
+
+@triton.jit
+def _gate(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    first = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    second = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, first * tl.sigmoid(first) * second, inside)
+
+
+def store(attention: Attention, qkv: Tensor, places: Places, cache: Tensor) -> Tensor:
+    heads, key_heads, width = attention.heads, attention.key_heads, attention.width
+    queries = qkv.new_empty(len(qkv), heads, width)
+    _store[len(qkv), triton.cdiv(heads + 2 * key_heads, 16)](
+        qkv, queries, cache, places.rows, places.positions, attention.rotary, attention.gains,
+        attention.eps, cache.shape[3], heads, key_heads, width, triton.next_power_of_2(width), BLOCK=16,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["rows", "positions", "capacity"])
+def _store(
+    qkv, queries, cache, rows, positions, rotary, gains, eps, capacity,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row, position = tl.load(rows + token), tl.load(positions + token)
+    heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]  # queries, then keys, then values
+    dims = tl.arange(0, PADDED)[None, :]
+    partners = (dims + WIDTH // 2) % WIDTH
+    inside = (heads < HEADS + 2 * KEY_HEADS) & (dims < WIDTH)
+    turns = (heads < HEADS + KEY_HEADS) & (dims < WIDTH)
+
+    source = qkv + (token * (HEADS + 2 * KEY_HEADS) + heads) * WIDTH
+    x = tl.load(source + dims, inside, 0.0).to(tl.float32)
+    if rotary is not None:
+        own, partner = x, tl.load(source + partners, turns, 0.0).to(tl.float32)
+        if gains is not None:
+            scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+            own *= scale * tl.load(gains + heads * WIDTH + dims, turns, 0.0)
+            partner *= scale * tl.load(gains + heads * WIDTH + partners, turns, 0.0)
+        cos = tl.load(rotary + position * 2 * WIDTH + dims, dims < WIDTH)
+        sin = tl.load(rotary + (position * 2 + 1) * WIDTH + dims, dims < WIDTH)
+        x = tl.where(turns, own * cos + tl.where(dims < WIDTH // 2, -partner, partner) * sin, x)
+
+    tl.store(queries + (token * HEADS + heads) * WIDTH + dims, x, inside & (heads < HEADS))
+    lines = row * 2 * KEY_HEADS + heads - HEADS
+    tl.store(cache + (lines * capacity + position) * WIDTH + dims, x, inside & (heads >= HEADS))
+
+
+def _attend_tiles(attention: Attention, queries: Tensor, prompts: bool) -> dict[str, int]:
+    padded = max(_SMALLEST_DOT, triton.next_power_of_2(attention.width))
+    group = triton.next_power_of_2(attention.heads // attention.key_heads)
+    is_half = queries.element_size() == 2
+    lanes = max(group, 64 if prompts and is_half else _SMALLEST_DOT)
+    keys = 64 if is_half and padded <= 128 else 32
+    return {"PADDED": padded, "LANES": lanes, "KEYS": keys, "num_warps": 4, "num_stages": 3 if padded <= 64 else 2}
+
+
+def attend(attention: Attention, queries: Tensor, places: Places, cache: Tensor) -> Tensor:
+    tiles = _attend_tiles(attention, queries, places.prompts)
+    group = attention.heads // attention.key_heads
+    tokens = tiles["LANES"] // group if places.prompts else 1
+    out = torch.empty_like(queries)
+    _attend[triton.cdiv(len(queries), tokens), attention.key_heads](
+        queries, out, cache, places.rows, places.positions, len(queries), cache.shape[3], attention.scale,
+        attention.key_heads, group, attention.width, tokens, **tiles,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "positions", "count", "capacity"])
+def _attend(
+    queries, out, cache, rows, positions, count, capacity, scale,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr,
+    PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One key head for a few neighbouring tokens. Each lane is a token's query head; lanes share their reads."""
+    first, key_head = tl.program_id(0).to(tl.int64) * TOKENS, tl.program_id(1)
+    lanes, dims = tl.arange(0, LANES), tl.arange(0, PADDED)
+    tokens = first + lanes // GROUP
+    waiting = (lanes < TOKENS * GROUP) & (tokens < count)
+    spots = ((tokens * KEY_HEADS + key_head) * GROUP + lanes % GROUP)[:, None] * WIDTH + dims[None, :]
+    has_dim = (dims < WIDTH)[None, :]
+    query = tl.load(queries + spots, waiting[:, None] & has_dim, 0.0)
+    if TOKENS == 1:
+        last = tl.load(positions + first)
+        keys = cache + (tl.load(rows + first) * 2 * KEY_HEADS + key_head) * capacity * WIDTH
+        mixed = _mix(query, keys, KEY_HEADS * capacity.to(tl.int64), last, last, scale, WIDTH, KEYS)
+        tl.store(out + spots, mixed, waiting[:, None] & has_dim)
+    else:
+        # The tokens may belong to several prompts: serve one row of the cache at a time.
+        lane_rows, lane_positions = tl.load(rows + tokens, waiting, -1), tl.load(positions + tokens, waiting, 0)
+        row = tl.max(lane_rows)
+        while row >= 0:
+            served = lane_rows == row
+            last = tl.max(tl.where(served, lane_positions, 0))
+            keys = cache + (row * 2 * KEY_HEADS + key_head) * capacity * WIDTH
+            mixed = _mix(
+                query, keys, KEY_HEADS * capacity.to(tl.int64), lane_positions[:, None], last, scale, WIDTH, KEYS
+            )
+            tl.store(out + spots, mixed, served[:, None] & has_dim)
+            row = tl.max(tl.where(lane_rows < row, lane_rows, -1))
+
+
+@triton.jit
+def _mix(query, keys, to_values, sees, last, scale, WIDTH: tl.constexpr, KEYS: tl.constexpr):
+    """Softmax attention a block of keys at a time. Nothing past `last` is read; a lane `sees` up to its position."""
+    dims = tl.arange(0, query.shape[1])[None, :]
+    best = tl.full([query.shape[0]], float("-inf"), tl.float32)
+    total = tl.zeros([query.shape[0]], tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
+    sees, last = sees.to(tl.int32), last.to(tl.int32)
+    for start in range(0, last + 1, KEYS):
+        block = start + tl.arange(0, KEYS)
+        spots, written = keys + block[:, None] * WIDTH + dims, (block <= last)[:, None] & (dims < WIDTH)
+        scores = tl.dot(query, tl.trans(tl.load(spots, written, 0.0)), input_precision="ieee") * scale
+        scores = tl.where(block[None, :] <= sees, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        values = tl.load(spots + to_values * WIDTH, written, 0.0)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+        best, total = new_best, total * fade + tl.sum(weights, 1)
+    return mixed / total[:, None]
