@@ -1,0 +1,161 @@
+"""NumPy's `.npz` and `.safetensors`: one array with a row for each query, or one array for each query."""
+
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+import safetensors
+from numpy.lib import format as npy
+
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
+
+_LENGTHS = "lengths"
+
+
+class _Archive(Protocol):
+    names: list[str]
+
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def whole(self, name: str) -> np.ndarray: ...
+
+    def rows(self, name: str) -> Iterator[Any]: ...
+
+
+def read_npz(path: Path, wanted: Wanted) -> Iterator[Entry]:
+    try:
+        with zipfile.ZipFile(path) as file:
+            yield from _entries(_Npz(file), wanted)
+    except zipfile.BadZipFile as error:
+        raise BadRecord(f"not a whole .npz file: {error}") from None
+
+
+def read_safetensors(path: Path, wanted: Wanted) -> Iterator[Entry]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield from _entries(_Safetensors(file), wanted)
+    except safetensors.SafetensorError as error:
+        raise BadRecord(f"not a whole .safetensors file: {error}") from None
+
+
+def _entries(archive: _Archive, wanted: Wanted) -> Iterator[Entry]:
+    is_table = wanted.find(tuple(archive.names)) or _LENGTHS in archive.names or wanted.names[Wanted.INPUT] != "input"
+    if not is_table:
+        for name in archive.names:
+            yield None, partial(_named, archive.whole, name)
+        return
+    columns = {role: archive.names[place] for role, place in wanted.require(archive.names).items()}
+    shapes = {name: archive.shape(name) for name in archive.names if name in (*columns.values(), _LENGTHS)}
+    if () in shapes.values() or len({shape[0] for shape in shapes.values()}) > 1:
+        found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())
+        raise BadRecord(f"each array needs one row for each query, but {found}")
+    lengths = archive.rows(_LENGTHS) if _LENGTHS in shapes else repeat(None)
+    for values in zip(*map(archive.rows, columns.values()), strict=True):
+        yield None, partial(_unpadded, dict(zip(columns, values, strict=True)), next(lengths))
+
+
+def _named(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
+    try:
+        return {Wanted.ID: name, Wanted.INPUT: _plain(load(name))}
+    except (BadRecord, ValueError, zipfile.BadZipFile) as error:
+        return {Wanted.ID: name, Wanted.INPUT: BadRecord(str(error))}
+
+
+def _unpadded(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:
+    if length is not None:
+        steps = record[Wanted.INPUT]
+        fits = steps.ndim > 0 and length.ndim == 0 and length.dtype.kind in "iu" and 0 <= length <= len(steps)
+        problem = f"{_LENGTHS} must be a whole number of steps within the input's {list(steps.shape)}"
+        record[Wanted.INPUT] = steps[:length] if fits else BadRecord(problem)
+    return {role: _plain(value) for role, value in record.items()}
+
+
+def _plain(value: Any) -> Any:
+    """A single number or text as Python's own."""
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+
+
+def _check_size(shape: tuple[int, ...], item_bytes: int) -> int:
+    size = math.prod(shape) * item_bytes
+    if size > MAX_RECORD_BYTES:
+        raise BadRecord(TOO_LARGE)
+    return size
+
+
+class _Npz:
+    """`numpy.load` reads a member whole, at whatever size its header claims. This reads it a row at a time."""
+
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        self._file = file
+        self.names = [name.removesuffix(".npy") for name in file.namelist() if name.endswith(".npy")]
+        if file.namelist() and not self.names:
+            raise BadRecord("the archive holds no NumPy arrays; write it with numpy.savez")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with self._open(name) as member:
+            return self._header(member, name)[0]
+
+    def whole(self, name: str) -> np.ndarray:
+        with self._open(name) as member:
+            shape, by_column, dtype = self._header(member, name)
+            data = member.read(_check_size(shape, dtype.itemsize))
+            return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")
+
+    def rows(self, name: str) -> Iterator[np.ndarray]:
+        with self._open(name) as member:
+            shape, by_column, dtype = self._header(member, name)
+            if by_column:  # No row lies in one piece.
+                if math.prod(shape) * dtype.itemsize > MAX_RECORD_BYTES:
+                    raise BadRecord(f"{name} is in Fortran order; save numpy.ascontiguousarray({name}) instead")
+                array = self.whole(name)
+                yield from (array[row, ...] for row in range(len(array)))
+                return
+            size = _check_size(shape[1:], dtype.itemsize)
+            for _ in range(shape[0]):
+                yield np.frombuffer(member.read(size), dtype).reshape(shape[1:])
+
+    def _open(self, name: str) -> IO[bytes]:
+        return self._file.open(f"{name}.npy")
+
+    @staticmethod
+    def _header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+        read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        shape, by_column, dtype = read(member)
+        if dtype.hasobject:
+            raise BadRecord(
+                f"{name} holds pickled objects, which are never loaded; "
+                f"save one array for each query, or pad them and add an array called {_LENGTHS}"
+            )
+        return shape, by_column, dtype
+
+
+class _Safetensors:
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.names: list[str] = file.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file.get_slice(name).get_shape())
+
+    def whole(self, name: str) -> np.ndarray:
+        _check_size(self.shape(name), self._item_bytes(name))
+        return self._file.get_tensor(name)
+
+    def rows(self, name: str) -> Iterator[np.ndarray]:
+        shape, array = self.shape(name), self._file.get_slice(name)
+        if not _check_size(shape[1:], self._item_bytes(name)):  # The library cannot slice an empty array.
+            yield from self.whole(name)
+            return
+        for row in range(shape[0]):
+            yield array[row : row + 1].reshape(shape[1:])
+
+    def _item_bytes(self, name: str) -> int:
+        dtype = self._file.get_slice(name).get_dtype()  # BOOL, I64, BF16, F8_E4M3
+        if "_" in dtype or dtype == "F4":
+            raise BadRecord(f"{name} has the type {dtype}, which no stage takes; save it as float16 or wider")
+        return 1 if dtype == "BOOL" else int(dtype.lstrip("BCFIU")) // 8

@@ -1,0 +1,135 @@
+"""JSON Lines, and a JSON array of records. Both are read as a stream."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import orjson
+
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
+from stepline.formats.text import checked, numbered_lines, open_text
+
+_BLOCK = 1 << 16
+_SPACE = re.compile(r"[ \t\n]*")
+_DECODER = json.JSONDecoder()
+# With digits as 0 and all else but the point as a space, an integer that may not fit 64 bits is one substring.
+_DIGITS = bytes(ord("0") if byte in b"0123456789" else byte if byte in b"." else ord(" ") for byte in range(256))
+_LONG_INTEGER = b" " + b"0" * 19
+
+
+def parse_json(data: bytes) -> Any:
+    """Exact for integers of any length, and takes the NaN and Infinity that Python writes. Raises ValueError."""
+    if _LONG_INTEGER not in data.translate(_DIGITS):  # orjson would round it to a float.
+        try:
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            pass
+    try:
+        return json.loads(data.decode())
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def read_jsonl(path: Path, wanted: Wanted) -> Iterator[Entry]:
+    for number, line in numbered_lines(path):
+        if not line.isspace():
+            yield number, partial(_parse_line, line, wanted)
+
+
+def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
+    """An array of records or of bare inputs, or records one after another, as many tools write `.json`."""
+    with open_text(path) as file:
+        scanner = _Scanner(file)
+        in_array = scanner.take("[")
+        bare = in_array and scanner.peek() != "{"
+        while scanner.peek() not in ("", "]"):
+            line = scanner.line
+            value, text = scanner.value()
+            yield line, partial(_parse_item, value, text, bare, wanted)
+            if in_array and not scanner.take(","):
+                break
+        if (in_array and not scanner.take("]")) or scanner.peek():
+            found = repr(scanner.peek()) if scanner.peek() else "the end of the file"
+            raise BadRecord(f"line {scanner.line}: not valid JSON: did not expect {found}")
+
+
+def _parse_line(line: str, wanted: Wanted) -> dict[str, Any]:
+    try:
+        # Files joined with `cat` have a byte order mark at the start of each.
+        record = parse_json(checked(line.removeprefix("\ufeff")))
+    except json.JSONDecodeError as error:
+        raise BadRecord(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
+    except ValueError as error:
+        raise BadRecord(f"not valid JSON: {error}") from None
+    return _pick(record, wanted)
+
+
+def _parse_item(value: Any, text: str, bare: bool, wanted: Wanted) -> dict[str, Any]:
+    checked(text)
+    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _pick(value, wanted)
+
+
+def _pick(record: Any, wanted: Wanted) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise BadRecord(f'a record is an object, such as {{"{wanted.names[Wanted.INPUT]}": ...}}')
+    keys = tuple(record)
+    picked = {role: record[keys[place]] for role, place in wanted.find(keys).items()}
+    if Wanted.INPUT not in picked:
+        picked[Wanted.INPUT] = BadRecord(wanted.missing(Wanted.INPUT, keys))
+    return picked
+
+
+class _Scanner:
+    """Takes one JSON value at a time from a file."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self._text = ""
+        self._at = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                # No token spans lines, so more text cannot mend a fault that has a line's end after it.
+                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                    raise BadRecord(f"line {line}: not valid JSON: {error.msg}") from None
+            except (ValueError, RecursionError) as error:
+                raise BadRecord(f"line {self.line}: not valid JSON: {error}") from None
+            else:
+                # A number near the end of the text may go on: `1e+` reads as 1.
+                if end + len("e+") < len(self._text) or not self._read_more():
+                    text = self._text[self._at : end]
+                    self._advance(end)
+                    return value, text
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_RECORD_BYTES:
+            raise BadRecord(f"line {self.line}: {TOO_LARGE}, or mend its JSON")
+        more = self._file.read(max(_BLOCK, held))  # Doubling keeps a large record's cost linear.
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,123 @@
+"""Parquet out: the columns id, output, truncated and error. One pass finds their types, and a second writes them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stepline.formats.results import Result, is_array_dict, to_json, widened
+
+_GROUP_BYTES = 32 << 20
+_GROUP_ROWS = 16_384
+# Dicts whose keys are data, such as word counts, would need a column for each key.
+_LONGEST_TYPE = 10_000
+
+
+def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
+    ids, outputs = _Column(holds_ids=True), _Column(holds_ids=False)
+    for group in _groups(results):
+        ids.observe([result.id for result in group])
+        outputs.observe([result.output for result in group])
+    try:
+        _write(file, results, ids, outputs)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # `{}`, or a long integer in a column of floats.
+        file.seek(0)
+        file.truncate()
+        outputs.make_text()
+        _write(file, results, ids, outputs)
+
+
+def _write(file: IO[bytes], results: Iterable[Result], ids: "_Column", outputs: "_Column") -> None:
+    schema = pa.schema({"id": ids.type, "output": outputs.type, "truncated": pa.bool_(), "error": pa.string()})
+    # Dictionaries and statistics of model outputs cost most of the time and save nothing.
+    with pq.ParquetWriter(file, schema, use_dictionary=["error"], write_statistics=["id"]) as writer:
+        for group in _groups(results):
+            group_ids, group_outputs, truncated, errors = map(list, zip(*group, strict=True))
+            columns = [ids.convert(group_ids), outputs.convert(group_outputs), truncated, list(map(_text, errors))]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+
+
+def _groups(results: Iterable[Result]) -> Iterator[list[Result]]:
+    group, size = [], 0
+    for result in results:
+        group.append(result)
+        size += _size(result.output)
+        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _size(output: Any) -> int:
+    if is_array_dict(output):
+        return sum(map(_size, output.values()))
+    # Python's objects take several times the room of their JSON.
+    return output.nbytes if isinstance(output, np.ndarray) else 8 * len(to_json(output))
+
+
+class _Column:
+    """The one type that holds all of a column's values, or else text."""
+
+    def __init__(self, holds_ids: bool) -> None:
+        self._holds_ids = holds_ids
+        self._is_text = False
+        self._arrays: Any = None
+        self.type: pa.DataType = pa.null()
+
+    def observe(self, values: list[Any]) -> None:
+        arrays = [value for value in values if isinstance(value, np.ndarray) or is_array_dict(value)]
+        if arrays:
+            # Under `keep: last` only an empty sequence keeps its T, so the largest output shows the shape.
+            self._arrays = max(arrays if self._arrays is None else [self._arrays, *arrays], key=_size)
+            self.type = _tensors([], self._arrays).type
+        elif not self._is_text:
+            try:
+                schemas = [pa.schema({"values": each}) for each in (self.type, pa.array(values).type)]
+                self.type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                self.make_text()
+            # Widening would change an id: 1 beside 1.5 would come back as 1.0.
+            widens_ids = self._holds_ids and self.type not in (pa.null(), pa.int64(), pa.string())
+            if widens_ids or len(str(self.type)) > _LONGEST_TYPE:
+                self.make_text()
+
+    def make_text(self) -> None:
+        self._is_text, self._arrays, self.type = True, None, pa.string()
+
+    def convert(self, values: list[Any]) -> pa.Array:
+        if self._arrays is not None:
+            return _tensors(values, self._arrays)
+        if self._is_text:
+            keep = str | None if self._holds_ids else type(None)
+            values = [_text(value) if isinstance(value, keep) else to_json(value).decode() for value in values]
+        return pa.array(values, self.type)
+
+
+def _text(text: str | None) -> str | None:
+    return text and text.encode(errors="backslashreplace").decode()
+
+
+def _tensors(values: list[Any], like: Any) -> pa.Array:
+    """Arrays shaped as `like` in all but their first dimension, as nested lists; None as null."""
+    missing = np.array([value is None for value in values], bool)
+    if isinstance(like, dict):
+        children = [_tensors([value and value[name] for value in values], like[name]) for name in like]
+        return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
+    like = widened(like)
+    nothing = np.empty(0, like.dtype)
+    arrays = [nothing if value is None else widened(value).reshape(-1) for value in values]
+    sizes = np.array([array.size for array in arrays], np.int64)
+    flat = np.concatenate([nothing, *arrays])
+    if like.ndim == 0:
+        numbers = np.zeros(len(values), like.dtype)
+        numbers[sizes > 0] = flat
+        return pa.array(numbers, mask=sizes == 0)
+    items = pa.array(flat)
+    for width in reversed(like.shape[1:]):
+        items = pa.ListArray.from_arrays(np.arange(0, len(items) + 1, width, dtype=np.int32), items)
+    offsets = np.cumsum([0, *(sizes // math.prod(like.shape[1:]))])
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=pa.array(missing))

@@ -1,0 +1,84 @@
+"""A job's results, and their form in JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from stepline.errors import SetupError
+
+_STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
+
+
+class Result(NamedTuple):
+    id: Any
+    output: Any = None
+    """A JSON value, an array or a dict of arrays."""
+    truncated: bool = False
+    error: str | None = None
+
+
+Writer = Callable[[IO[bytes], Iterable[Result]], None]
+"""It may go through the results more than once."""
+
+
+def result_writer(path: Path) -> Writer:
+    if path.suffix.lower() == ".jsonl":
+        return _write_jsonl
+    if path.suffix.lower() == ".parquet":
+        from stepline.formats.parquet_output import write_parquet
+
+        return write_parquet
+    raise SetupError(f"the output {path} must end in .jsonl or .parquet")
+
+
+def _write_jsonl(file: IO[bytes], results: Iterable[Result]) -> None:
+    file.writelines(result_json(result) + b"\n" for result in results)
+
+
+def result_json(result: Result) -> bytes:
+    if result.error is not None:
+        return b'{"id":%b,"error":%b}' % (to_json(result.id), to_json(result.error))
+    truncated = b',"truncated":true' if result.truncated else b""
+    return b'{"id":%b,"output":%b%b}' % (to_json(result.id), to_json(result.output), truncated)
+
+
+def to_json(value: Any) -> bytes:
+    """Strict JSON. It has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity"."""
+    if isinstance(value, np.ndarray):
+        return _array_json(widened(value))
+    if is_array_dict(value):
+        return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), to_json(array)) for name, array in value.items())
+    try:
+        data = orjson.dumps(value)
+        if b"null" not in data or isinstance(value, str):
+            return data
+    except orjson.JSONEncodeError:  # An integer past 64 bits, or half a surrogate pair.
+        pass
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    return _STRING_OR_NON_FINITE.sub(lambda found: found[1] or f'"{found[0]}"', text).encode(errors="backslashreplace")
+
+
+def is_array_dict(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(next(iter(value.values()), None), np.ndarray)
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """In a type that every reader knows: 16-bit floats as float32, a complex number as `[real, imaginary]`."""
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    is_half = array.itemsize == 2 and array.dtype.kind not in "iu"
+    return np.asarray(array, np.float32 if is_half else None, order="C")
+
+
+def _array_json(array: np.ndarray) -> bytes:
+    data = orjson.dumps(array if array.ndim else array[()], option=orjson.OPT_SERIALIZE_NUMPY)
+    if array.dtype.kind != "f" or b"n" not in data:
+        return data
+    # orjson wrote null for each of these, in this order.
+    names = tuple(json.dumps(number).encode() for number in array[~np.isfinite(array)].tolist())
+    return data.replace(b"null", b'"%b"') % names

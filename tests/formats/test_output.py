@@ -1,0 +1,101 @@
+import json
+import math
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from stepline.formats import Result, parquet_output, result_json, result_writer
+
+NAN, INF = math.nan, math.inf
+
+
+def strict_json(result):
+    return json.loads(result_json(result).decode(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (np.array([[0.1, NAN], [-INF, INF]], np.float32), [[0.1, "NaN"], ["-Infinity", "Infinity"]]),
+        (np.array([1.5, NAN], ml_dtypes.bfloat16), [1.5, "NaN"]),
+        (np.array(INF, np.float16), "Infinity"),
+        (np.array(True), True),
+        (np.array([1 + 2j], np.complex64), [[1, 2]]),
+        (np.arange(6, dtype=np.int16).reshape(2, 3).T, [[0, 3], [1, 4], [2, 5]]),
+        (np.zeros((0, 80), np.float32), []),
+        ({"a": np.array(1), "null": np.array([NAN])}, {"a": 1, "null": ["NaN"]}),
+        (
+            {"text": 'NaN "Infinity" \\', "x": [None, NAN, -INF]},
+            {"text": 'NaN "Infinity" \\', "x": [None, "NaN", "-Infinity"]},
+        ),
+        (["\ud800", 10**30], ["\ud800", 10**30]),
+        (None, None),
+    ],
+)
+def test_json_is_strict_and_loses_nothing(output, expected):
+    assert strict_json(Result(10**20, output)) == {"id": 10**20, "output": expected}
+
+
+def test_a_json_record_has_only_the_keys_that_apply():
+    assert strict_json(Result("007", error="a: b")) == {"id": "007", "error": "a: b"}
+    assert strict_json(Result(None, "x", truncated=True)) == {"id": None, "output": "x", "truncated": True}
+
+
+@pytest.fixture(params=[1, 100], ids=["a group a row", "one group"])
+def table(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_output, "_GROUP_ROWS", request.param)
+
+    def table(results):
+        path = tmp_path / "out.parquet"
+        with path.open("wb") as file:
+            result_writer(path)(file, results)
+        return pq.read_table(path)
+
+    return table
+
+
+def test_parquet_keeps_tensors_as_typed_lists(table):
+    steps = np.array([[1, INF], [3, 4]], ml_dtypes.bfloat16)
+    written = table([Result(1, error="a: b"), Result(2, steps[:0]), Result(3, steps, truncated=True)])
+    assert written["output"].type == pa.list_(pa.list_(pa.float32()))
+    assert written.to_pylist() == [
+        {"id": 1, "output": None, "truncated": False, "error": "a: b"},
+        {"id": 2, "output": [], "truncated": False, "error": None},
+        {"id": 3, "output": [[1, INF], [3, 4]], "truncated": True, "error": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        ([np.zeros(0, int), np.array(7)], [None, 7]),
+        ([np.zeros((0, 2)), np.ones(2)], [[], [1, 1]]),
+        ([{"a": np.array([True]), "b": np.ones((1, 1, 2))}], [{"a": [True], "b": [[[1, 1]]]}]),
+        (["a", ""], ["a", ""]),
+        ([{"p": 1, "words": []}, {"p": INF, "words": ["a"]}], [{"p": 1, "words": []}, {"p": INF, "words": ["a"]}]),
+        (["a", [1]], ['"a"', "[1]"]),
+        ([2**60 + 1, 0.5], [str(2**60 + 1), "0.5"]),
+        ([{}], ["{}"]),
+        ([], []),
+    ],
+)
+def test_parquet_finds_one_type_for_all_outputs(table, outputs, expected):
+    written = table([Result(0, error="a: b"), *(Result(0, output) for output in outputs)])
+    assert written["output"].to_pylist() == [None, *expected]
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        (["007", None], ["007", None]),
+        (["a", 1], ["a", "1"]),
+        ([1, 10**20], ["1", str(10**20)]),
+        ([1, 1.5], ["1", "1.5"]),
+        ([], []),
+    ],
+)
+def test_parquet_never_rounds_an_id(table, ids, expected):
+    assert table([Result(id, "x") for id in ids])["id"].to_pylist() == expected

@@ -1,0 +1,286 @@
+"""The job's decisions. A stand-in for the runtime lets each test choose the instant of a stop."""
+
+import json
+import os
+import random
+import shutil
+
+import pytest
+
+from stepline.config import load_config
+from stepline.console import Console
+from stepline.errors import Interrupted, PipelineError, SetupError
+from stepline.job import Job, Shard
+from stepline.runtime.records import Finished, Report
+from stepline.signals import Signals
+
+ROWS = 30
+CONFIG = """
+input: in.jsonl
+output: out.jsonl
+stages:
+  - {model: models.py:Model, weights: 'weights.pt:state', args: {files: [vocab.txt], cache: cache.bin, size: 3}}
+"""
+
+
+class Doubler:
+    """Finishes one query a poll, in a random order, and failures first."""
+
+    def __init__(self, stop_after=None, fails=lambda value: False, window=8, on_poll=lambda: None):
+        self.stop_after, self.fails, self.window, self.on_poll = stop_after, fails, window, on_poll
+        self.waiting, self.ran, self.samples, self.steps = [], [], None, 0
+        self.rng = random.Random(0)
+
+    @property
+    def room(self):
+        return self.window - len(self.waiting)
+
+    def start(self, samples):
+        self.samples = samples
+
+    def submit(self, query):
+        self.waiting.append(query)
+
+    def poll(self, timeout):
+        self.on_poll()
+        if len(self.ran) == self.stop_after:
+            raise Interrupted
+        if not self.waiting:
+            return []
+        query = self.rng.choice([query for query in self.waiting if self.fails(query.input)] or self.waiting)
+        self.waiting.remove(query)
+        self.ran.append(query.input)
+        return [
+            Finished(query, error="model: too odd") if self.fails(query.input) else Finished(query, 2 * query.input)
+        ]
+
+    def report(self):
+        return Report([], "processes", "off", 0.0)
+
+    def interrupt(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.output = folder, folder / "out.jsonl"
+        files = {"models.py": "from parts import cell", "parts/cell.py": "from . import gate", "parts/gate.py": ""}
+        (folder / "parts").mkdir(parents=True)
+        for name, text in {**files, "job.yaml": CONFIG, "weights.pt": "w", "vocab.txt": "v"}.items():
+            (folder / name).write_text(text)
+        self.write_input(ROWS)
+
+    def write_input(self, rows):
+        (self.folder / "in.jsonl").write_text("".join(f'{{"input": {row}}}\n' for row in range(rows)))
+
+    def run(self, *overrides, backend=None, shard=None, **options):
+        self.backend = backend or Doubler()
+        job = Job(load_config(self.folder / "job.yaml", overrides), Console(), Signals(), shard)
+        return job.run(lambda: self.backend, **options)
+
+    def stop_after(self, count, fails=lambda value: False, **options):
+        with pytest.raises(Interrupted):
+            self.run(backend=Doubler(count, fails), **options)
+
+    def records(self, name="out.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def report(self):
+        return json.loads((self.folder / "out.jsonl.job/report.json").read_text())
+
+
+EXPECTED = [{"id": row, "output": 2 * row} for row in range(ROWS)]
+
+
+def is_odd(value):
+    return value % 2
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+def test_a_stopped_job_runs_only_what_is_missing(project):
+    project.stop_after(10)
+    first = project.backend
+    assert not project.output.exists()
+    assert (project.report()["status"], project.report()["succeeded"]) == ("stopped", 10)
+    (project.folder / "cache.bin").write_text("written by the model")
+    summary = project.run("stages.0.slots=3", "stages.0.chunk=2", "stages.0.device=cpu", "placement=streams")
+    assert sorted(first.ran + project.backend.ran) == project.backend.samples == list(range(ROWS))
+    assert (project.records(), summary.resumed, project.report()["status"]) == (EXPECTED, 10, "finished")
+
+
+def test_a_finished_job_has_nothing_to_do_even_in_another_folder(project, tmp_path):
+    project.run(backend=Doubler(fails=is_odd))
+    project.folder = shutil.copytree(project.folder, tmp_path / "moved")
+    assert (project.run().failed, project.backend.samples) == (ROWS // 2, None)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("name", ["in.jsonl", "models.py", "parts/gate.py", "weights.pt", "vocab.txt"])
+def test_a_changed_file_is_named(project, name, finished):
+    project.run() if finished else project.stop_after(5)
+    with (project.folder / name).open("a") as file:
+        file.write("\n")
+    with pytest.raises(SetupError, match=f"{name.replace('in.jsonl', 'the input')} has changed.*--overwrite"):
+        project.run()
+    project.run(overwrite=True)
+    assert (len(project.backend.ran), project.records()) == (ROWS, EXPECTED)
+
+
+def test_a_change_that_keeps_the_size_and_time_is_noticed(project, monkeypatch):
+    monkeypatch.setattr("stepline.job.fingerprint._SETTLED_NS", -(10**9))
+    project.stop_after(5)
+    weights = project.folder / "weights.pt"
+    before = weights.stat()
+    while weights.stat().st_ctime_ns == before.st_ctime_ns:
+        weights.write_text("x")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(SetupError, match=r"weights\.pt has changed"):
+        project.run()
+
+
+@pytest.mark.parametrize("override", ["seed=1", "stages.0.args.size=4", "stages.0.dtype=float16", "fields.id=key"])
+def test_a_changed_setting_is_named(project, override):
+    project.stop_after(5)
+    with pytest.raises(SetupError, match=override.replace("=", " was .* and is now .?")):
+        project.run(override)
+
+
+def test_another_file_at_the_output_is_kept_until_its_replacement_is_whole(project):
+    project.run()
+    project.output.write_text("precious")
+    with pytest.raises(SetupError, match="not a file that this job wrote"):
+        project.run()
+    project.stop_after(10, overwrite=True)
+    project.stop_after(10, overwrite=True)
+    assert project.output.read_text() == "precious"
+    project.run()
+    assert (len(project.backend.ran), project.records()) == (ROWS - 20, EXPECTED)
+
+
+def test_overwrite_discards_nothing_until_the_models_have_loaded(project):
+    class Broken(Doubler):
+        def start(self, samples):
+            raise SetupError("no such model")
+
+    project.stop_after(10)
+    with pytest.raises(SetupError):
+        project.run(backend=Broken(), overwrite=True)
+    assert project.run().resumed == 10
+
+
+def test_a_file_that_appears_at_the_output_meanwhile_is_kept(project):
+    with pytest.raises(PipelineError, match="another file was put"):
+        project.run(backend=Doubler(on_poll=lambda: project.output.write_text("precious")))
+    assert project.output.read_text() == "precious"
+    project.output.unlink()
+    assert (project.run().resumed, project.records()) == (ROWS, EXPECTED)
+
+
+def test_an_input_that_changes_meanwhile_fails_the_job(project):
+    with pytest.raises(PipelineError, match="changed while the job ran"):
+        project.run(backend=Doubler(on_poll=lambda: project.write_input(ROWS + 1)))
+    assert not project.output.exists()
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_the_input_is_never_written_over(project, link):
+    link(project.folder / "in.jsonl", project.output)
+    with pytest.raises(SetupError, match="would destroy the input"):
+        project.run(overwrite=True)
+
+
+def test_a_running_job_locks_its_folder(project):
+    def second_job():
+        with pytest.raises(SetupError, match="is locked"):
+            project.run(overwrite=True)
+
+    project.run(backend=Doubler(on_poll=second_job))
+    assert project.records() == EXPECTED
+
+
+def test_a_journal_of_another_format_is_not_guessed_at(project):
+    project.stop_after(5)
+    manifest = project.folder / "out.jsonl.job/manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    with pytest.raises(SetupError, match="another format"):
+        project.run()
+    assert project.run(overwrite=True).resumed == 0
+
+
+def test_retry_failed_runs_only_failures_and_may_be_stopped(project):
+    project.run(backend=Doubler(fails=is_odd))
+    before = project.records()
+    assert before[:2] == [EXPECTED[0], {"id": 1, "error": "model: too odd"}]
+    assert project.report()["first_errors"][0] == before[1]
+    project.stop_after(5, retry_failed=True)
+    assert project.records() == before
+    assert (project.run().failed, project.backend.ran) == (10, [])
+    assert (project.run(retry_failed=True).failed, len(project.backend.ran)) == (0, 10)
+    assert project.records() == EXPECTED
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_crash_between_any_two_steps_on_disk_is_harmless(tmp_path, monkeypatch, overwrite):
+    class Crash(BaseException):
+        pass
+
+    def fsync(fd):
+        nonlocal syncs_left
+        syncs_left -= 1
+        if syncs_left == -1:
+            raise Crash
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    for instant in range(100):
+        project, syncs_left = Project(tmp_path / str(instant)), -1
+        if overwrite:
+            project.run("seed=1", backend=Doubler(fails=is_odd))
+        syncs_left = instant
+        try:
+            project.run(overwrite=overwrite)
+            break
+        except Crash:
+            project.run(overwrite=overwrite)
+        assert project.records() == EXPECTED
+        assert {path.name for path in project.folder.glob("*.job/*")} == {"lock", "manifest.json", "report.json"}
+    assert 5 < instant < 99
+
+
+def test_a_job_in_which_everything_fails_stops_early_and_needs_no_overwrite_once_mended(project):
+    project.write_input(1000)
+    with pytest.raises(PipelineError, match=r"(?s)the first 100 queries all failed.*model: too odd"):
+        project.run(backend=Doubler(fails=lambda value: True))
+    assert len(project.backend.ran) < 200
+    assert project.run("stages.0.args.size=4").failed == 0
+
+
+def test_a_file_that_only_begins_badly_gets_through(project):
+    project.write_input(1000)
+    with pytest.raises(PipelineError):
+        project.run(backend=Doubler(fails=lambda value: value < 400))
+    assert project.run(backend=Doubler(fails=lambda value: value < 400)).succeeded == 600
+
+
+def test_failures_that_merely_finish_first_do_not_stop_a_job(project):
+    project.write_input(1000)
+    assert project.run(backend=Doubler(fails=is_odd, window=1000)).succeeded == 500
+
+
+def test_shards_resume_alone_and_add_up_to_the_whole_job(project):
+    project.stop_after(3, shard=Shard(1, 4))
+    for index in range(4):
+        assert project.run(shard=Shard(index, 4)).resumed == (3 if index == 1 else 0)
+        assert project.records(f"out.{index}-of-4.jsonl") == EXPECTED[index::4]
+        assert project.backend.samples == list(range(ROWS))
+
+
+def test_a_shard_without_rows_writes_an_empty_file(project):
+    assert project.run(shard=Shard(40, 50)).queries == 0
+    assert (project.records("out.40-of-50.jsonl"), project.backend.samples) == ([], None)
