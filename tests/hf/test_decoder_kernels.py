@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from stepline.workers.hf import layers
-from stepline.workers.hf.layers import Attention, Linear, Norm, Places
+from stepline.workers.hf.layers import Attention, Places
 
 kernels = pytest.importorskip("stepline.workers.hf.kernels")
 
@@ -71,19 +72,7 @@ def test_attention_reads_and_writes_only_its_own_positions(heads, key_heads, wid
 
 
 @on_a_gpu_or_interpreted
-@pytest.mark.parametrize(("count", "gated", "biased"), [(1, False, True), (70, True, True), (17, True, False)])
-def test_a_projection_norms_its_input_and_gates_its_output(count, gated, biased):
-    torch.manual_seed(0)
-    dtype = DTYPES[-1]
-    x, norm = random(count, 136, dtype=dtype), Norm(random(136, dtype=dtype), None, 0.1)
-    linear = Linear(random(144, 136, dtype=dtype) / 10, random(144, dtype=dtype) if biased else None)
-    plain = linear(norm(x))
-    expected = F.silu(plain[:, :72]) * plain[:, 72:] if gated else plain
-    assert_near(kernels.project(x, norm, linear, gated), expected)
-
-
-@on_a_gpu_or_interpreted
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_gate_covers_a_row_of_several_blocks(dtype):
     x = random(3, 2200, dtype=dtype)
-    assert_near(kernels.gate(x), F.silu(x[:, :1100]) * x[:, 1100:])
+    assert_near(kernels.activate(SimpleNamespace(gated=True, activation=F.silu), x), F.silu(x[:, :1100]) * x[:, 1100:])

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepline.workers.hf.layers import Attention, Layer, Linear, Norm, Places, run_layer
+from stepline.workers.hf import layers as plain
+from stepline.workers.hf.layers import Attention, Layer, Linear, Norm, Places
 
 # Where torch has one kernel for what transformers spells out in several.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_new": partial(F.gelu, approximate="tanh")}
@@ -24,7 +26,7 @@ class Decoder:
     layers: list[Layer]
     norm: Norm
     head: Tensor
-    run_layer: Callable[[Layer, Tensor, Places, Tensor], None] = run_layer
+    ops: ModuleType = plain  # or `kernels`
 
     def cache_shape(self, rows: int, capacity: int) -> tuple[int, ...]:
         attention = self.layers[0].attention
@@ -36,7 +38,9 @@ class Decoder:
         if self.position_embedding is not None:
             x += F.embedding(places.positions, self.position_embedding)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            self.run_layer(layer, x, places, layer_cache)
+            queries = self.ops.store(layer.attention, layer.qkv(layer.attention_norm(x)), places, layer_cache)
+            layer.out.add_to(x, self.ops.attend(layer.attention, queries, places, layer_cache).flatten(1))
+            layer.down.add_to(x, self.ops.activate(layer, layer.up(layer.mlp_norm(x))))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

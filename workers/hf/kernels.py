@@ -1,6 +1,6 @@
-"""A decoder layer for the GPU. Each function computes its namesake in `layers`, in one Triton kernel.
+"""Triton kernels for the work between a layer's matrix products. Each replaces its namesake in `layers`.
 
-A small model's step is bound by its count of kernels: these bring a layer from about thirty down to six.
+A small model's step is bound by its count of kernels: with these, a Llama layer has nine.
 """
 
 import torch
@@ -10,89 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from stepline.workers.hf import layers
-from stepline.workers.hf.layers import Attention, Layer, Linear, Norm, Places
+from stepline.workers.hf.layers import Attention, Layer, Places
 
 _SMALLEST_DOT = 16
-# Multiply-adds and weights up to which a product is over so soon that saving its neighbours beats cuBLAS.
-_SMALL_PRODUCT, _SMALL_WEIGHTS = 2e9, 8e6
 
 
-def run_layer(layer: Layer, x: Tensor, places: Places, cache: Tensor) -> None:
-    if _is_small(x, layer.attention_norm, layer.qkv):
-        qkv = project(x, layer.attention_norm, layer.qkv, gated=False)
-    else:
-        qkv = layer.qkv(layer.attention_norm(x))
-    queries = store(layer.attention, qkv, places, cache)
-    layer.out.add_to(x, attend(layer.attention, queries, places, cache).flatten(1))
-
+def activate(layer: Layer, x: Tensor) -> Tensor:
     if not (layer.gated and layer.activation is F.silu):
-        inner = layers.activate(layer, layer.up(layer.mlp_norm(x)))
-    elif _is_small(x, layer.mlp_norm, layer.up):
-        inner = project(x, layer.mlp_norm, layer.up, gated=True)
-    else:
-        inner = gate(layer.up(layer.mlp_norm(x)))
-    layer.down.add_to(x, inner)
-
-
-def _is_small(x: Tensor, norm: Norm, linear: Linear) -> bool:
-    # `project` divides by the norm last, and only bfloat16 has the range for that among the fast types.
-    weights = linear.weight.numel()
-    fits = x.dtype == torch.bfloat16 and norm.bias is None
-    return fits and weights <= _SMALL_WEIGHTS and len(x) * weights <= _SMALL_PRODUCT
-
-
-def _tiles(count: int, gated: bool) -> dict[str, int]:
-    if count <= 64:
-        return {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
-    return {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 4}
-
-
-def project(x: Tensor, norm: Norm, linear: Linear, gated: bool) -> Tensor:
-    """`linear(norm(x))` for an RMS norm, then `gate` if asked."""
-    count, outputs = len(x), len(linear.weight) // (2 if gated else 1)
-    out = x.new_empty(count, outputs)
-    tiles = _tiles(count, gated)
-    grid = triton.cdiv(count, tiles["ROWS"]), triton.cdiv(outputs, tiles["COLUMNS"])
-    _project[grid](
-        x, norm.weight, linear.weight, linear.bias, out, count, norm.eps, x.shape[1], outputs, gated, **tiles
-    )
-    return out
-
-
-@triton.jit(do_not_specialize=["count"])
-def _project(
-    x, gains, weight, bias, out, count, eps,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    has_row, has_column = (rows < count)[:, None], (columns < OUTPUTS)[None, :]
-    first, second = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    squares = tl.zeros([ROWS, DEPTH], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        inputs = start + tl.arange(0, DEPTH)
-        has_input = inputs < INPUTS
-        block = tl.load(x + rows[:, None] * INPUTS + inputs[None, :], has_row & has_input[None, :], 0.0)
-        squares += block.to(tl.float32) * block.to(tl.float32)
-        block *= tl.load(gains + inputs[None, :], has_input[None, :], 0.0)
-        weights, has_weight = weight + columns[None, :] * INPUTS + inputs[:, None], has_column & has_input[:, None]
-        first = tl.dot(block, tl.load(weights, has_weight, 0.0), first)
-        if GATED:
-            second = tl.dot(block, tl.load(weights + OUTPUTS * INPUTS, has_weight, 0.0), second)
-    scale = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
-    first, second = first * scale, second * scale
-    if bias is not None:
-        first += tl.load(bias + columns[None, :], has_column)
-        if GATED:
-            second += tl.load(bias + OUTPUTS + columns[None, :], has_column)
-    if GATED:
-        first *= tl.sigmoid(first) * second
-    tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], first, has_row & has_column)
-
-
-def gate(x: Tensor) -> Tensor:
-    """SiLU of each row's first half, times its second."""
+        return layers.activate(layer, x)
     out = x.new_empty(len(x), x.shape[1] // 2)
     _gate[len(x), triton.cdiv(out.shape[1], 1024)](x, out, out.shape[1], BLOCK=1024)
     return out

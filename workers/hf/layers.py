@@ -68,13 +68,6 @@ class Layer:
     down: Linear
 
 
-def run_layer(layer: Layer, x: Tensor, places: Places, cache: Tensor) -> None:
-    """Update x: [T, hidden] and cache: [rows, 2, key_heads, capacity, width], both in place."""
-    queries = store(layer.attention, layer.qkv(layer.attention_norm(x)), places, cache)
-    layer.out.add_to(x, attend(layer.attention, queries, places, cache).flatten(1))
-    layer.down.add_to(x, activate(layer, layer.up(layer.mlp_norm(x))))
-
-
 def activate(layer: Layer, x: Tensor) -> Tensor:
     if not layer.gated:
         return layer.activation(x)
@@ -83,7 +76,10 @@ def activate(layer: Layer, x: Tensor) -> Tensor:
 
 
 def store(attention: Attention, qkv: Tensor, places: Places, cache: Tensor) -> Tensor:
-    """Norm and rotate queries and keys, write keys and values to the cache, and return [T, heads, width]."""
+    """Norm and rotate queries and keys, and return the queries as [T, heads, width].
+
+    Keys and values go into cache: [rows, 2, key_heads, capacity, width].
+    """
     heads = qkv.unflatten(1, (-1, attention.width))
     qk, values = heads.split([attention.heads + attention.key_heads, attention.key_heads], 1)
     if attention.gains is not None:

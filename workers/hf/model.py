@@ -104,13 +104,13 @@ class LanguageModel(nn.Module):
         try:
             from stepline.workers.hf import kernels
 
-            self._decoder.run_layer = kernels.run_layer
+            self._decoder.ops = kernels
             self._replay(probe)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no Triton, no C compiler for it, or a GPU that it does not support
             _log.warning("%s: runs in plain torch, which is slower, because Triton cannot: %r", label, error)
-            self._decoder.run_layer = layers.run_layer
+            self._decoder.ops = layers
             return False
         return True
 
