@@ -3,6 +3,9 @@
 A small model's step is bound by its count of kernels: with these, a Llama layer has nine.
 """
 
+# Triton reads annotations as its own types.
+# mypy: allow-untyped-defs
+
 import torch
 import torch.nn.functional as F
 import triton
