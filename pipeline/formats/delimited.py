@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted, bad_entry
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted, bad_entry, fold
 from stepline.formats.text import checked, numbered_lines
 
 _HEADER_WITHIN_LINES = 50
@@ -92,7 +92,7 @@ def _find_header(top: list[str], wanted: Wanted) -> _Header:
             candidates.append(_Header(start + rows.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names))
 
     def fit(header: _Header) -> tuple[bool, int, bool]:
-        places = wanted.find(tuple(dict.fromkeys(name.strip().casefold() for name in header.names)))
+        places = wanted.find(tuple(dict.fromkeys(map(fold, header.names))))
         # Where no row fits, the error should show one that looks like a header.
         return Wanted.INPUT in places, len(places), not places and len(header.names) > 1
 

@@ -34,6 +34,13 @@ def parse_json(data: bytes) -> Any:
 
 
 def read_jsonl(path: Path, wanted: Wanted) -> Iterator[Entry]:
+    with open_text(path) as file:
+        scanner = _Scanner(file)
+        is_array_of_records = scanner.take("[") and scanner.take("{")
+    return read_json(path, wanted) if is_array_of_records else _read_lines(path, wanted)
+
+
+def _read_lines(path: Path, wanted: Wanted) -> Iterator[Entry]:
     for number, line in numbered_lines(path):
         if not line.isspace():
             yield number, partial(_parse_line, line, wanted)

@@ -47,11 +47,11 @@ class Wanted:
         self.find = lru_cache(maxsize=64)(self._find)
 
     def _find(self, header: tuple[str, ...]) -> dict[str, int]:
-        """Where each role stands in `header`. Letter case and outer spaces count only to settle a tie."""
+        """Where each role stands in `header`. Letter case and spacing count only to settle a tie."""
         places = {}
-        folded = [_fold(name) for name in header]
+        folded = [fold(name) for name in header]
         for role, name in self.names.items():
-            alike = [place for place, each in enumerate(folded) if each == _fold(name)]
+            alike = [place for place, each in enumerate(folded) if each == fold(name)]
             matches = [place for place in alike if header[place] == name] or alike
             if len(matches) > 1:
                 raise BadRecord(f"{len(matches)} columns are called {name!r}; keep one")
@@ -76,5 +76,6 @@ class Wanted:
         )
 
 
-def _fold(name: str) -> str:
-    return name.strip().casefold()
+def fold(name: str) -> str:
+    """`Max Steps` as `max_steps`."""
+    return "_".join(name.replace("-", " ").split()).casefold()

@@ -50,4 +50,4 @@ def read_txt(path: Path, wanted: Wanted) -> Iterator[Entry]:
 
 def _parse(line: str) -> dict[str, Any]:
     checked(line)
-    return {Wanted.INPUT: line.removesuffix("\n")}
+    return {Wanted.INPUT: line.rstrip(" \t\n")}

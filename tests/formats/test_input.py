@@ -74,6 +74,7 @@ SAME_ROWS = {
     "array.json": json.dumps(RECORDS),
     "indented.json.gz": "\ufeff" + json.dumps(RECORDS, indent=2),
     "lines.json": JSONL,
+    "array.jsonl": json.dumps(RECORDS, indent=2),
 }
 
 
@@ -83,7 +84,7 @@ def test_ordinary_variations_give_the_same_rows(file, name):
 
 
 def test_a_text_file_has_a_query_on_each_line(file):
-    assert read(file("in.txt", '\ufeffone, "two"\r\n\r\n three\u2028four')) == [
+    assert read(file("in.txt", '\ufeffone, "two" \r\n\r\n three\u2028four')) == [
         (0, 'one, "two"'),
         (1, " three\u2028four"),
     ]
@@ -119,7 +120,7 @@ def test_a_malformed_json_line_fails_alone(file):
 
 
 def test_a_malformed_csv_row_fails_alone(file):
-    rows = read(file("in.csv", 'id,input,max_steps\na,"open,\nb,fine,\nc,"two\nlines",4\nd,1,2,3\ne\nf,,\n'))
+    rows = read(file("in.csv", 'id,input,Max Steps\na,"open,\nb,fine,\nc,"two\nlines",4\nd,1,2,3\ne\nf,,\n'))
     assert [rows[1], rows[2], rows[5]] == [("b", "fine"), ("c", "two\nlines", {"max_steps": "4"}), ("f", "")]
     assert rows[0][1].startswith("input: line 2: a quote is out of place")
     assert rows[3][1].startswith("input: line 6: the row has 4 cells and the header has 3")
