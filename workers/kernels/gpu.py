@@ -1,95 +1,98 @@
-"""Launching the Triton kernels."""
+"""Cells and linear layers on a GPU: packs the weights, picks a tile and launches the Triton kernels."""
+
+from math import ceil
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from stepline.workers.kernels import packing, triton_cells
+from stepline.workers.kernels import eviction, product, split
 from stepline.workers.kernels.cache import packed_copy
-from stepline.workers.kernels.layer import GATES, Kind, Weights
-from stepline.workers.kernels.packing import Packed, pack, packed_bytes
-from stepline.workers.kernels.tiles import choose_tile
+from stepline.workers.kernels.layer import GATES, Kind, Weights, fits
+from stepline.workers.kernels.overlap import Overlap
+from stepline.workers.kernels.packing import COLUMN_MULTIPLE, Packed, pack, product_size
+from stepline.workers.kernels.tiles import Card, beats_plain, choose_tile
 
-KNOBS = dict(pdl=True, early=True, late=0, own=0, mid=0, ahead=0, policy=0x1000)
+# The eviction hint takes a second compilation. Smaller layers, and batches that wait on arithmetic, gain nothing.
+_HINT_MIN_BYTES, _HINT_MAX_BATCH = 2**21, 256
 
 
 class GpuLayers:
-    def __init__(self, processors: int, hopper: bool, tf32: bool) -> None:
-        self.processors, self.hopper, self.tf32 = processors, hopper, tf32
-        self.in_flight: tuple[Tensor, ...] = ()
-        self.after, self.last = {}, None
-
-    def interrupt(self) -> None:
-        self.in_flight = ()
+    def __init__(self, card: Card, overlap: Overlap | None, tf32: bool, neighbours: int) -> None:
+        self._card, self._overlap, self._tf32, self._neighbours = card, overlap, tf32, neighbours
+        self._weight_bytes: dict[int, int] = {}
 
     def run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
-        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        """The layer's outputs, or None where the plain operation is the better one."""
+        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16) or not fits(kind, x, state, weights):
             return None
-        batch, width = len(x), len(weights.w_ih) // GATES[kind]
-        terms = 2 if x.dtype == torch.float32 and not self.tf32 else 1
-        tile = choose_tile(kind, batch, len(weights.w_ih), x.shape[1] + width * bool(state), terms, self.processors)
-        if tile is None:
+        terms = 2 if x.dtype == torch.float32 and not self._tf32 else 1
+        batch, (columns, depth) = len(x), product_size(kind, weights)
+        if batch * max(x.stride(0), columns, terms * depth) >= 2**31:  # The kernels count in 32 bits.
             return None
-        packed = packed_copy(
-            weights, (kind, terms, packing.PANEL), packed_bytes(kind, weights), lambda: pack(kind, weights, self.tf32)
-        )
+        if not beats_plain(kind == "linear", batch, columns, depth, terms):
+            return None
+        if kind == "linear" and terms == 1 and not _readable_in_place(x):
+            return None
+        size = (columns + COLUMN_MULTIPLE) * depth * 2 * terms
+        packed = packed_copy(weights, (kind, terms), size, lambda: pack(kind, weights, terms))
         if packed is None:
             return None
-        h = state[0] if state else None
-        carried = state[-1].contiguous() if GATES[kind] > 1 else None
-        row_scale = None
-        if packed.input_scale is not None or not all(map(_aligned, (x, *state[:1]))):
-            x, row_scale = self._stage(x, h, packed)
-            h = None
-        settled = (
-            h is not None
-            and bool(self.in_flight)
-            and all(h.untyped_storage() is not t.untyped_storage() for t in self.in_flight)
-        )
-        outs = tuple(x.new_empty(batch, width, dtype=weights.w_ih.dtype) for _ in state or [x])
-        align = 8 if width % 8 == 0 else 1
-        operands = [x, h, packed.matrix]
-        if tile.tma:
-            blocks = [tile.rows, tile.rows, tile.columns]
-            operands = [
-                None if t is None else TensorDescriptor.from_tensor(t, [n, tile.depth])
-                for t, n in zip(operands, blocks)
-            ]
-        flat = packed.matrix.view(-1)
-        self.after[id(self.last)] = flat
-        self.last = packed
-        early, early_n = flat, int(flat.nbytes // 4096 * KNOBS["own"])
-        mid = flat[packed.state_depth * packed.columns :]
-        mid_n = int(mid.nbytes // 4096 * KNOBS["mid"])
-        if kind == "linear" and KNOBS["ahead"]:
-            mid = self.after.get(id(packed), flat)
-            mid_n = int(mid.nbytes // 4096 * KNOBS["ahead"])
-        triton_cells.layer[triton.cdiv(batch, tile.rows), triton.cdiv(packed.columns, tile.columns)](
-            *operands, packed.bias, row_scale, carried, outs[0], outs[1] if len(outs) > 1 else None,
-            batch, x.stride(0) // 8, 0 if h is None else h.stride(0) // 8, x.shape[1] // terms // 8, width // align, packed.columns,
-            0 if h is None else packed.state_depth, int(settled and KNOBS["early"]), KNOBS["late"], early, early_n, mid, mid_n, KNOBS["policy"],
-            kind, terms, align, tile.rows, tile.columns, tile.depth, self.hopper, tile.tma, packing.PANEL, tile.promote, tile.swap,
-            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=self.hopper and KNOBS["pdl"],
-        )  # fmt: skip
-        self.in_flight = outs
-        return outs
+        self._weight_bytes[packed.matrix.data_ptr()] = packed.matrix.nbytes
+        return self._launch(kind, x, state, packed, len(weights.w_ih) // GATES[kind], columns)
 
-    def _stage(self, x: Tensor, h: Tensor | None, packed: Packed) -> tuple[Tensor, Tensor | None]:
-        x, h = x.contiguous(), None if h is None else h.contiguous()
-        staged = packed.matrix.new_empty(len(x), packed.terms * packed.depth)
+    def _launch(
+        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], packed: Packed, width: int, columns: int
+    ) -> tuple[Tensor, ...]:
+        card, overlap, batch = self._card, self._overlap, len(x)
+        in_place = all(map(_readable_in_place, (x, *state)))
+        settled = in_place and bool(state) and overlap is not None and overlap.is_settled(state)
+        if not all(part.is_contiguous() for part in state):
+            state, settled = tuple(part.contiguous() for part in state), False
+        outputs = tuple(x.new_empty(batch, width) for _ in range(max(1, len(state))))
+        h, row_scale = state[0] if state else None, None
+        if not in_place:
+            (x, row_scale), h = self._join(x, h, packed, width), None
+
+        tile = choose_tile(kind == "linear", batch, columns, packed.depth, packed.terms, card, self._neighbours)
+        operands = [
+            TensorDescriptor.from_tensor(tensor, [rows, tile.depth]) if card.hopper and tensor is not None else tensor
+            for tensor, rows in ((packed.matrix, tile.columns), (x, tile.rows), (h, tile.rows))
+        ]
+        # The neighbours' weights are unknown here, so they count as equal to ours.
+        kept = eviction.parts_kept(sum(self._weight_bytes.values()) * (1 + self._neighbours), card.cache_bytes)
+        arguments = (
+            *operands, packed.bias, row_scale,
+            state[-1] if GATES[kind] > 1 else None, outputs[0], outputs[1] if kind == "lstm_cell" else None,
+            batch, width, x.shape[1], x.stride(0), packed.state_depth, packed.depth, int(settled), kept,
+            kind, packed.terms, 1 if width % 8 else 8, tile.rows, tile.columns, tile.depth,
+            card.hopper, overlap is not None,
+        )  # fmt: skip
+        grid = ceil(batch / tile.rows), ceil(columns / tile.columns)
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": overlap is not None}
+        hinted = None
+        if overlap and packed.matrix.nbytes >= _HINT_MIN_BYTES and batch <= _HINT_MAX_BATCH:
+            hinted = eviction.with_weight_policy(product.layer.warmup(*arguments, grid=grid, **options).asm["ptx"])
+        product.layer[grid](*arguments, **options, **({"ir_override": hinted} if hinted else {}))
+        if overlap:
+            overlap.note_launch(outputs)
+        return outputs
+
+    def _join(self, x: Tensor, h: Tensor | None, packed: Packed, width: int) -> tuple[Tensor, Tensor | None]:
+        x = x if x.stride(1) == 1 else x.contiguous()
+        joined = packed.matrix.new_empty(len(x), packed.terms * packed.depth)
         row_scale = None if packed.input_scale is None else x.new_empty(len(x))
-        triton_cells.stage[(len(x),)](
-            x, h, packed.input_scale, staged, row_scale, x.stride(0), 0 if h is None else h.stride(0), x.shape[1],
-            0 if h is None else h.shape[1], packed.state_depth, packed.depth, packed.terms, 2048, self.hopper,
-            num_warps=8, launch_pdl=self.hopper and KNOBS["pdl"],
+        overlaps = self._overlap is not None
+        split.join_and_split[len(x),](
+            x, h, packed.input_scale, joined, row_scale,
+            x.shape[1], width, x.stride(0), packed.state_depth, packed.depth, packed.terms, overlaps,
+            num_warps=8, launch_pdl=overlaps,
         )  # fmt: skip
-        return staged, row_scale
+        return joined, row_scale
 
 
-def _aligned(rows: Tensor) -> bool:
-    return (
-        rows.stride(1) == 1
-        and rows.stride(0) > 0
-        and not (rows.data_ptr() % 16 or rows.stride(0) % 8 or rows.shape[1] % 8)
-    )
+def _readable_in_place(rows: Tensor) -> bool:
+    """Whether these are 16-bit rows that start and end on 16-byte boundaries."""
+    width, (stride, step) = rows.shape[1], rows.stride()
+    aligned = rows.data_ptr() % 16 == stride % 8 == width % 8 == 0
+    return rows.element_size() == 2 and step == 1 and stride >= width and aligned

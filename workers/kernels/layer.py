@@ -2,7 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 Kind = Literal["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "linear"]
 
@@ -20,15 +21,22 @@ class Weights(NamedTuple):
 
 def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> bool:
     """Whether the call is well formed and of one type. Any other is left to torch, which broadcasts or explains."""
+    tensors = x, *weights, *state
+    if not all(tensor is None or _is_ordinary(tensor) for tensor in tensors):
+        return False
     if x.dim() != 2 or weights.w_ih.dim() != 2 or len(state) != {"linear": 0, "lstm_cell": 2}.get(kind, 1):
         return False
-    (batch, inputs), rows = x.shape, weights.w_ih.shape[0]
+    (batch, inputs), rows = x.shape, len(weights.w_ih)
     width, extra = divmod(rows, GATES[kind])
     if extra or not (batch and inputs and width):
         return False
-    shapes = (rows, inputs), (rows, width), (rows,), (rows,), (batch, width), (batch, width)
+    shapes = x.shape, (rows, inputs), (rows, width), (rows,), (rows,), (batch, width), (batch, width)
     dtype, device = x.dtype, x.device
     return all(
         tensor is None or (tensor.shape == shape and tensor.dtype == dtype and tensor.device == device)
-        for tensor, shape in zip((*weights, *state), shapes, strict=False)
+        for tensor, shape in zip(tensors, shapes, strict=False)
     )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

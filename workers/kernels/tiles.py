@@ -1,5 +1,6 @@
-"""Which tile the GPU kernel uses for a product."""
+"""Which tile the GPU kernel uses for a product, and which products are left to cuBLAS. Measured on an H100."""
 
+from math import ceil
 from typing import NamedTuple
 
 
@@ -9,14 +10,55 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool = False
-    swap: bool = False
-    promote: bool = True
 
 
-def choose_tile(kind: str, batch: int, columns: int, depth: int, terms: int, processors: int) -> Tile | None:
-    if batch <= 16:
-        return Tile(16, 32, 128, 4, 4)
-    if batch <= 128 or kind == "linear":
-        return Tile(64, 64, 128 // terms, 4, 3)
-    return Tile(128, 128, 64 // terms, 8, 3)
+class Card(NamedTuple):
+    processors: int
+    shared_bytes: int
+    cache_bytes: int
+    hopper: bool  # Or later: it has TMA, and starts a kernel before the previous one ends.
+
+
+# By the number of terms in the weights.
+THIN_TILE = {1: Tile(16, 64, 128, 4, 5), 2: Tile(16, 64, 128, 4, 4)}
+WIDE_TILES = {
+    1: [
+        Tile(128, 256, 64, 8, 4),
+        Tile(128, 128, 64, 8, 7),
+        Tile(64, 128, 128, 4, 4),
+        Tile(64, 64, 128, 4, 7),
+        Tile(64, 32, 128, 4, 4),
+    ],
+    2: [Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 4), Tile(64, 64, 128, 4, 3), Tile(64, 32, 128, 4, 4)],
+}
+_THIN_BATCH = 32
+# Multiplications that a processor does in the time it takes to load one value.
+_BALANCE = 72
+
+
+def beats_plain(linear: bool, batch: int, columns: int, depth: int, terms: int) -> bool:
+    if depth > max(2048, 2 * columns):
+        return False  # Few, long tiles leave the card idle, where cuBLAS would split the depth.
+    if not linear:
+        return True
+    if terms == 2:
+        return columns * depth >= 2**15  # Below this, splitting the input takes longer than cuBLAS does.
+    # With no gates to fuse, the gain is the early start: a microsecond, which counts only in a small layer.
+    return batch <= 512 and columns * depth <= 2**22
+
+
+def choose_tile(linear: bool, batch: int, columns: int, depth: int, terms: int, card: Card, neighbours: int) -> Tile:
+    # Larger tiles load less in all, so stages that share a card do best on a share of it each. Two-term tiles have
+    # no such gain, as they wait on arithmetic. A linear layer leaves room for the cells that it overlaps.
+    processors = max(1, card.processors // (1 + neighbours if terms == 1 else 1) // (2 if linear else 1))
+
+    def stages_that_fit(tile: Tile) -> int:
+        return (card.shared_bytes - 1024) // ((tile.rows + tile.columns) * tile.depth * 2 * terms)
+
+    def duration(tile: Tile) -> float:
+        waves = ceil(ceil(batch / tile.rows) * ceil(columns / tile.columns) / processors)
+        return waves * max(tile.rows + tile.columns, tile.rows * tile.columns / _BALANCE)
+
+    candidates = [THIN_TILE[terms]] if batch <= _THIN_BATCH else WIDE_TILES[terms]
+    tile = min((tile for tile in candidates if stages_that_fit(tile) >= 2), key=duration)
+    return tile._replace(stages=min(3 if depth <= 512 else tile.stages, stages_that_fit(tile)))

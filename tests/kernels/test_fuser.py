@@ -1,0 +1,210 @@
+"""What the Fuser swaps, what it leaves alone, and that models give their plain results either way."""
+
+import copy
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+from kernel_cases import MODULES, TOLERANCE, Case, error
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils._pytree import tree_leaves
+
+from stepline.workers.fuse import Fuser
+from stepline.workers.kernels import cache
+
+
+def fused(work, device):
+    """The result under a Fuser, and what it fused."""
+    with Fuser(torch.device(device)) as fuser:
+        return work(), fuser.used
+
+
+def large(device, kind="lstm_cell", **options):
+    return Case(kind, 64, 256, 200, device=device, **options)
+
+
+@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_layers_are_fused(device, kind, bias):
+    case = large(device, kind, bias=bias)
+    case.x = case.x.T.contiguous().T
+    got, used = fused(case.by_module, device)
+    assert used == {kind}
+    assert error(got, case.exact()) < 1e-5
+
+
+@pytest.mark.parametrize("kind", MODULES)
+def test_one_packed_copy_serves_every_batch(device, kind):
+    case = Case(kind, 300, 1000, 600, torch.bfloat16, device)
+    x, state, want = case.x, case.state, case.exact()
+    for batch in (1, 5, 64, 300):
+        case.x, case.state = x[:batch], tuple(part[:batch] for part in state)
+        assert error(fused(case.by_module, device)[0], want[:batch]) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    ("build", "steps", "expected"),
+    [
+        (lambda: nn.LSTM(200, 256, 3), 1, {"lstm_cell"}),
+        (lambda: nn.GRU(200, 256, 2, bias=False, batch_first=True, dropout=0.5), 1, {"gru_cell"}),
+        (lambda: nn.RNN(200, 256, nonlinearity="relu"), 1, {"rnn_relu_cell"}),
+        (lambda: nn.LSTM(200, 256), 2, set()),
+        (lambda: nn.LSTM(200, 256, proj_size=128), 1, set()),
+        (lambda: nn.GRU(200, 256, bidirectional=True), 1, set()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_single_steps_of_stacks_are_fused(device, build, steps, expected):
+    rnn = build().to(device).eval()
+    xs = torch.randn(steps, 64, 200, device=device).transpose(0, int(rnn.batch_first))
+    with torch.backends.cudnn.flags(enabled=False):
+        _, state = rnn(xs)
+        got, used = fused(lambda: rnn(xs, state), device)
+        torch.testing.assert_close(got, rnn(xs, state))
+    assert used == expected
+
+
+def test_packed_sequences_pass_through(device):
+    rnn = nn.LSTM(200, 256).to(device)
+    xs = nn.utils.rnn.pack_sequence([torch.randn(1, 200, device=device) for _ in range(64)])
+    (_, got), used = fused(lambda: rnn(xs), device)
+    torch.testing.assert_close(got, rnn(xs)[1])
+    assert not used
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [lambda m: parametrizations.weight_norm(m, "weight_hh"), lambda m: prune.random_unstructured(m, "weight_ih", 0.5)],
+)
+def test_weights_computed_for_each_call_are_never_packed(device, derive):
+    case = large(device)
+    derive(case.module)
+    got, used = fused(case.by_module, device)
+    assert torch.equal(got, case.by_module())
+    assert not used
+
+
+@pytest.mark.parametrize("change", [lambda p: p.mul_(2), lambda p: setattr(p, "data", p * 2)])
+@pytest.mark.parametrize("name", ["weight_hh", "bias_ih"])
+def test_changed_weights_are_never_stale(device, change, name):
+    case = large(device)
+    fused(case.by_module, device)
+    change(getattr(case.module, name))
+    assert error(fused(case.by_module, device)[0], case.exact()) < 1e-5
+
+
+def test_copies_stay_within_the_budget_and_go_with_their_model(device, monkeypatch):
+    gc.collect()
+    first, second = large(device), large(device)
+    monkeypatch.setattr(cache, "BUDGET_BYTES", 2_500_000)
+    assert fused(first.by_module, device)[1]
+    assert fused(first.by_module, device)[1]
+    assert not fused(second.by_module, device)[1]
+    del first
+    assert fused(second.by_module, device)[1]
+
+
+def test_other_precisions_and_training_pass_through(device):
+    case = large(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert not fused(case.by_module, device)[1]
+    with torch.enable_grad():
+        assert fused(case.by_module, device)[0].grad_fn
+    assert not fused(large(device, dtype=torch.float64).by_module, device)[1]
+
+
+def test_a_mismatched_call_gets_torchs_own_error(device):
+    case = large(device)
+    case.x = case.x[:, 1:]
+    with pytest.raises(RuntimeError, match=r"input_size|cannot be multiplied"):
+        fused(case.by_module, device)
+
+
+def test_a_model_made_in_inference_mode_is_fused(device):
+    with torch.inference_mode():
+        case = large(device)
+        got, used = fused(case.by_module, device)
+        assert used
+        assert error(got, case.exact()) < 1e-5
+
+
+def test_a_small_cpu_model_goes_unwatched_until_its_batch_grows():
+    fuser, small, big = Fuser(torch.device("cpu")), Case("gru_cell", 2, 8, 8), large("cpu")
+    watched = []
+    for case in [small] * 200 + [big] * 50:
+        with fuser:
+            case.by_module()
+            watched.append(torch.overrides.has_torch_function((case.x,)))
+    assert sum(watched[100:200]) < 10
+    assert all(watched[-30:])
+    assert fuser.used == {"lstm_cell"}
+
+
+def test_triton_is_not_imported_for_the_cpu():
+    code = "import sys, stepline.workers.fuse; sys.exit('stepline.workers.kernels.product' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.gpu
+def test_plain_cells_run_where_triton_cannot(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "stepline.workers.kernels.gpu", None)
+    case = large("cuda")
+    (_, got), used = fused(lambda: (case.by_module(), case.by_module()), "cuda")
+    assert torch.equal(got, case.by_module())
+    assert not used
+    assert caplog.text.count("Triton cannot run") == 1
+
+
+def stacked(cells, x, states):
+    new = []
+    for cell, state in zip(cells, states, strict=True):
+        new.append(cell(x, state))
+        x = new[-1][0]
+    return new
+
+
+def chained_state(cells, x, states):
+    """Each cell's state is the output of the kernel just before it."""
+    new = [states[-1]]
+    for cell in cells:
+        new.append(cell(x, new[-1]))
+    return new[1:]
+
+
+def edited_state(cells, x, states):
+    new = []
+    for cell, (h, c) in zip(cells, states, strict=True):
+        new.append(cell(x, (h.add_(x), c)))
+        x = new[-1][0]
+    return new
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [stacked, chained_state, edited_state])
+@pytest.mark.parametrize(("dtype", "batch"), [(torch.bfloat16, 5), (torch.bfloat16, 256), (torch.float32, 64)])
+def test_overlapped_kernels_in_a_graph_equal_kernels_run_one_at_a_time(step, dtype, batch):
+    cells = [nn.LSTMCell(1024, 1024).to("cuda", dtype) for _ in range(3)]
+    xs = torch.randn(8, batch, 1024, device="cuda", dtype=dtype)
+    fuser, graph = Fuser(torch.device("cuda"), neighbours=1), torch.cuda.CUDAGraph()
+
+    def run(cells):
+        states = [(xs[0].clone(), xs[1].clone()) for _ in cells]
+        with fuser:
+            for x in xs:
+                states = step(cells, x, states)
+        return torch.stack(tree_leaves(states))
+
+    waiting = copy.deepcopy(cells)
+    for cell in waiting:
+        cell.register_forward_hook(lambda *call: torch.cuda.synchronize())
+    run(cells)
+    with torch.cuda.graph(graph):
+        got = run(cells)
+    for _ in range(10):
+        xs.normal_()
+        graph.replay()
+        assert torch.equal(got, run(waiting))
+    assert fuser.used == {"lstm_cell"}
