@@ -1,0 +1,28 @@
+"""A model for trying the batch job itself: it costs almost nothing, and its outputs are exact."""
+
+import os
+import time
+
+import torch
+from torch import Tensor, nn
+
+
+class Checksum(nn.Module):
+    """Each output depends on every input so far. It can be slowed, and made to fail on one input value."""
+
+    def __init__(self, step_seconds: float = 0, raises_on: int | None = None, dies_on: int | None = None) -> None:
+        super().__init__()
+        self.step_seconds, self.raises_on, self.dies_on = step_seconds, raises_on, dies_on
+
+    def initial_state(self, n: int) -> Tensor:
+        return torch.zeros(n, dtype=torch.int64)
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+        if self.raises_on is not None and (x == self.raises_on).any():
+            raise ValueError(f"cannot take {self.raises_on}")
+        if self.dies_on is not None and (x == self.dies_on).any():
+            os._exit(1)
+        state = (3 * state + x) % 1009
+        return state, state
