@@ -1,7 +1,6 @@
 """What the Fuser swaps, what it leaves alone, and that models give their plain results either way."""
 
 import copy
-import gc
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
 from stepline.workers.fuse import Fuser
+from stepline.workers.graphs import capture
 from stepline.workers.kernels import cache
 
 
@@ -97,10 +97,11 @@ def test_changed_weights_are_never_stale(device, change, name):
 
 
 def test_copies_stay_within_the_budget_and_go_with_their_model(device, monkeypatch):
-    gc.collect()
     first, second = large(device), large(device)
-    monkeypatch.setattr(cache, "BUDGET_BYTES", 2_500_000)
-    assert fused(first.by_module, device)[1]
+    monkeypatch.setattr(cache, "_entries", {})
+    fused(first.by_module, device)
+    (entry,) = cache._entries.values()
+    monkeypatch.setattr(cache, "BUDGET_BYTES", 2 * entry.size)
     assert fused(first.by_module, device)[1]
     assert not fused(second.by_module, device)[1]
     del first
@@ -143,7 +144,7 @@ def test_a_small_cpu_model_goes_unwatched_until_its_batch_grows():
     assert fuser.used == {"lstm_cell"}
 
 
-def test_triton_is_not_imported_for_the_cpu():
+def test_importing_the_fuser_does_not_import_the_triton_kernels():
     code = "import sys, stepline.workers.fuse; sys.exit('stepline.workers.kernels.product' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -156,6 +157,19 @@ def test_plain_cells_run_where_triton_cannot(monkeypatch, caplog):
     assert torch.equal(got, case.by_module())
     assert not used
     assert caplog.text.count("Triton cannot run") == 1
+
+
+@pytest.mark.gpu
+def test_a_capture_may_meet_inputs_that_the_warm_up_did_not():
+    case, stream = Case("rnn_tanh_cell", 40, 1024, 1024, torch.float16, "cuda"), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        fused(case.by_module, "cuda")
+        case.x = torch.cat([case.x[:, :1], case.x], 1)[:, 1:]
+        graph, (got, used) = capture(lambda: fused(case.by_module, "cuda"), stream)
+        graph.replay()
+        assert error(got, case.exact()) < TOLERANCE[torch.float16]
+    assert used
 
 
 def stacked(cells, x, states):

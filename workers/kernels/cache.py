@@ -41,7 +41,8 @@ def packed_copy(weights: Weights, form: object, size: int, pack: Callable[[], T 
         return entry.packed if entry.stamp == stamp else None
     if weights.w_ih.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    if size + sum(entry.size for entry in list(_entries.values())) > BUDGET_BYTES:
+    # Twice its size, to leave room for the temporaries of packing.
+    if 2 * size + sum(entry.size for entry in list(_entries.values())) > BUDGET_BYTES:
         return None
     packed = pack()
     _entries[key] = _Entry(stamp, packed, 0 if packed is None else size)

@@ -26,8 +26,8 @@ WIDE_TILES = {
         Tile(128, 256, 64, 8, 4),
         Tile(128, 128, 64, 8, 7),
         Tile(64, 128, 128, 4, 4),
-        Tile(64, 64, 128, 4, 7),
-        Tile(64, 32, 128, 4, 4),
+        Tile(64, 64, 128, 4, 5),
+        Tile(32, 64, 128, 4, 4),
     ],
     2: [Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 4), Tile(64, 64, 128, 4, 3), Tile(64, 32, 128, 4, 4)],
 }
@@ -61,4 +61,6 @@ def choose_tile(linear: bool, batch: int, columns: int, depth: int, terms: int, 
 
     candidates = [THIN_TILE[terms]] if batch <= _THIN_BATCH else WIDE_TILES[terms]
     tile = min((tile for tile in candidates if stages_that_fit(tile) >= 2), key=duration)
-    return tile._replace(stages=min(3 if depth <= 512 else tile.stages, stages_that_fit(tile)))
+    # A short product ends before a long pipeline has filled. A linear layer has no early half to hide its loads in.
+    stages = 3 if depth <= 512 else 8 if linear and terms == 1 else tile.stages
+    return tile._replace(stages=min(stages, stages_that_fit(tile)))
