@@ -1,0 +1,176 @@
+"""Deciding how one kind of call will run: audit it, capture the candidates, keep the fastest that is faithful."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from stepline.nn import gpu
+from stepline.nn.audit import Audit, address
+from stepline.nn.branches import rewrite
+from stepline.nn.branches.loop import Loop
+from stepline.nn.branches.recording import Recording
+from stepline.nn.branches.stage import Stage
+from stepline.nn.watch import Watch
+from stepline.workers.graphs import CaptureError
+
+_log = logging.getLogger(__name__)
+
+MOST_STREAMS = 8
+# Relative errors that a candidate may show, in outputs and in gradients. cuDNN's fp32 gradients are TF32 by default.
+_TOLERANCES = {torch.float64: (1e-10, 1e-9), torch.float32: (1e-5, 2e-3), torch.float16: (2e-3, 5e-3)}
+_COARSEST = (1e-2, 2e-2)
+
+
+class _Planning(threading.local):
+    active = False
+
+
+planning = _Planning()
+
+
+@dataclass(eq=False)
+class Plan:
+    description: str
+    watch: Watch | None
+    """The plan stands while this holds. Without one it stands for good."""
+    recording: Recording | None = None
+    bytes: int = 0
+    used: int = 0
+
+    @property
+    def busy(self) -> bool:
+        return self.recording is not None and self.recording.busy
+
+
+class Planner:
+    def __init__(self, loop: Loop, inputs: Sequence[Tensor], streams: gpu.Streams) -> None:
+        self._loop, self._inputs, self._streams = loop, inputs, streams
+        self._audit = Audit(loop.modules, inputs)
+        self._touched: list[set[int]] = []
+        self._generator_before = streams.generator().get_state()
+
+    def run(self) -> tuple[Any, Plan]:
+        """Make the call as the loop, and return its result with a plan for the calls to come."""
+        outputs = []
+        for module, x in self._loop.pairs(self._inputs):
+            outputs.append(self._audit.run(module, x))
+            self._touched.append(self._audit.touched)
+        result = self._loop.join(outputs)
+
+        watch = None if self._audit.restless else self._audit.watch
+        size = self._audit.bytes * (2 if torch.is_grad_enabled() else 1) + sum(x.nbytes for x in self._inputs)
+        try:
+            self._check(result, size)
+            with self._rehearsing():
+                how, recording = self._choose(tree_leaves(result))
+            plan = Plan(f"{self._title()}: {how}", watch, recording, size)
+        except Exception as error:  # The loop has just run, so whatever failed here is no fault of the caller's.
+            _log.debug("no graph for %s", self._title(), exc_info=True)
+            plan = Plan(f"{self._title()}: plain loop, because {error}".partition("\n")[0], watch)
+        _log.info("Branches, %s", plan.description)
+        return result, plan
+
+    def _check(self, result: Any, size: int) -> None:
+        outputs = tree_leaves(result)
+        if self._audit.obstacle:
+            raise CaptureError(self._audit.obstacle)
+        if not all(isinstance(y, Tensor) and y.device == self._streams.device for y in outputs):
+            raise CaptureError(f"it returns something other than tensors on {self._streams.device}")
+        addresses = {address(y) for y in outputs}
+        if len(addresses) < len(outputs) or addresses & set(map(address, [*self._inputs, *self._audit.watch.tensors])):
+            raise CaptureError("an output shares memory with an input, a weight or another output")
+        if size > self._streams.budget:
+            raise CaptureError("a graph would hold too much memory")
+
+    def _choose(self, expected: list[Tensor]) -> tuple[str, Recording]:
+        inputs, seconds = self._inputs, self._streams.seconds
+        stage = Stage(self._loop, inputs, self._audit, self._streams, self._lanes())
+        plain = Recording(stage, rewrite.NOTHING)
+        outputs, gradients = self._sample(plain)
+        if not _agree(outputs, expected, gradients=False):
+            raise CaptureError("its graph gave other results")
+
+        # Without the host's share, the graph's backward is a lower bound on the loop's.
+        loop_seconds = seconds(lambda: self._loop(inputs)) + plain.backward_seconds(bare=True)
+        candidates = [(plain.seconds(inputs), "one graph", plain)]
+        for script in [] if gpu.wants_repeatability() else rewrite.scripts(stage.traces, stage.sources):
+            try:
+                recording = Recording(stage, script)
+                its_outputs, its_gradients = self._sample(recording)
+            except Exception:  # Triton may be missing, or its compiler, or memory.
+                _log.debug("%s failed", script.name, exc_info=True)
+                continue
+            if _agree(its_outputs, outputs, gradients=False) and _agree(its_gradients, gradients, gradients=True):
+                candidates.append((recording.seconds(inputs), f"one graph, {script.name}", recording))
+        _log.debug("loop at least %.0f µs, %s", loop_seconds * 1e6, [(name, t * 1e6) for t, name, _ in candidates])
+        best_seconds, name, best = min(candidates, key=lambda candidate: candidate[0])
+        if best_seconds >= loop_seconds:
+            raise CaptureError("a graph measured no faster")
+        return name, best
+
+    def _lanes(self) -> list[int]:
+        """Each branch's stream, from 1. Branches that use a buffer which one of them writes keep their order."""
+        written = set(map(address, self._audit.written))
+        ordered = [bool(touched & written & set().union(*self._others(i))) for i, touched in enumerate(self._touched)]
+        return [1 + (ordered.index(True) if tied else i) % MOST_STREAMS for i, tied in enumerate(ordered)]
+
+    def _others(self, branch: int) -> list[set[int]]:
+        return self._touched[:branch] + self._touched[branch + 1 :]
+
+    def _sample(self, recording: Recording) -> tuple[list[Tensor], list[Tensor]]:
+        """Outputs and gradients from the state in which the audited call began."""
+        self._restore(self._audit.written, self._generator_before)
+        return recording.sample(self._inputs)
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """Runs in here leave no trace in buffers or in the random generator."""
+        values = {tensor: tensor.clone() for tensor in self._audit.written}
+        generator, device = self._streams.generator().get_state(), self._streams.device
+        planning.active = True
+        try:
+            # Backward then runs in this thread, whose cuBLAS workspaces are the pinned ones.
+            with gpu.autocast(device, gpu.settings(device)[0]), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            planning.active = False
+            self._restore(values, generator)
+
+    def _restore(self, values: dict[Tensor, Tensor], generator: Tensor) -> None:
+        for tensor, value in values.items():
+            tensor.data.copy_(value)  # Through `.data`, or the audited call's backward would see a new version.
+        if self._audit.draws:
+            self._streams.generator().set_state(generator)
+
+    def _title(self) -> str:
+        shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in self._inputs)
+        return f"{shapes} {'with' if torch.is_grad_enabled() else 'without'} gradients"
+
+
+def _agree(found: list[Tensor], expected: list[Tensor], *, gradients: bool) -> bool:
+    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
+        return False
+    with torch.no_grad():
+        sizes = [_norm(tensor) for tensor in expected]
+        # A gradient that should be zero, as that of a bias before batch norm, is nothing but rounding.
+        floor = 0.01 * max(sizes, default=0) if gradients else 0
+        return all(
+            _norm(a - b) <= _tolerance(a)[gradients] * max(size, floor) if a.is_floating_point() else a.equal(b)
+            for a, b, size in zip(found, expected, sizes, strict=True)
+        )
+
+
+def _tolerance(tensor: Tensor) -> tuple[float, float]:
+    """Under autocast even fp32 results carry the rounding of the lower precision."""
+    return _TOLERANCES.get(gpu.settings(tensor.device)[0] or tensor.dtype, _COARSEST)
+
+
+def _norm(tensor: Tensor) -> float:
+    return tensor.abs().double().nan_to_num(0, 0, 0).norm().item() if tensor.is_floating_point() else 0

@@ -1,0 +1,122 @@
+"""A forward and a backward graph of the branches, with the copies that make them safe to call."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from stepline.nn import gpu
+from stepline.nn.branches.autograd import Call, differentiate
+from stepline.nn.branches.rewrite import Script
+from stepline.nn.branches.stage import Stage
+from stepline.workers.graphs import CaptureError
+
+
+class Recording:
+    """Use it during a turn on its streams."""
+
+    def __init__(self, stage: Stage, script: Script) -> None:
+        self.streams, self.reaches, self.saves = stage.streams, stage.reaches, stage.saves
+        self.differentiable = [index for index, reach in enumerate(self.reaches) if reach]
+        self._inputs, self._held = stage.inputs, stage.held
+        self._wanted = sorted(set().union(*self.reaches))
+        self._call: weakref.ref[Call] | None = None
+        with self.streams.forked(range(1)), self.streams.on(0):
+            self._warm_up(stage, script)
+            self._forward, (result, self._leaves) = self.streams.capture(
+                lambda: stage.run(script), pure=not (stage.draws or self.differentiable)
+            )
+            self._outputs, self._nest = tree_flatten(result)
+            self.values = [output.detach() for output in self._outputs]
+            if self.differentiable:
+                self._backward, self._gradients = self.streams.capture(
+                    lambda: self._differentiate(self._outputs, self._leaves), pure=False
+                )
+
+    @property
+    def busy(self) -> bool:
+        """Whether an earlier call's backward may still need the activations, which a replay would overwrite."""
+        return self._call is not None and self._call() is not None
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        self._replay(inputs)
+        if self.differentiable:
+            call = Call(self, [*inputs, *self._held])
+            self._call = weakref.ref(call)
+            outputs = call.outputs()
+        else:
+            outputs = gpu.fresh_copies(self.values)
+        return outputs[0] if self._nest.is_leaf() else self._nest.unflatten(outputs)
+
+    def gradients(self, arrived: dict[int, Tensor], call: Call) -> dict[int, Tensor | None]:
+        """The gradients of the call's sources from those of its outputs, both by number."""
+        with self.streams:
+            if len(arrived) == len(self.differentiable) and not _beyond_a_graph(arrived):
+                return dict(
+                    zip(self._wanted, self._replay_backward([arrived[i] for i in self.differentiable]), strict=True)
+                )
+            # The capture's own autograd graph is alive, and the replay has filled its saved tensors.
+            wanted = sorted(set().union(*(self.reaches[index] for index in arrived)))
+            outputs, leaves = [self._outputs[i] for i in arrived], [self._leaves[i] for i in wanted]
+            found = differentiate(outputs, leaves, list(arrived.values()), [call.sources[i] for i in wanted], call)
+            return dict(zip(wanted, found, strict=True))
+
+    def sample(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and the gradients for fixed random gradients of the outputs."""
+        self._replay(inputs)
+        outputs = gpu.fresh_copies(self.values)
+        return outputs, self._replay_backward(self._noise()) if self.differentiable else []
+
+    def seconds(self, inputs: Sequence[Tensor]) -> float:
+        return self.streams.seconds(lambda: self(inputs)) + self.backward_seconds(bare=False)
+
+    def backward_seconds(self, *, bare: bool) -> float:
+        if not self.differentiable:
+            return 0
+        noise = self._noise()
+        return self.streams.seconds(self._backward.replay if bare else lambda: self._replay_backward(noise))
+
+    def _replay(self, inputs: Sequence[Tensor]) -> None:
+        _copy(self._inputs, [x.detach() if x.requires_grad else x for x in inputs])
+        self._forward.replay()
+
+    def _replay_backward(self, gradients: list[Tensor]) -> list[Tensor]:
+        _copy(self._seeds, gradients)
+        self._backward.replay()
+        return gpu.fresh_copies(self._gradients)
+
+    def _warm_up(self, stage: Stage, script: Script) -> None:
+        result, leaves = stage.run(script)
+        outputs = tree_leaves(result)
+        self._seeds = [torch.zeros_like(outputs[index]) for index in self.differentiable]
+        if self.differentiable and any(g.layout is not torch.strided for g in self._differentiate(outputs, leaves)):
+            raise CaptureError("it has sparse gradients")
+
+    def _differentiate(self, outputs: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
+        outputs, leaves = [outputs[i] for i in self.differentiable], [leaves[i] for i in self._wanted]
+        # Retained, so that backward overwrites no activation, and can run twice.
+        with gpu.autocast(self.streams.device, None):
+            return list(torch.autograd.grad(outputs, leaves, self._seeds, retain_graph=True))
+
+    def _noise(self) -> list[Tensor]:
+        generator = torch.Generator(self.streams.device).manual_seed(0)
+        return [torch.empty_like(seed).normal_(generator=generator) for seed in self._seeds]
+
+
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(values[0])
+    else:
+        torch._foreach_copy_(targets, values)
+
+
+def _beyond_a_graph(gradients: dict[int, Tensor]) -> bool:
+    """Whether this backward is itself being differentiated, or vectorised."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients.values()))
+    )

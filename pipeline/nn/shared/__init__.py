@@ -1,0 +1,67 @@
+"""One model for many threads."""
+
+import threading
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from stepline.nn.shared.batcher import Closed
+from stepline.nn.shared.kind import Arguments, refuse_training
+from stepline.nn.shared.server import Server
+
+
+class Shared:
+    """Lets many threads call one model, and merges the calls that meet into one batch.
+
+    Call it as you would the model, with tensors whose first dimension is the batch. It is for inference: the model
+    must be in `eval()` mode and treat rows apart. Results are the caller's own, on the model's device.
+    """
+
+    def __init__(self, model: nn.Module, max_batch: int = 64) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Shared takes an nn.Module; got {type(model).__name__}")
+        if type(max_batch) is not int or max_batch < 1:
+            raise ValueError(f"max_batch must be a whole number of rows, at least 1; got {max_batch!r}")
+        self.model, self._max_batch = model, max_batch
+        refuse_training(model)
+        self._weight = next(chain(model.parameters(), model.buffers()), None)
+        self._servers: dict[torch.device, Server] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Calls that wait, and later ones, raise RuntimeError. Batches that are running finish."""
+        with self._lock:
+            self._closed = True
+            servers, self._servers = self._servers, {}
+        for server in servers.values():
+            server.close()
+
+    def explain(self) -> list[str]:
+        """A line for each kind of call: how it runs, and why."""
+        return [line for server in list(self._servers.values()) for line in server.explain()]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs)
+        if not arguments.tensors:
+            raise TypeError("a call needs at least one tensor, whose first dimension is the batch")
+        if torch.is_grad_enabled() and any(x.requires_grad for x in arguments.tensors):
+            raise ValueError("Shared passes no gradients back; detach the input, or call the model directly")
+        device = (arguments.tensors[0] if self._weight is None else self._weight).device
+        return (self._servers.get(device) or self._open(device)).call(arguments)
+
+    def _open(self, device: torch.device) -> Server:
+        with self._lock:
+            if self._closed:
+                raise Closed
+            if device not in self._servers:
+                self._servers[device] = Server(self.model, device, self._max_batch)
+            return self._servers[device]

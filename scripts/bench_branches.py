@@ -1,0 +1,118 @@
+"""Time Branches beside the plain loop and make_graphed_callables, through the module call. Needs a GPU.
+
+python scripts/bench_branches.py [CASE ...]
+"""
+
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from stepline import Branches
+
+
+class Loop(nn.ModuleList):
+    def __init__(self, modules: list[nn.Module], dim: int | None) -> None:
+        super().__init__(modules)
+        self.dim = dim
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        outputs = [module(inputs[index % len(inputs)]) for index, module in enumerate(self)]
+        return tuple(outputs) if self.dim is None else torch.cat(outputs, self.dim)
+
+
+def convs(channels: int, filters: int, length: int, kernels: tuple[int, ...], activation: type) -> list[nn.Module]:
+    return [nn.Sequential(nn.Conv1d(channels, filters, k), activation(), nn.MaxPool1d(length - k + 1)) for k in kernels]
+
+
+def net(channels: int = 1, first: int = 10, second: int = 20, side: int = 4) -> nn.Module:
+    features = [nn.Conv2d(channels, first, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    features += [nn.Conv2d(first, second, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    return nn.Sequential(*features, nn.Linear(second * side**2, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(128, 200), nn.LayerNorm(200), nn.GELU(), nn.Linear(200, 64))
+
+
+# The modules, one sample's shape, the number of inputs, dim, and the batch sizes. The last four were not tuned on.
+CASES = {
+    "convs": (lambda: convs(50, 64, 21, (3, 4, 5, 6), nn.Tanh), (50, 21), 1, 1, (1, 64, 2048, 16384)),
+    "nets": (lambda: [net() for _ in range(4)], (1, 28, 28), 1, None, (64, 2048)),
+    "nets-own-inputs": (lambda: [net() for _ in range(4)], (1, 28, 28), 4, None, (64, 2048)),
+    "net-repeated": (lambda: [net()] * 4, (1, 28, 28), 4, None, (64, 2048)),
+    "text-convs": (lambda: convs(300, 100, 57, (3, 4, 5), nn.ReLU), (300, 57), 1, 1, (50, 2048)),
+    "colour-nets": (lambda: [net(3, 6, 16, 5) for _ in range(3)], (3, 32, 32), 1, None, (100, 1500)),
+    "mlps": (lambda: [mlp() for _ in range(6)], (128,), 1, 1, (64, 2048)),
+    "wide-layers": (lambda: [nn.Linear(2048, 2048) for _ in range(2)], (2048,), 2, None, (1, 4096)),
+}
+
+
+def step_of(model: nn.Module, inputs: tuple[Tensor, ...], training: bool) -> Callable[[], list[Tensor]]:
+    parameters, seeds = list(model.parameters()), []
+
+    def step() -> list[Tensor]:
+        with torch.set_grad_enabled(training):
+            result = model(*inputs)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        if not training:
+            return outputs
+        if not seeds:
+            generator = torch.Generator("cuda").manual_seed(0)
+            seeds.extend(torch.randn(y.shape, device="cuda", generator=generator) for y in outputs)
+        for parameter in parameters:
+            parameter.grad = None
+        torch.autograd.backward(outputs, seeds)
+        return outputs + [parameter.grad for parameter in parameters]
+
+    return step
+
+
+def microseconds(steps: dict[str, Callable[[], list[Tensor]]]) -> tuple[dict[str, float], dict[str, list[Tensor]]]:
+    """Medians of five interleaved rounds, and each one's last results."""
+    times, results = {name: [] for name in steps}, {}
+    for _ in range(6):
+        for name, step in steps.items():
+            calls = max(3, int(0.015 / times[name][-1])) if times[name] else 6
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                results[name] = step()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: 1e6 * statistics.median(values[1:]) for name, values in times.items()}, results
+
+
+def measure(case: str, batch: int, training: bool) -> str:
+    make, shape, count, dim, _ = CASES[case]
+    torch.manual_seed(0)
+    modules = [module.cuda().requires_grad_(training) for module in make()]
+    inputs = tuple(torch.randn(batch, *shape, device="cuda") for _ in range(count))
+    with warnings.catch_warnings(action="ignore"):  # About its own streams and, in inference, its empty backward.
+        graphed = torch.cuda.make_graphed_callables(Loop(deepcopy(modules), dim), tuple(x.clone() for x in inputs))
+    models = {"loop": Loop(deepcopy(modules), dim), "graphed": graphed, "ours": Branches(modules, dim)}
+    times, results = microseconds({name: step_of(model, inputs, training) for name, model in models.items()})
+    error = max((a - b).norm() / b.norm() for a, b in zip(results["ours"], results["loop"], strict=True))
+    return (
+        f"{case:16}{batch:6} {'train' if training else 'infer'}{times['loop']:8.0f}{times['graphed']:8.0f}"
+        f"{times['ours']:9.0f}{times['loop'] / times['ours']:7.2f}x{times['graphed'] / times['ours']:7.2f}x"
+        f"{error:8.0e}  {models['ours'].explain()[-1].partition(': ')[2]}"
+    )
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, µs per call")
+    print(f"{'case':16} batch         loop graphed Branches   /loop /graphed  error  runs as")
+    for case in sys.argv[1:] or CASES:
+        for batch in CASES[case][-1]:
+            for training in (False, True):
+                print(measure(case, batch, training), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+from collections import defaultdict
+
+import pytest
+import torch
+from nn.taped_gpu import TapedStreams
+
+from stepline.nn import gpu
+from stepline.nn.branches import cache
+from stepline.nn.shared import server
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["taped", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graphed(request, monkeypatch):
+    """A device with graphs: a GPU, or the CPU with tapes. Timing never decides: the last candidate wins."""
+    monkeypatch.setattr(gpu.Streams, "seconds", TapedStreams.seconds)
+    monkeypatch.setattr(gpu.Streams, "_time", 1.0, raising=False)
+    if request.param == "taped":
+        streams = TapedStreams(torch.device("cpu"))
+        monkeypatch.setattr(gpu, "streams_on", TapedStreams)
+        monkeypatch.setattr(cache, "_streams_on", lambda device: streams)
+        monkeypatch.setattr(server, "_spare_lanes", defaultdict(list))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cpu" if request.param == "taped" else "cuda"

@@ -1,0 +1,100 @@
+"""A stand-in for the GPU, so that the CPU runs all the code above `stepline.nn.gpu`.
+
+A tape is as unforgiving as a CUDA graph: it repeats the recorded operations on the recorded memory, and no Python.
+"""
+
+import threading
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stepline.nn import gpu
+from stepline.nn.audit import _targets, address
+from stepline.workers.graphs import CaptureError
+
+_local = threading.local()
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.overwritten = [], []
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            raise CaptureError("it waits for the GPU")
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        self.overwritten += [(pin(x), x.clone()) for x in tree_leaves(_targets(func, named)) if x is not None]
+        result = func(*args, **kwargs)
+        self.steps.append((func, *tree_map_only(torch.Tensor, pin, (args, kwargs, result))))
+        return result
+
+    def replay(self):
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, result in self.steps:
+                for target, value in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                    if isinstance(target, torch.Tensor) and address(target) != address(value):
+                        target.copy_(value)
+
+
+def pin(tensor):
+    """The tensor's memory, without its identity, history or version."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class TapedStreams(gpu.Streams):
+    def __init__(self, device):
+        self.device, self.budget, self._lock = device, 2**30, threading.RLock()
+        self._time = 1.0
+
+    def __enter__(self):
+        self._lock.acquire()
+
+    def __exit__(self, *_):
+        self._lock.release()
+
+    def on(self, number):
+        return nullcontext()
+
+    forked = on
+
+    def capture(self, work, *, pure, pool=None):
+        with _capturing(), torch.random.fork_rng([]), Tape() as tape:
+            result = work()
+        with torch.inference_mode():
+            for tensor, value in reversed(tape.overwritten):
+                tensor.copy_(value)
+        return tape, result
+
+    def capturing(self):
+        return getattr(_local, "capturing", False)
+
+    def generator(self):
+        return torch.default_generator
+
+    def seconds(self, work):
+        """Each candidate is much faster than the one before."""
+        work()
+        self._time = self._time / 4 if self._time > 1e-300 else 1.0
+        return self._time
+
+    def prepare(self, *_):
+        pass
+
+    new_pool = wait = adopt = tidy = prepare
+
+
+@contextmanager
+def _capturing():
+    _local.capturing = True
+    try:
+        yield
+    finally:
+        _local.capturing = False

@@ -1,0 +1,94 @@
+"""Fused and merged branches give the loop's results, and are only made of operations that allow it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nn.twins import Net, compare, convs, inference, mlps, training
+from torch import nn
+
+from stepline.nn.branches import planner, rewrite
+
+conv_pool = pytest.importorskip("stepline.nn.branches.conv_pool")
+
+
+@pytest.fixture(autouse=True)
+def rewrite_everything(graphed, monkeypatch):
+    monkeypatch.setattr(rewrite, "SMALLEST", 0)
+    if graphed == "cpu":  # A tape cannot record Triton. test_conv_pool.py covers the kernels.
+        monkeypatch.setattr(conv_pool, "pool", plain_pool)
+        monkeypatch.setattr(conv_pool, "_is_ordinary", lambda gradient: False)
+
+
+def plain_pool(full, bias, window, activation):
+    return F.max_pool2d(full + bias[:, None, None], window, return_indices=True)
+
+
+class Words(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.conv, self.finish = nn.Conv1d(5, 4, 3, bias=False), finish
+
+    def forward(self, x):
+        return self.finish(self.conv(x))
+
+
+def words(finish):
+    return lambda: [Words(finish)]
+
+
+FUSED, MERGED = "fused with their pools", "branches merged"
+CASES = {
+    "convs": (convs, (3, 5, 12), 1, FUSED),
+    "nets on one input": (lambda: [Net(), Net(), Net()], (3, 1, 12, 12), 1, MERGED),
+    "nets on their own inputs": (lambda: [Net(), Net()], (3, 1, 12, 12), 2, FUSED),
+    "one net repeated": (lambda: [Net()] * 2, (3, 1, 12, 12), 1, MERGED),
+    "linear layers": (mlps, (2, 4, 6), 1, MERGED),
+    "strided convs": (lambda: [nn.Conv1d(5, n, 3, 2) for n in (2, 4)], (3, 5, 12), 1, MERGED),
+    "in place": (words(lambda y: F.max_pool1d(F.relu(y, inplace=True), y.size(2))), (3, 5, 12), 1, FUSED),
+    "adaptive": (words(lambda y: F.adaptive_max_pool1d(y.sigmoid(), 1)), (3, 5, 12), 1, FUSED),
+    "remainder": (words(lambda y: F.max_pool1d(y, 3)), (3, 5, 12), 1, FUSED),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_rewritten_branches_follow_the_loop(graphed, case):
+    make, shape, inputs, runs_as = CASES[case]
+    compare(make(), graphed, training(*shape, inputs=inputs), runs_as=runs_as)
+    compare(make(), graphed, inference(*shape), runs_as=runs_as if inputs == 1 else MERGED)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: F.max_pool1d(y.tanh(), 10) + y.mean(),
+        lambda y: (F.max_pool1d(y := y.relu(), 10), y),
+        lambda y: F.max_pool1d(y.sin(), 10),
+        lambda y: F.max_pool1d(y, 3, 2),
+        lambda y: F.max_pool1d(y, 2, padding=1),
+        lambda y: F.max_pool1d(y, 3, ceil_mode=True),
+        lambda y: F.max_pool1d(y, 2, return_indices=True),
+    ],
+    ids=["used twice", "returned", "not monotonic", "overlapping", "padded", "ceil", "indices"],
+)
+def test_what_cannot_be_fused_is_left_alone(graphed, finish, monkeypatch):
+    monkeypatch.setattr(planner, "_agree", lambda *_, **__: True)
+    model = compare([Words(finish)], graphed, inference(3, 5, 12))
+    assert model.explain()[0].endswith("one graph")
+
+
+def test_a_rewrite_that_gives_other_results_is_dropped(graphed, monkeypatch):
+    monkeypatch.setitem(rewrite._ACTIVATIONS, torch.Tensor.neg, "neg")
+    model = compare([Words(lambda y: F.max_pool1d(y.neg(), 10))], graphed, training(3, 5, 12))
+    assert model.explain()[0].endswith("one graph")
+
+
+def test_merged_branches_keep_their_gradients_apart(graphed):
+    def script(model, randn):
+        for _ in range(5):
+            x = randn(3, 1, 12, 12).requires_grad_()
+            (slope,) = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
+            slope.square().sum().backward()
+            yield slope
+
+    model = compare([Net(), Net()], graphed, script, runs_as=MERGED)
+    assert all(parameter.grad is None for parameter in model[1].parameters())

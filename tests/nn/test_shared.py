@@ -1,0 +1,207 @@
+"""Each of Shared's callers gets what the model would have given it alone."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from stepline import SetupError, Shared
+from stepline.nn.shared import server
+
+SETTLED = server.PATIENCE + 3
+
+
+def small_net(device):
+    layers = (nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(), nn.AdaptiveAvgPool1d(2), nn.Flatten())
+    return nn.Sequential(*layers, nn.Linear(8, 3)).to(device).eval()
+
+
+class Function(nn.Module):
+    def __init__(self, function, device="cpu"):
+        super().__init__()
+        self.function, self.layer, self.table = function, nn.Linear(4, 4), nn.Embedding(9, 4)
+        self.to(device).eval()
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def in_threads(count, work):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, range(count), timeout=120))
+
+
+def assert_each_equals(model, pairs):
+    with torch.no_grad():
+        torch.testing.assert_close([y for _, y in pairs], [model(x) for x, _ in pairs], rtol=1e-4, atol=1e-5)
+
+
+def test_concurrent_calls_are_merged_on_the_cpu():
+    sizes = []
+    model = Function(lambda self, x: time.sleep(0.005) or sizes.append(len(x)) or self.layer(x))
+    with Shared(model) as shared:
+        results = in_threads(6, lambda _: [(x := torch.randn(1, 4), shared(x)) for _ in range(10)])
+    assert max(sizes) >= 5
+    assert_each_equals(model, sum(results, []))
+
+
+def test_kept_results_of_many_sizes_and_shapes(graphed):
+    model = small_net(graphed)
+    with Shared(model, max_batch=8) as shared:
+
+        def work(thread):
+            shapes = [(step % 4 if step % 7 else 11, 2, 8 + thread % 2) for step in range(1, 30)]
+            return [(x := torch.randn(shape, device=graphed), shared(x)) for shape in shapes]
+
+        pairs = sum(in_threads(6, work), [])
+        assert sorted(shared.explain()) == [f"float32[n, 2, {n}]: merged, on graphs of up to 8 rows" for n in (8, 9)]
+    assert_each_equals(model, pairs)
+    assert all(y.untyped_storage().nbytes() == y.nbytes for _, y in pairs)
+
+
+def test_several_arguments_and_nested_results(graphed):
+    def forward(self, ids, extras, scale=1):
+        hidden = self.table(ids) * extras["mask"][..., None] * scale
+        return {"mean": hidden.mean(1), "rest": (hidden.argmax(2), None)}
+
+    model = Function(forward, graphed)
+    with Shared(model, max_batch=4) as shared:
+
+        def work(thread):
+            for _ in range(SETTLED):
+                ids, mask = torch.randint(9, (1, 5), device=graphed), torch.rand(1, 5, device=graphed) > 0.3
+                arguments = {"extras": {"mask": mask}, "scale": 1 + thread % 2}
+                torch.testing.assert_close(shared(ids, **arguments), model(ids, **arguments))
+
+        in_threads(4, work)
+        assert ["on graphs" in line for line in shared.explain()] == [True, True]
+
+
+def test_a_bad_call_raises_in_its_own_thread(graphed):
+    def forward(self, x):
+        if x.max() > 100:
+            raise ValueError("too large")
+        return self.layer(x)
+
+    model = Function(forward, graphed)
+    with Shared(model) as shared:
+
+        def work(thread):
+            for _ in range(20):
+                x = torch.randn(1, 4, device=graphed)
+                if thread >= 2:
+                    assert_each_equals(model, [(x, shared(x))])
+                    continue
+                with pytest.raises(ValueError if thread else RuntimeError, match="too large|shapes cannot"):
+                    shared(x + 1000 if thread else x[:, :3])
+
+        in_threads(5, work)
+        assert any("eager, because it reads a value on the host" in line for line in shared.explain())
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda self, x: x - x.mean(0), "mixes rows"),
+        (lambda self, x: x + 0.01 * x.mean(0), "mixes rows"),
+        (lambda self, x: x / (1 + x.abs().max()), "mixes rows"),
+        (lambda self, x: x.cumsum(0), "mixes rows"),
+        (lambda self, x: x / len(x) + 1, "mixes rows"),
+        (lambda self, x: F.batch_norm(x[:, None], None, None, training=True), "mixes rows"),
+        (lambda self, x: x @ x.T, "depends on the batch"),
+        (lambda self, x: x.sum(), "along the first dimension"),
+        (lambda self, x: x.T, "along the first dimension"),
+    ],
+)
+@pytest.mark.parametrize("make", [torch.randn, torch.zeros])
+def test_a_model_that_mixes_rows_is_refused(function, cause, make):
+    with Shared(Function(function)) as shared, pytest.raises(SetupError, match=cause):
+        shared(make(1, 4))
+
+
+def test_uniform_ids_are_not_merged_until_another_value_can_test_the_model():
+    model = Function(lambda self, ids: self.table(ids).cumsum(0))
+    with Shared(model) as shared:
+        assert_each_equals(model, [(ids := torch.tensor([3]), shared(ids)) for _ in range(3)])
+        with pytest.raises(SetupError, match="mixes rows"):
+            shared(torch.tensor([4]))
+
+
+def test_a_model_that_draws_runs_call_by_call():
+    with Shared(Function(lambda self, x: x + torch.randn_like(x))) as shared:
+        assert not torch.equal(shared(x := torch.ones(1, 4)), shared(x))
+        assert "one by one" in shared.explain()[0]
+
+
+def test_training_mode_is_refused_at_the_start_and_later(graphed):
+    model, x = small_net(graphed), torch.randn(2, 2, 8, device=graphed)
+    with pytest.raises(SetupError, match=r"training mode.*model\.eval\(\)"):
+        Shared(model.train())
+    with Shared(model.eval(), max_batch=2) as shared:
+        before = shared(x)
+        model[1].train()
+        with pytest.raises(SetupError, match="1 is in training mode"):
+            shared(x)
+        model.eval()
+        torch.testing.assert_close(shared(x), before)
+
+
+def test_new_weights_take_effect(graphed):
+    model, x = small_net(graphed), torch.randn(2, 2, 8, device=graphed)
+    with Shared(model, max_batch=2) as shared:
+        for assign in (False, False, True):
+            model.load_state_dict(small_net(graphed).state_dict(), assign=assign)
+            assert_each_equals(model, [(x, shared(x)) for _ in range(SETTLED)])
+            assert "on graphs" in shared.explain()[0]
+
+
+def test_each_caller_keeps_its_own_modes(graphed):
+    model = small_net(graphed)
+    with Shared(model, max_batch=4) as shared:
+
+        def work(thread):
+            with torch.inference_mode(thread % 2 == 0), torch.autocast(graphed, torch.bfloat16, enabled=thread > 2):
+                results = [shared(torch.randn(1, 2, 8, device=graphed)) for _ in range(SETTLED)]
+            return {(y.dtype, y.is_inference(), y.requires_grad) for y in results if thread % 2}
+
+        assert in_threads(4, work)[1::2] == [{(torch.float32, False, False)}, {(torch.bfloat16, False, False)}]
+
+
+def test_ever_new_shapes_keep_a_bounded_number_of_graphs(graphed, monkeypatch):
+    monkeypatch.setattr(server, "MOST_LADDERS", 2)
+    model = small_net(graphed)
+    with Shared(model, max_batch=2) as shared:
+        for width in range(5, 12):
+            assert_each_equals(
+                model, [(x := torch.randn(1, 2, width, device=graphed), shared(x)) for _ in range(SETTLED)]
+            )
+        assert sum("on graphs" in line for line in shared.explain()) == 2
+
+
+def test_closing_wakes_those_who_wait_for_the_first_call():
+    entered, release = threading.Event(), threading.Event()
+    shared = Shared(Function(lambda self, x: (entered.set(), release.wait(20), x + 1)[2]))
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(shared, torch.ones(1, 4))
+        entered.wait(20)
+        waiting = [pool.submit(shared, torch.ones(1, 4)) for _ in range(2)]
+        time.sleep(0.05)
+        shared.close()
+        assert all("closed" in str(future.exception(10)) for future in waiting)
+        release.set()
+
+
+def test_bad_arguments_are_named():
+    shared = Shared(small_net("cpu"))
+    with pytest.raises(TypeError, match="at least one tensor"):
+        shared([1, 2])
+    with pytest.raises(ValueError, match="no gradients"):
+        shared(torch.ones(1, 2, 8, requires_grad=True))
+    with pytest.raises(ValueError, match="max_batch"):
+        Shared(small_net("cpu"), max_batch=0)
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        Shared(torch.relu)
