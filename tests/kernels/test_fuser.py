@@ -23,7 +23,7 @@ def fused(work, device):
 
 
 def large(device, kind="lstm_cell", **options):
-    return Case(kind, 64, 256, 200, device=device, **options)
+    return Case(kind, 128, 256, 200, device=device, **options)
 
 
 @pytest.mark.parametrize("kind", MODULES)

@@ -6,8 +6,8 @@ from torch import Tensor
 from stepline.workers.kernels.cache import packed_copy
 from stepline.workers.kernels.layer import Kind, Weights, fits
 
-# A oneDNN call costs about 10 µs before it starts, which fewer multiplications than this do not repay.
-_MIN_WORK = 2**21
+# The checks and the oneDNN call cost about 25 µs, which fewer multiplications than this do not repay.
+_MIN_WORK = 2**22
 # A batch thinner than this waits for the weights to arrive, and costs as much.
 _THIN_BATCH = 4
 # oneDNN picks a layout for one batch width. Any other width runs on it too.
