@@ -57,7 +57,12 @@ class CudaReader:
         self._read, self._read_handles = _export_events(shape.depth)
         self._written: list[torch.cuda.Event] = []
         self._address = driver.fetch(c_uint64, "cuMemAlloc_v2", c_size_t(shape.total_bytes))
-        interface = {"shape": (shape.total_bytes,), "typestr": "|u1", "data": (self._address.value, False), "version": 2}
+        interface = {
+            "shape": (shape.total_bytes,),
+            "typestr": "|u1",
+            "data": (self._address.value, False),
+            "version": 2,
+        }
         self._memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
 
     def offer(self) -> CudaOffer:

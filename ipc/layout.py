@@ -1,5 +1,6 @@
 """The type of one step, and how it lies in a row of bytes."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +36,10 @@ class Field(NamedTuple):
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype
+
+    @property
+    def bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
     def __str__(self) -> str:
         text = f"{self.dtype}{list(self.shape) or ''}"

@@ -40,10 +40,14 @@ class Mailbox:
     def send(self, name: str, message: Any) -> None:
         self.connect(name).send(pack(message))
 
-    def receive(self, timeout: float) -> list[Any]:
-        """All that has arrived. Waits up to `timeout` seconds for a message, or for a `wake_on` descriptor."""
+    def wait(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for a message, or for a `wake_on` descriptor."""
         if timeout > 0:
             zmq.zmq_poll(self._watched, math.ceil(timeout * 1000))
+
+    def receive(self, timeout: float) -> list[Any]:
+        """All that has arrived by the end of `wait`."""
+        self.wait(timeout)
         messages = []
         while self._inbox.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             messages.append(unpack(self._inbox.recv()))

@@ -1,7 +1,7 @@
 """Where a stage computes. The engine is the same on both kinds; only these calls and the ring memory differ."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -70,12 +70,15 @@ class Gpu(Cpu):
 
     torch_device = torch.device("cuda", 0)
     stream: torch.cuda.Stream
+    _active: ClassVar["Gpu | None"] = None
 
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream(self.torch_device)
 
     def activate(self) -> None:
-        torch.cuda.set_stream(self.stream)
+        if Gpu._active is not self:
+            torch.cuda.set_stream(self.stream)
+            Gpu._active = self
 
     def factories(self) -> AbstractContextManager[Any]:
         return self.torch_device

@@ -1,5 +1,49 @@
-"""How a worker says that a model cannot run."""
+"""Saying what went wrong in a user's model."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_OWN_FOLDER = str(Path(__file__).parent)
 
 
 class ModelError(Exception):
     """The model is refused. The message gives the cause and the fix; `__cause__` keeps the user's traceback."""
+
+
+def summary(error: BaseException) -> str:
+    """One line, for a query's error record."""
+    return str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}".strip()
+
+
+def explain(error: BaseException) -> str:
+    """The message, followed by the frames of the user's code that led to it."""
+    cause = error.__cause__ if isinstance(error, ModelError) else error
+    if cause is None:
+        return str(error)
+    report = traceback.TracebackException.from_exception(cause)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith((_OWN_FOLDER, "<frozen"))]
+    if cause is not error:
+        report.stack[:] = [frame for frame in theirs if not frame.filename.endswith("/contextlib.py")]
+    return f"{summary(error)}\n\n{''.join(report.format()).rstrip()}"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch, cuBLAS and the driver each say it in their own way."""
+    if error is None:
+        return False
+    signs = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(sign in str(error) for sign in signs) or is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Turn an exception from the user's code into a refusal that starts with `what`."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"{what}: {summary(error)}") from error

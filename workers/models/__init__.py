@@ -1,0 +1,1 @@
+"""From a user's model, in any form, to one checked `Program`."""

@@ -1,0 +1,117 @@
+"""The one interface through which the engine calls any model."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepline.workers.device import Device
+from stepline.workers.errors import ModelError
+from stepline.workers.models.forms import adapt
+from stepline.workers.models.nests import State, flatten, rebuild
+from stepline.workers.rng import Rng
+from stepline.workers.settings import StageSettings
+from stepline.workers.values import Value, each
+
+
+class Stepped(NamedTuple):
+    y: Value
+    state: State
+    emit: Tensor | None = None
+
+
+class Draws(NamedTuple):
+    """What fixes each row's random numbers in one call."""
+
+    keys: Tensor
+    positions: Tensor
+
+
+class Program:
+    """A model on its device, with flat state. Call its members inside `scope()`."""
+
+    def __init__(self, model: Any, settings: StageSettings, device: Device, dtype: torch.dtype | None) -> None:
+        self.model, self.settings, self.device, self.dtype = model, settings, device, dtype
+        self.fuser: Any = None
+        self.state_dtypes: dict[str, torch.dtype] = {}
+        """The dtypes that steps give the state, which a fresh one is cast to."""
+        self._form = None if settings.per == "query" else adapt(model, settings)
+        self._nest: Any = None
+        self._parameters = {
+            member: set(inspect.signature(getattr(self._form, member)).parameters)
+            for member in ("step", "prefill", "done", "flush")
+            if hasattr(self._form, member)
+        }
+        self.generates = settings.max_steps is not None
+        self.prefills = self.generates and "prefill" in self._parameters
+        self.has_done = self.generates and "done" in self._parameters
+        self.flushes = not self.generates and "flush" in self._parameters
+        self.uses_rng = any("rng" in parameters for parameters in self._parameters.values())
+        self.whole_input = self.prefills or settings.per == "query"
+        self.has_cache = settings.hf_name is not None
+        """The model keeps a large state of its own, which it finds by the context value `row`."""
+        given = settings.generate.stop if settings.generate else None
+        default = model.stop_tokens if self.has_cache else []
+        self.stop_tokens: list[int] = default if given is None else [given] if isinstance(given, int) else given
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Tensors that the model creates land on its device, in its dtype, and its cells are fused."""
+        fuser: AbstractContextManager[Any] = self.fuser or nullcontext()
+        torch.set_default_dtype(self.dtype or torch.float32)
+        try:
+            with self.device.factories(), fuser:
+                yield
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    def cast(self, value: Any) -> Any:
+        """Floats in the model's dtype."""
+        return each(
+            lambda tensor: tensor.to(self.dtype) if self.dtype and tensor.is_floating_point() else tensor, value
+        )
+
+    def start(self, n: int, context: dict[str, Tensor]) -> State:
+        self._nest = self._form.initial_state(n, **self.cast(context))  # type: ignore[union-attr]
+        device = self.device.torch_device
+        return {path: leaf.to(device, self.state_dtypes.get(path)) for path, leaf in flatten(self._nest).items()}
+
+    def step(self, x: Value, state: State, draws: Draws) -> Stepped:
+        return self._stepped("step", self._call("step", x, state=state, draws=draws))
+
+    def prefill(self, xs: Value, sizes: list[int], lengths: Tensor, state: State, draws: Draws) -> Stepped:
+        extra = {"sizes": sizes} if self.has_cache else {}
+        return self._stepped("prefill", self._call("prefill", xs, lengths, state=state, draws=draws, **extra))
+
+    def done(self, y: Value, state: State) -> Tensor:
+        return self._call("done", y, state=state)
+
+    def flush(self, state: State) -> Stepped:
+        result = self._call("flush", state=state)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ModelError("flush should return (y, emit)")
+        return Stepped(result[0], state, result[1])
+
+    def fed(self, y: Value) -> Value:
+        """The part of an output that a generating model takes as its next input."""
+        feed = self.settings.generate.feed if self.settings.generate else None
+        if feed is None:
+            return y
+        if not isinstance(y, dict) or feed not in y:
+            found = f"has only {', '.join(y)}" if isinstance(y, dict) else "is a single tensor"
+            raise ModelError(f"generate.feed names {feed!r}, but the output {found}")
+        return y[feed]
+
+    def _call(self, member: str, *args: Any, state: State, draws: Draws | None = None, **extra: Any) -> Any:
+        if draws is not None and "rng" in self._parameters[member]:
+            extra["rng"] = Rng(*draws, self.dtype or torch.float32)
+        return getattr(self._form, member)(*args, rebuild(self._nest, state), **extra)
+
+    @staticmethod
+    def _stepped(member: str, result: Any) -> Stepped:
+        if not isinstance(result, tuple | list) or len(result) not in (2, 3):
+            raise ModelError(f"{member} should return (y, state) or (y, state, emit), not a {type(result).__name__}")
+        return Stepped(result[0], flatten(result[1]), *result[2:])

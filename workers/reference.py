@@ -1,0 +1,117 @@
+"""The plain loop that defines every result: one query at a time, from a fresh state.
+
+It shares only the loading and the random numbers with the engine, so that it can be used to check it.
+"""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepline.workers.rng import Rng, stage_keys
+from stepline.workers.settings import Generate, StageSettings
+from stepline.workers.values import Value, each, tensors
+
+
+class PlainLoop:
+    """One stage. A sequence is a list of steps, each `[1, ...]` or a dict of such."""
+
+    def __init__(self, model: Any, settings: StageSettings, index: int, dtype: torch.dtype | None = None) -> None:
+        self._original, self._settings, self._index, self._dtype = model, settings, index, dtype
+        self.truncated = False
+        """Whether the last query was cut at its limit."""
+
+    def __call__(self, xs: list[Value], key: int, context: dict[str, Tensor], max_steps: int | None) -> list[Value]:
+        settings = self._settings
+        self._model = copy.deepcopy(self._original) if settings.state else self._original
+        self._key, self.truncated = stage_keys(torch.tensor([key]), self._index), False
+        xs = [self._cast(x) for x in xs]
+        if settings.per == "query":
+            ys = split(self._model(_stack(xs)))
+        else:
+            self._has_state = hasattr(self._model, "initial_state") and not settings.state and not settings.per
+            given = {name: self._cast(context[name][None]) for name in settings.context}
+            state = self._model.initial_state(1, **given) if self._has_state else None
+            limit = settings.max_steps
+            ys = self._generate(xs, state, min(limit, max_steps or limit)) if limit else self._steps(xs, state)
+        return ys[-1:] if settings.keep == "last" else ys
+
+    def _steps(self, xs: list[Value], state: Any) -> list[Value]:
+        ys = []
+        for position, x in enumerate(xs):
+            y, state, *emit = self._step(x, state, position)
+            ys += _emitted(y, *emit)
+        if xs and hasattr(self._model, "flush"):
+            ys += _emitted(*self._call("flush", state=state))
+        return ys
+
+    def _generate(self, xs: list[Value], state: Any, limit: int) -> list[Value]:
+        generate = self._settings.generate or Generate()
+        stops = [] if generate.stop is None else torch.tensor(generate.stop).flatten().tolist()
+        if not xs:
+            raise ValueError("generating needs at least one input step")
+        if hasattr(self._model, "prefill"):
+            result = self._call("prefill", _stack(xs), torch.tensor([len(xs)]), state=state, position=0)
+            y, state = result if self._has_state else (result, None)
+        else:
+            for position, x in enumerate(xs):
+                y, state = self._step(x, state, position)
+        ys: list[Value] = []
+        while True:
+            fed = y[generate.feed] if generate.feed else y
+            if stops and fed.item() in stops:
+                return ys
+            ys.append(each(torch.clone, y))
+            if hasattr(self._model, "done") and self._call("done", y, state=state).item():
+                return ys
+            if len(ys) == limit:
+                self.truncated = True
+                return ys
+            y, state = self._step(fed, state, len(xs) + len(ys) - 1)
+
+    def _step(self, x: Any, state: Any, position: int) -> Any:
+        model = self._model
+        if hasattr(model, "step") and not self._settings.per:
+            result = self._call("step", x, state=state, position=position)
+            if self._has_state:
+                return result
+            y, *emit = result if isinstance(result, tuple) else (result,)
+            return y, None, *emit
+        if isinstance(model, nn.RNNBase):
+            y, state = model(x[None] if not model.batch_first else x[:, None], state)
+            return y.reshape(1, -1), state
+        if isinstance(model, nn.RNNCellBase):
+            state = model(x, state)
+            return state[0] if isinstance(state, tuple) else state, state
+        return model(x), None
+
+    def _call(self, name: str, *args: Any, state: Any, position: int = 0) -> Any:
+        method = getattr(self._model, name)
+        rng = Rng(self._key, torch.tensor([position]), self._dtype or torch.float32)
+        extra = {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
+        return method(*args, *([state] if self._has_state else []), **extra)
+
+    def _cast(self, value: Value) -> Value:
+        return each(lambda x: x.to(self._dtype if x.is_floating_point() else None, copy=True), value)
+
+
+def split(sequence: Value) -> list[Value]:
+    """`[1, T, ...]` as T steps."""
+    return [each(lambda x, t=t: x[:, t].clone(), sequence) for t in range(tensors(sequence)[0].shape[1])]
+
+
+def join(steps: list[Value]) -> Value:
+    """One or more steps as `[T, ...]`."""
+    return each(lambda *parts: torch.cat(parts), *steps)
+
+
+def _stack(steps: list[Value]) -> Value:
+    return each(lambda x: x[None], join(steps))
+
+
+def _emitted(y: Value, emit: Tensor | None = None) -> list[Value]:
+    if emit is None or emit.dim() == 1:
+        return [each(torch.clone, y)] if emit is None or emit.item() else []
+    return [step for step, wanted in zip(split(y), emit[0].tolist(), strict=True) if wanted]
