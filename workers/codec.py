@@ -1,0 +1,58 @@
+"""A model's `encode` and `decode`. They run in processes of their own, so a slow one never stalls a device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepline.ipc.layout import Steps
+from stepline.workers.errors import ModelError, refusing
+from stepline.workers.models.load import load_model, place
+from stepline.workers.settings import StageSettings
+from stepline.workers.values import each, to_arrays, to_tensors
+
+
+class Codec:
+    def __init__(self, settings: StageSettings, seed: int) -> None:
+        self._model = _load_text(settings) if settings.hf_name else load_model(settings, seed)
+        self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
+
+    def encode(self, value: Any) -> Any:
+        return to_arrays(self._model.encode(value))
+
+    def decode(self, steps: Steps) -> Any:
+        # This copy of the model has its own dtype, whatever the stage computes in.
+        widened = each(
+            lambda x: x.to(self._dtype) if x.dtype in (torch.bfloat16, torch.float16) else x, to_tensors(steps)
+        )
+        return _plain(self._model.decode(widened))
+
+
+class Retokenizer:
+    """A per-query model that goes between two language models, whose token ids mean different things."""
+
+    def __init__(self, first: StageSettings, second: StageSettings) -> None:
+        self._first, self._second = _load_text(first), _load_text(second)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self._second.encode(self._first.decode(tokens[0]))[None]
+
+
+def _load_text(settings: StageSettings) -> Any:
+    with refusing("the tokenizer failed to load"):
+        from stepline.workers.hf.text import Text
+
+        return Text(settings)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if not isinstance(value, str | int | float | None):
+        raise ModelError(f"decode should return a JSON value, and it gave a {type(value).__name__}")
+    return value

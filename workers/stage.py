@@ -1,0 +1,152 @@
+"""One replica of a stage, brought up in the order that the supervisor calls: load, probe, build, connect, accept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stepline.ipc.cuda import CudaReader
+from stepline.ipc.host import HostReader
+from stepline.ipc.layout import Layout
+from stepline.ipc.link import Inlet, Outlet
+from stepline.ipc.mailbox import Mailbox
+from stepline.workers.codec import Retokenizer
+from stepline.workers.device import Cpu, Gpu
+from stepline.workers.engine import pool
+from stepline.workers.engine.batch import Batcher
+from stepline.workers.engine.engine import Engine
+from stepline.workers.engine.querying import QueryBatcher
+from stepline.workers.engine.runner import GraphRunner
+from stepline.workers.engine.seats import Seats
+from stepline.workers.engine.stepping import StepBatcher
+from stepline.workers.engine.unroll import COUNT, TARGET, Unroller
+from stepline.workers.errors import ModelError, refusing
+from stepline.workers.fuse import Fuser
+from stepline.workers.graphs import CaptureError
+from stepline.workers.models.compare import row_distances, tolerance
+from stepline.workers.models.load import load_model, place
+from stepline.workers.models.probe import BATCH_SIZES, Probed, guess_takes, probe
+from stepline.workers.models.program import Program
+from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Traits, Usage
+from stepline.workers.values import dtype_name, tensors, unpack
+
+
+class Stage:
+    def __init__(self, assignment: Assignment, mailbox: Mailbox) -> None:
+        self._assignment, self._settings, self._mailbox = assignment, assignment.settings, mailbox
+        self.device = Gpu() if assignment.on_gpu else Cpu()
+        self.engine: Engine | None = None
+        self._outlet: Outlet | None = None
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = assignment.tf32
+
+    def load(self) -> Loaded:
+        assignment, settings = self._assignment, self._settings
+        slots, self._max_input = None, settings.max_input
+        with refusing("the model failed to load"):
+            if settings.hf_name:
+                model, slots = self._load_language_model()
+                dtype, self._max_input = None, model.max_input
+            else:
+                model = (
+                    Retokenizer(*assignment.between) if assignment.between else load_model(settings, assignment.seed)
+                )
+                dtype = place(model, self.device.torch_device, settings.dtype)
+            self._program = Program(model, settings, self.device, dtype)
+        return Loaded(
+            dtype=dtype_name(dtype) if dtype else settings.dtype,
+            takes_guess=Layout.parse("int64") if settings.hf_name else guess_takes(model),
+            takes_is_certain=bool(settings.hf_name) or type(model).__module__ == nn.LSTM.__module__,
+            encodes=bool(settings.hf_name) or hasattr(model, "encode"),
+            decodes=bool(settings.hf_name) or hasattr(model, "decode"),
+            max_input=self._max_input,
+            slots=slots,
+            free_bytes=self.device.free_bytes(assignment.sharers),
+            under_mps=self.device.under_mps(),
+        )
+
+    def probe(self, takes: Layout) -> Traits:
+        assignment = self._assignment
+        if assignment.between:
+            self._probed = Probed(Traits(takes, takes, {}, whole_input=True))
+        else:
+            fuser = Fuser(self.device.torch_device, tf32=assignment.tf32, neighbours=assignment.sharers - 1)
+            self._probed = probe(self._program, takes, fuser if self._settings.fuse == "auto" else None)
+        return self._probed.traits
+
+    def build(self, plan: Blueprint) -> Built:
+        program, probed, stage = self._program, self._probed, self._assignment.index
+        self._plan, self._table = plan, Seats(plan.inlet.seats)
+        self._batcher: Batcher
+        graphs = False
+        if probed.trial is None or probed.idle is None:
+            self._batcher = QueryBatcher(program, probed.traits, plan, self._table)
+        else:
+            with refusing("the model fails in a full batch"):
+                unroller = Unroller(program, probed, probed.trial, probed.idle, stage, plan.checks_tokens)
+                self._batcher = batcher = StepBatcher(program, probed, unroller, plan, self._table, stage)
+                graphs = self.device.stream is not None and self._use_graphs(batcher, self.device.stream)
+        readers = [(CudaReader if on_gpu else HostReader)(plan.inlet.ring) for on_gpu in plan.gpu_lanes]
+        self._inlet = Inlet(plan.inlet, self._assignment.replica, self._mailbox, readers)
+        return Built(self._inlet.offers(), graphs, probed.notes)
+
+    def connect(self, offers: list[Any]) -> list[Any]:
+        writers = [self.device.writer(offer) for offer in offers]
+        self._outlet = Outlet(self._plan.outlet, self._assignment.replica, self._mailbox, writers)
+        max_input = self._max_input or 2**62
+        if self._probed.traits.whole_input:
+            max_input = min(max_input, MAX_QUERY_BYTES // self._probed.traits.takes.row_bytes)
+        label = self._settings.label
+        self.engine = Engine(label, self.device, self._inlet, self._outlet, self._table, self._batcher, max_input)
+        return [writer.answer() for writer in writers]
+
+    def accept(self, answers: list[Any]) -> bool:
+        return self._inlet.accept(answers)
+
+    def usage(self) -> Usage:
+        fused = sorted(self._program.fuser.used) if self._program.fuser else []
+        return Usage(self._batcher.steps, self._batcher.slot_steps, self.device.held_bytes(), fused)
+
+    def close(self) -> None:
+        """Let the device finish, and give up other processes' memory."""
+        self.device.activate()
+        if self.device.stream is not None:
+            self.device.stream.synchronize()
+        if self._outlet:
+            self._outlet.close()
+
+    def _load_language_model(self) -> tuple[Any, int]:
+        from stepline.workers.hf.model import LanguageModel
+
+        model = LanguageModel(self._settings, self.device.torch_device)
+        slots = self._settings.slots
+        if slots == "auto":
+            fitting = self.device.free_bytes(self._assignment.sharers) * 3 // 4 // model.row_bytes
+            slots = max(1, min(self._assignment.slots_limit, fitting))
+        model.allocate(max(slots, *BATCH_SIZES) + 1)
+        return model, slots
+
+    def _use_graphs(self, batcher: StepBatcher, stream: torch.cuda.Stream) -> bool:
+        runner = GraphRunner(batcher.work, stream, batcher.idle_plan(), self._plan.slots)
+        try:
+            runner.capture_ahead()
+        except CaptureError as error:
+            self._probed.notes.append(f"runs without CUDA graphs, which is slower, because {error}")
+            return False
+        if not self._probed.random:
+            eager, replayed = (self._sample_chunk(batcher, each) for each in (batcher.runner, runner))
+            if eager and row_distances(eager, replayed).max() > tolerance(self._program.dtype or torch.float32):
+                raise ModelError(
+                    "its CUDA graph gives other results than its eager step. A graph replays only GPU work, so look "
+                    "for a Python value that changes between steps, or for tensors that the step keeps on the CPU"
+                )
+        batcher.runner = runner
+        return True
+
+    def _sample_chunk(self, batcher: StepBatcher, runner: Any) -> list[torch.Tensor]:
+        plan = batcher.idle_plan()
+        plan[TARGET], plan[COUNT] = pool.RESERVED, self._plan.chunk
+        block, _ = runner.run(plan, False)
+        state = batcher.pool.gather(self.device.upload(np.array([pool.RESERVED])))
+        outputs = [] if block is None else tensors(unpack(block.clone(), self._probed.traits.gives, (1, len(block))))
+        return [*outputs, *(leaf for path, leaf in state.items() if path.startswith("state"))]
