@@ -1,0 +1,1 @@
+"""Placing, starting, watching and stopping the workers."""

@@ -1,0 +1,108 @@
+"""Sharing one `Runtime` among threads."""
+
+import atexit
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from stepline.errors import Interrupted, PipelineError
+from stepline.runtime import Finished, Progress, Query, Report, Runtime
+
+
+class Listener(Protocol):
+    """A query's `tag`. Its methods run in the driver's thread, with no lock held."""
+
+    def hear(self, event: Finished | Progress) -> None: ...
+
+    def abandon(self, error: PipelineError) -> None: ...
+
+
+class Driver:
+    """Polls a started runtime in a thread of its own. Other threads call it directly while that one waits."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._turn = threading.Condition()
+        self._unfinished: set[Query] = set()
+        self._cancelled: deque[Query] = deque()
+        self._reports: list[Future[Report]] = []
+        self._error: PipelineError | None = None
+        self._thread = threading.Thread(target=self._run, name="stepline", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def submit(self, query: Query) -> None:
+        """Waits while the backlog is full, except in a callback, which the backlog would be waiting for."""
+        with self._turn:
+            if threading.current_thread() is not self._thread and not query.live:
+                self._turn.wait_for(lambda: self._error or self.runtime.room > 0)
+            if self._error:
+                raise PipelineError(str(self._error))
+            self._unfinished.add(query)
+            self.runtime.submit(query)
+            self.runtime.wake()
+
+    def feed(self, query: Query, *pieces: Any, last: bool = False) -> bool:
+        """Waits while the query has enough input. Returns whether it is still running."""
+        with self._turn:
+            self._turn.wait_for(lambda: query not in self._unfinished or not self.runtime.is_backed_up(query))
+            if query not in self._unfinished:
+                return False
+            self.runtime.feed(query, *pieces, last=last)
+            return True
+
+    def cancel(self, query: Query) -> None:
+        """Takes no lock, since the garbage collector may call it in the middle of any other call."""
+        self._cancelled.append(query)
+        self.runtime.wake()
+
+    def report(self) -> Report:
+        """Made in the driver's thread, which alone may read the workers' answers."""
+        with self._turn:
+            if self._error or threading.current_thread() is self._thread:
+                return self.runtime.report()
+            self._reports.append(answer := Future[Report]())
+            self.runtime.wake()
+        return answer.result()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.runtime.interrupt()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                with self._turn:
+                    while self._cancelled:
+                        self._unfinished.discard(query := self._cancelled.popleft())
+                        self.runtime.cancel(query)
+                    events = self.runtime.poll(0)
+                    self._unfinished.difference_update(event.query for event in events if isinstance(event, Finished))
+                    self._answer_reports()
+                    self._turn.notify_all()
+                for event in events:
+                    event.query.tag.hear(event)
+                self.runtime.wait(1)
+        except Interrupted:
+            self._stop(PipelineError("the pipeline is closed"))
+        except BaseException as error:
+            self._stop(PipelineError(str(error) if isinstance(error, PipelineError) else repr(error)))
+            if not isinstance(error, PipelineError):
+                raise
+
+    def _stop(self, error: PipelineError) -> None:
+        with self._turn:
+            self._error = error
+            unfinished, self._unfinished = self._unfinished, set()
+            self.runtime.close()
+            self._answer_reports()
+            self._turn.notify_all()
+        for query in unfinished:
+            query.tag.abandon(error)
+
+    def _answer_reports(self) -> None:
+        while self._reports:
+            self._reports.pop().set_result(self.runtime.report())

@@ -1,0 +1,57 @@
+"""A stage, as Python code describes it."""
+
+import io
+import os
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+from pydantic import BaseModel, ValidationError
+
+from stepline.errors import SetupError
+from stepline.workers.settings import Pickled, StageSettings
+from stepline.workers.values import dtype_name
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class Stage:
+    """A model with the settings that a stage has in a config: `Stage(model, slots=64, dtype=torch.bfloat16)`.
+
+    `model` is a module, a function, a class or factory to call with `args`, or a string as in a config.
+    A live model is copied now, so later changes to it do not reach the pipeline.
+    """
+
+    def __init__(self, model: Any, **settings: Any) -> None:
+        given = {key: _as_in_config(value) for key, value in settings.items()}
+        self.settings = validated(
+            StageSettings, "Stage", model=model if isinstance(model, str) else _pickle(model), **given
+        )
+
+
+def validated(kind: type[Settings], what: str, /, **values: Any) -> Settings:
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
+        raise SetupError(": ".join([what, *map(str, first["loc"][:1]), reason.removeprefix("Value error, ")])) from None
+
+
+def _as_in_config(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    return str(value) if isinstance(value, torch.device | os.PathLike) else value
+
+
+def _pickle(model: Any) -> Pickled:
+    label = getattr(model, "__name__", type(model).__name__)
+    data = io.BytesIO()
+    try:
+        # cloudpickle sends a class from a script or a notebook by value, so no worker has to run that script again.
+        torch.save(model, data, pickle_module=cloudpickle)
+    except Exception as error:
+        raise SetupError(
+            f"{label} cannot be sent to a worker: {error}. Pass its class or a factory instead, with args="
+        ) from error
+    return Pickled(label, data.getvalue())

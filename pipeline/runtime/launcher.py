@@ -1,0 +1,130 @@
+"""Getting a chain ready: finding its input type, and trying again where that can help."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stepline.config import Config
+from stepline.errors import PipelineError, SetupError
+from stepline.ipc.layout import Layout
+from stepline.runtime import inputs
+from stepline.runtime.backlog import Ticket
+from stepline.supervisor.chain import BrokenPeerCopy, LoadedChain, ReadyChain
+from stepline.supervisor.crew import Crew
+from stepline.supervisor.keeper import Crash
+from stepline.supervisor.supervisor import Supervisor
+
+_ATTEMPTS = 5
+_ENCODED_SAMPLES = 4
+
+
+class Launcher:
+    def __init__(self, config: Config, supervisor: Supervisor, notify: Callable[[str], None], extra_seats: int) -> None:
+        self._first, self._supervisor = config.stages[0], supervisor
+        self._notify, self._extra_seats = notify, extra_seats
+        self._chain: LoadedChain | None = None
+        self._takes: Layout | None = None
+        self._length: float | None = None
+        self._samples_tried = 0
+        self.encodes = False
+
+    @property
+    def has_run(self) -> bool:
+        return self._takes is not None
+
+    @property
+    def crew(self) -> Crew | None:
+        return self._chain.crew if self._chain else None
+
+    def launch(self, samples: Sequence[Any] | None) -> ReadyChain | None:
+        """None if there are no `samples` yet, and nothing else tells the input's type."""
+        self._samples_tried = crashes = 0
+        while True:
+            try:
+                return self._attempt(samples)
+            except Crash as crash:
+                crashes += not (crash.out_of_memory or isinstance(crash, BrokenPeerCopy))
+                try:
+                    self.abandon(crash)
+                except PipelineError as error:
+                    raise SetupError(str(error)) from None
+                if crashes >= _ATTEMPTS:
+                    raise SetupError(f"{crash}, in each of {_ATTEMPTS} attempts to start") from None
+
+    def abandon(self, crash: Crash) -> None:
+        """Stop the workers, and learn from the crash."""
+        chain, self._chain, site = self._chain, None, self._supervisor.site
+        self._supervisor.stop_workers()
+        if isinstance(crash, BrokenPeerCopy):
+            self._notify(str(crash))
+        elif crash.out_of_memory and site:
+            if not site.lower_slots(chain.slots if chain else site.slots_limits):
+                raise PipelineError(f"out of memory; lower slots, chunk or dtype, or use another device. {crash}")
+            self._notify(f"out of memory, so slots: auto is lowered to at most {max(site.slots_limits)}")
+
+    def idle(self, timeout: float) -> None:
+        """Watch the workers of a chain that waits for its first queries."""
+        if self._chain:
+            self._chain.crew.receive(timeout)
+
+    def sample_of(self, ticket: Ticket) -> Any:
+        if not ticket.query.live:
+            return ticket.query.input
+        if not ticket.pieces or self.encodes:
+            return next(iter(ticket.pieces), [])
+        try:
+            return inputs.as_sequence(ticket.pieces[0], None)
+        except inputs.InputError:
+            return []
+
+    def _attempt(self, samples: Sequence[Any] | None) -> ReadyChain | None:
+        chain = self._chain = self._chain or self._supervisor.load()
+        self.encodes = bool(chain.encoders)
+        candidates = [self._takes] if self._takes else self._candidates(chain, samples)
+        if not candidates:
+            return None
+        traits = chain.probe(candidates)
+        try:
+            ready = chain.build(traits, self._length, self._extra_seats)
+        except SetupError:
+            self._chain = None  # Half-built workers cannot be used again.
+            raise
+        self._takes = traits[0].takes
+        for stage, built in zip(ready.stages, ready.built, strict=True):
+            for note in built[0].notes:
+                self._notify(f"{stage.station.settings.label} {note}")
+        return ready
+
+    def _candidates(self, chain: LoadedChain, samples: Sequence[Any] | None) -> list[Layout]:
+        loaded = chain.loaded[0][0]
+        values, failure = self._encode(chain, samples or ()) if chain.encoders else (samples or (), None)
+        inferred, length = inputs.infer(values, loaded.dtype)
+        # One query says little about the lengths of those to come.
+        self._length = length if len(values) > 1 else None
+        if self._first.takes:
+            return [Layout.parse(self._first.takes)]
+        guess = [loaded.takes_guess] if loaded.takes_guess else []
+        if loaded.takes_is_certain and guess:
+            fields = guess[0].fields
+            return [Layout(tuple(f._replace(dtype="float64") for f in fields))] if loaded.dtype == "float64" else guess
+        if samples is None:
+            return []
+        if not inferred and not guess:
+            why = f"encode fails on the first queries, with {failure}" if failure else "no query shows it"
+            raise SetupError(
+                f"{self._first.label}: the type of an input step is not known: {why}. "
+                "Give it as takes: int64, takes: float32[80] or the like"
+            )
+        return inferred or guess
+
+    def _encode(self, chain: LoadedChain, samples: Sequence[Any]) -> tuple[list[Any], str | None]:
+        values, failure = [], None
+        # A sample that killed the encoder is not tried again.
+        for sample in samples[self._samples_tried :]:
+            self._samples_tried += 1
+            (reply,) = chain.crew.replies([chain.crew.ask(chain.encoders[0], "encode", sample)])
+            failure = failure or reply.error
+            values += [] if reply.error else [reply.value]
+            if len(values) >= _ENCODED_SAMPLES and inputs.infer(values, None)[0]:
+                break
+        self._samples_tried = 0
+        return values, failure

@@ -1,0 +1,254 @@
+"""Admitting queries to a chain, and replacing the chain when it breaks."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from stepline.config import Config
+from stepline.errors import Interrupted, PipelineError, SetupError
+from stepline.runtime.backlog import Backlog, Ticket
+from stepline.runtime.launcher import Launcher
+from stepline.runtime.records import Finished, Progress, Query, Report
+from stepline.runtime.tally import Tally
+from stepline.runtime.traffic import Traffic
+from stepline.supervisor.keeper import Crash
+from stepline.supervisor.supervisor import Supervisor
+
+_FRUITLESS_RESTARTS = 20
+_SMALLEST_BACKLOG = 256
+_BACKLOG_BYTES = 2**28
+_ADMISSIONS_AT_ONCE = 256
+_SAMPLES = 64
+
+
+class Runtime:
+    """Runs queries through a config's chain. One thread at a time may call it; `poll` does the work."""
+
+    def __init__(self, config: Config, notify: Callable[[str], None], max_streams: int = 0) -> None:
+        """`notify` gets one-line notes for the user. `max_streams` seats are set aside for live queries."""
+        self._config, self._notify, self._max_streams = config, notify, max_streams
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        # Other threads may call `wake` at any time, so it stays open for as long as they can.
+        weakref.finalize(self, os.close, self._wake).atexit = False
+        self._interrupted = self._closed = False
+        said: set[str] = set()
+
+        def notify_once(note: str) -> None:
+            if note not in said:
+                said.add(note)
+                notify(note)
+
+        self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
+        self._launcher = Launcher(config, self._supervisor, notify_once, max_streams)
+        self._traffic: Traffic | None = None
+        self._tickets: dict[Query, Ticket] = {}
+        self._backlog = Backlog()
+        self._suspects: set[Ticket] = set()
+        self._live = 0
+        self._events: list[Finished | Progress] = []
+        self._tally = Tally(config.placement)
+        self._fruitless_restarts = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self, samples: Sequence[Any] | None = ()) -> None:
+        """Load and check the models, or raise `SetupError`.
+
+        `samples` are some queries' inputs, which show their type and length. With None, a chain whose input type is
+        not declared finishes starting when its first queries arrive.
+        """
+        began = time.monotonic()
+        self._bring_up(samples)
+        self._tally.startup_seconds = time.monotonic() - began
+
+    @property
+    def encodes(self) -> bool:
+        return self._launcher.encodes
+
+    @property
+    def capacity(self) -> int:
+        """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
+        running = self._traffic.chain.capacity if self._traffic else 0
+        return running + max(2 * running, _SMALLEST_BACKLOG)
+
+    @property
+    def room(self) -> int:
+        """How many more queries are wanted now."""
+        row_bytes = self._traffic.chain.source.plan.ring.row_bytes if self._traffic else 8
+        if self._backlog.length * row_bytes > _BACKLOG_BYTES:
+            return 0
+        return max(0, self.capacity - len(self._tickets) + self._live)
+
+    @property
+    def steps(self) -> int:
+        return self._tally.last_stage_steps()
+
+    def submit(self, query: Query) -> None:
+        """Never blocks. A bad input comes back from `poll`, as that query's error."""
+        if query.live and self._live >= self._max_streams:
+            error = f"{self._max_streams} live streams are open already; close one, or raise max_streams"
+            self._events.append(Finished(query, error=error))
+            return
+        self._live += query.live
+        ticket = self._tickets[query] = Ticket.of(query)
+        self._backlog.add(ticket)
+
+    def feed(self, query: Query, *pieces: Any, last: bool = False) -> None:
+        """Add to a live query's input, and send it on at once."""
+        if ticket := self._tickets.get(query):
+            ticket.pieces += pieces
+            ticket.input_is_open = not last
+            if self._traffic and ticket in self._traffic.riders:
+                self._traffic.feed(ticket)
+                self._traffic.send()
+            if self._events or not self._traffic:
+                self.wake()
+
+    def is_backed_up(self, query: Query) -> bool:
+        """Whether a live query has enough input waiting."""
+        if (ticket := self._tickets.get(query)) is None:
+            return False
+        if self._traffic and ticket in self._traffic.riders:
+            return self._traffic.is_backed_up(ticket)
+        return bool(ticket.pieces)
+
+    def cancel(self, query: Query) -> None:
+        if ticket := self._tickets.get(query):
+            self._forget(ticket)
+            if self._traffic and ticket in self._traffic.riders:
+                self._traffic.abort(ticket)
+
+    def poll(self, timeout: float) -> list[Any]:
+        """Do what can be done, waiting up to `timeout` seconds for it, and return `Finished` and `Progress` events.
+
+        After a crash the next call replaces the workers, which takes seconds. Raises `PipelineError` if it cannot.
+        """
+        try:
+            if self._traffic is None:
+                self._restart()
+            if traffic := self._traffic:
+                if timeout > 0:
+                    self._dispatch(traffic)
+                    self.wait(timeout)
+                for message in traffic.chain.crew.receive(0):
+                    traffic.receive(message)
+                self._dispatch(traffic)
+            else:
+                self._launcher.idle(timeout)
+        except Crash as crash:
+            self._recover(crash)
+        events, self._events = self._events, []
+        return events
+
+    def wait(self, timeout: float) -> None:
+        """Wait until `poll` may have work, or for `wake`. Meanwhile other threads may submit, feed and cancel."""
+        crew = self._launcher.crew
+        if crew and not self._events:
+            crew.wait(timeout)
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._wake)
+
+    def wake(self) -> None:
+        """Safe in any thread, and in a signal handler."""
+        os.eventfd_write(self._wake, 1)
+
+    def interrupt(self) -> None:
+        """Make the current or next `start` or `poll` raise `Interrupted`. Safe wherever `wake` is."""
+        self._interrupted = True
+        self.wake()
+
+    def report(self) -> Report:
+        if self._traffic and not self._closed:
+            with suppress(Crash, Interrupted):
+                self._tally.refresh()
+        return self._tally.report(self._supervisor.mps)
+
+    def close(self) -> None:
+        self._closed = True
+        self._supervisor.close()
+
+    def _check_interrupt(self) -> None:
+        if self._interrupted:
+            raise Interrupted
+
+    def _bring_up(self, samples: Sequence[Any] | None) -> None:
+        if chain := self._launcher.launch(samples):
+            self._traffic = Traffic(chain, self._config.seed, self._record)
+            self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])
+
+    def _restart(self) -> None:
+        """Bring up a chain that crashed, or one that was waiting for its first queries."""
+        if self._launcher.has_run:
+            try:
+                self._bring_up(None)
+            except SetupError as error:
+                raise PipelineError(f"the workers could not be replaced: {error}") from None
+            return
+        waiting = [ticket for ticket in self._backlog.oldest()[:_SAMPLES] if ticket.pieces or not ticket.input_is_open]
+        try:
+            self._bring_up([self._launcher.sample_of(ticket) for ticket in waiting] or None)
+        except SetupError as error:
+            if not waiting:
+                raise PipelineError(str(error)) from None
+            # The fault may lie with the query, so the next one gets its own try.
+            self._record(waiting[0], Finished(waiting[0].query, error=str(error)))
+
+    def _dispatch(self, traffic: Traffic) -> None:
+        for _ in range(_ADMISSIONS_AT_ONCE):
+            ticket = self._backlog.peek()
+            if ticket is None or not traffic.has_seat:
+                break
+            running = len(traffic.riders)
+            if not ticket.query.live and running - self._live >= traffic.chain.capacity:
+                break
+            if running >= min(suspect.company for suspect in (ticket, *self._suspects)):
+                break
+            self._backlog.pop()
+            if ticket.crashes > 1:
+                self._suspects.add(ticket)
+            traffic.admit(ticket)
+        else:
+            self.wake()
+        traffic.send()
+
+    def _record(self, ticket: Ticket, event: Finished | Progress) -> None:
+        self._events.append(event)
+        if isinstance(event, Finished):
+            self._forget(ticket)
+            if event.error is None:
+                self._fruitless_restarts = 0
+
+    def _forget(self, ticket: Ticket) -> None:
+        del self._tickets[ticket.query]
+        self._backlog.remove(ticket)
+        self._suspects.discard(ticket)
+        self._live -= ticket.query.live
+
+    def _recover(self, crash: Crash) -> None:
+        """Put the running queries back, to start again from their first step."""
+        running = list(self._traffic.riders) if self._traffic else []
+        self._traffic = None
+        self._suspects.clear()
+        self._launcher.abandon(crash)
+        self._tally.restarts += 1
+        self._fruitless_restarts += bool(running)
+        if self._fruitless_restarts > _FRUITLESS_RESTARTS:
+            raise PipelineError(
+                f"the workers failed {_FRUITLESS_RESTARTS} times with no query finishing. Last: {crash}"
+            )
+        reason = str(crash).partition("\n")[0]
+        self._notify(f"{reason}; replacing the workers")
+        for ticket in reversed(running):
+            if ticket.query.live or ticket.delivered:
+                self._record(ticket, Finished(ticket.query, error=f"{reason}, and a stream cannot be replayed"))
+            elif not crash.out_of_memory and ticket.witness_crash(len(running)):
+                self._record(ticket, Finished(ticket.query, error=f"{reason}, twice, while this query ran alone"))
+            else:
+                self._backlog.add(ticket, replay=True)

@@ -1,0 +1,209 @@
+"""The queries in one running chain: the source that feeds it, and the sink that drains it."""
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
+from stepline.ipc.spool import Spool
+from stepline.runtime import inputs
+from stepline.runtime.backlog import Ticket
+from stepline.runtime.inputs import InputError
+from stepline.runtime.records import Finished, Progress
+from stepline.supervisor.chain import ReadyChain
+from stepline.workers.plans import Reply
+
+_LIVE_STEPS_AHEAD = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Rider:
+    ticket: Ticket
+    seat: int
+    output: bytearray = field(default_factory=bytearray)
+    encoding: int = 0
+    """Pieces that are with the encoder."""
+    truncated: bool = False
+    aborted: bool = False
+    """A cancel marker is on its way, and the seat is free only when that arrives."""
+
+
+class Traffic:
+    def __init__(self, chain: ReadyChain, seed: int, report: Callable[[Ticket, Finished | Progress], None]) -> None:
+        self.chain, self._seed, self._report = chain, seed, report
+        self._first, self._last = chain.stages[0], chain.stages[-1]
+        self._spool = Spool(chain.source.plan)
+        self._free = deque(range(chain.source.plan.seats))
+        self._seated: dict[int, _Rider] = {}
+        self.riders: dict[Ticket, _Rider] = {}
+        """Every query from its admission to its last word."""
+        self._ending: set[int] = set()
+        """Seats whose input is complete, and whose end marker follows its last row."""
+        self._encoding: dict[int, _Rider] = {}
+        self._decoding: dict[int, _Rider] = {}
+        self._settings = [stage.station.settings for stage in chain.stages if not stage.station.between]
+        self._generates = any(settings.max_steps for settings in self._settings)
+
+    @property
+    def has_seat(self) -> bool:
+        return bool(self._free)
+
+    def admit(self, ticket: Ticket) -> None:
+        query = ticket.query
+        try:
+            context = inputs.pack_context(query.fields, self._settings)
+            max_steps = inputs.max_steps(query.fields) if self._generates else None
+        except InputError as error:
+            self._report(ticket, Finished(query, error=f"{error.stage or self._first.station.settings.label}: {error}"))
+            return
+        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
+        self._seated[rider.seat] = rider
+        self.chain.source.open(
+            Opening(rider.seat, inputs.query_key(self._seed, query.id), max_steps, query.live, context)
+        )
+        if not query.live:
+            ticket.pieces = deque([query.input])
+        self.feed(ticket)
+
+    def feed(self, ticket: Ticket) -> None:
+        """Take the ticket's new input, and note whether that was the last."""
+        rider, encoders = self.riders[ticket], self.chain.encoders
+        while ticket.pieces and not rider.aborted:
+            piece = ticket.pieces.popleft()
+            if not encoders:
+                self._spool_input(rider, piece, is_step=ticket.query.live)
+                continue
+            try:
+                self._encoding[self.chain.crew.ask(encoders[rider.seat % len(encoders)], "encode", piece)] = rider
+                rider.encoding += 1
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                self._refuse(rider, f"the input cannot be sent to encode: {error}")
+        if not (ticket.input_is_open or rider.encoding or rider.aborted):
+            self._ending.add(rider.seat)
+
+    def is_backed_up(self, ticket: Ticket) -> bool:
+        rider = self.riders[ticket]
+        return bool(self._spool.waiting[rider.seat] + rider.encoding >= _LIVE_STEPS_AHEAD)
+
+    def abort(self, ticket: Ticket) -> None:
+        rider = self.riders.pop(ticket)
+        rider.aborted, rider.output = True, bytearray()
+        if self._seated.get(rider.seat) is rider:
+            self._spool.drop(rider.seat)
+            self._ending.discard(rider.seat)
+            self.chain.source.end(Ending(rider.seat, Outcome.CANCELLED))
+
+    def send(self) -> None:
+        """Give the first stage all the rows and markers that it has room for."""
+        source = self.chain.source
+        while source.has_entry and (taken := self._spool.take(source.room)):
+            seats, counts, pieces = taken
+            source.spend(seats, counts)
+            source.load(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+            self._end_inputs()
+            source.announce(seats, counts, None)
+        self._end_inputs()
+        source.flush()
+        self.chain.sink.flush()
+
+    def receive(self, message: Parcel | Credit | Reply) -> None:
+        if isinstance(message, Credit):
+            self.chain.source.credit(message)
+        elif isinstance(message, Reply):
+            self._receive_reply(message)
+        else:
+            if message.size:
+                self._collect(message)
+            for fields in message.endings:
+                self._end_output(Ending(*fields))
+
+    def _spool_input(self, rider: _Rider, value: Any, is_step: bool) -> None:
+        traits = self._first.traits
+        try:
+            rows = inputs.to_rows(
+                inputs.as_sequence(value, traits.takes) if is_step else value, traits.takes, traits.bounds
+            )
+        except InputError as error:
+            self._refuse(rider, str(error))
+        else:
+            self._spool.add(rider.seat, rows)
+
+    def _end_inputs(self) -> None:
+        if not self._ending:
+            return
+        seats = np.fromiter(self._ending, np.int64)
+        for seat in seats[self._spool.waiting[seats] == 0].tolist():
+            self._ending.remove(seat)
+            self.chain.source.end(Ending(seat, Outcome.DONE))
+
+    def _collect(self, parcel: Parcel) -> None:
+        gives = self._last.traits.gives
+        with self.chain.sink.block(parcel) as block:
+            rows = (block if parcel.positions is None else block.take(parcel.positions, 0)).reshape(-1).data
+            start = 0
+            for seat, end in zip(
+                parcel.seats.tolist(), (parcel.counts.cumsum() * gives.row_bytes).tolist(), strict=True
+            ):
+                rider, piece, start = self._seated[seat], rows[start:end], end
+                if rider.aborted:
+                    continue
+                query = rider.ticket.query
+                if query.stream:
+                    rider.ticket.delivered = True
+                    self._report(rider.ticket, Progress(query, gives.unpack(np.array(piece))))
+                if not query.stream or (self.chain.decoders and not query.live):
+                    rider.output += piece
+
+    def _end_output(self, ending: Ending) -> None:
+        rider = self._seated[ending.seat]
+        if ending.outcome == Outcome.FAILED:
+            self._fail(rider, ending.reason)
+        elif ending.outcome == Outcome.CANCELLED or not rider.aborted:
+            del self._seated[ending.seat]
+            self._free.append(ending.seat)
+            if not rider.aborted:
+                rider.truncated = ending.outcome == Outcome.TRUNCATED
+                self._complete(rider)
+
+    def _complete(self, rider: _Rider) -> None:
+        query, decoders = rider.ticket.query, self.chain.decoders
+        steps = self._last.traits.gives.unpack(np.frombuffer(rider.output, np.uint8))
+        if decoders and not query.live:
+            self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
+        elif query.stream:
+            self._finish(rider, None)
+        elif self._last.station.settings.keep == "last" and rider.output:
+            self._finish(rider, {k: v[0, ...] for k, v in steps.items()} if isinstance(steps, dict) else steps[0, ...])
+        else:
+            self._finish(rider, steps)
+
+    def _receive_reply(self, reply: Reply) -> None:
+        if rider := self._encoding.pop(reply.number, None):
+            rider.encoding -= 1
+            if reply.error is not None:
+                self._refuse(rider, f"encode: {reply.error}")
+            elif not rider.aborted:
+                self._spool_input(rider, reply.value, is_step=False)
+            if not rider.aborted:
+                self.feed(rider.ticket)
+        elif (rider := self._decoding.pop(reply.number, None)) and not rider.aborted:
+            if reply.error is not None:
+                self._fail(rider, f"{self._last.station.settings.label}: decode: {reply.error}")
+            else:
+                self._finish(rider, reply.value)
+
+    def _finish(self, rider: _Rider, output: Any) -> None:
+        del self.riders[rider.ticket]
+        self._report(rider.ticket, Finished(rider.ticket.query, output, rider.truncated))
+
+    def _refuse(self, rider: _Rider, reason: str) -> None:
+        self._fail(rider, f"{self._first.station.settings.label}: {reason}")
+
+    def _fail(self, rider: _Rider, error: str) -> None:
+        if not rider.aborted:
+            self.abort(rider.ticket)
+            self._report(rider.ticket, Finished(rider.ticket.query, error=error))

@@ -1,0 +1,196 @@
+"""Bringing a chain up. A `LoadedChain` has its models; given an input type, it becomes a `ReadyChain`."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stepline.config import Config
+from stepline.errors import SetupError
+from stepline.ipc.host import HostReader, HostWriter
+from stepline.ipc.layout import Layout
+from stepline.ipc.link import Inlet, Outlet, Peer
+from stepline.supervisor.crew import Crew
+from stepline.supervisor.keeper import Crash
+from stepline.supervisor.placement import CPU, Replica, Station, divide_cores, processes, usable_cores
+from stepline.supervisor.sizing import Sized, capacity, plan_links, size_stage
+from stepline.workers.plans import Assignment, Blueprint, Built, Loaded, Traits
+
+
+@dataclass
+class Site:
+    """Where the stages run, and what earlier attempts have taught about it."""
+
+    stations: list[Station]
+    gpus: list[str]
+    has_external_mps: bool
+    slots_limits: list[int]
+    trusts_peer_copies: bool = True
+
+    def visible(self, *gpus: str) -> dict[str, str]:
+        """The variable that shows a process just these GPUs, in this order."""
+        return {} if gpus and len(self.gpus) == 1 else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+    def on_gpu(self, producer: Replica, consumer: Replica) -> bool:
+        """Whether the ring between two replicas lies in GPU memory."""
+        devices = {producer.device, consumer.device}
+        return CPU not in devices and (len(devices) == 1 or self.trusts_peer_copies)
+
+    def lower_slots(self, in_use: list[int]) -> bool:
+        """Halve the automatic slots. Returns whether any were left to halve."""
+        before = [min(pair) for pair in zip(in_use, self.slots_limits, strict=True)]
+        automatic = [s.settings.slots == "auto" and s.settings.per != "query" for s in self.stations]
+        self.slots_limits = [
+            max(1, slots // 2) if auto else slots for slots, auto in zip(before, automatic, strict=True)
+        ]
+        return self.slots_limits != before
+
+
+class BrokenPeerCopy(Crash):
+    pass
+
+
+@dataclass(frozen=True)
+class ReadyChain:
+    crew: Crew
+    stages: list[Sized]
+    loaded: list[list[Loaded]]
+    built: list[list[Built]]
+    capacity: int
+    source: Outlet
+    sink: Inlet
+    encoders: list[Peer]
+    decoders: list[Peer]
+
+
+class LoadedChain:
+    def __init__(self, config: Config, site: Site, crew: Crew, mps_environment: dict[str, str]) -> None:
+        self._config, self._site, self.crew = config, site, crew
+        self._spawn(mps_environment)
+        self.loaded: list[list[Loaded]] = self._each(lambda i, r: ("load", self._assignment(i, r)))
+        self._codecs_loading: dict[int, str] = {}
+        self.encoders = self._spawn_codecs("encode", 0) if self.loaded[0][0].encodes else []
+        self.decoders = self._spawn_codecs("decode", len(site.stations) - 1) if self.loaded[-1][0].decodes else []
+        self.slots = list(site.slots_limits)
+        """What each station was last given."""
+        crew.gather(self._codecs_loading)
+
+    def probe(self, candidates: list[Layout]) -> list[Traits]:
+        """Check each stage on what the one before it gives. The first stage gets the first type that it accepts."""
+        errors = []
+        for takes in candidates:
+            try:
+                traits = [self._probe(0, takes)]
+                break
+            except SetupError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        for i in range(1, len(self._site.stations)):
+            try:
+                traits.append(self._probe(i, traits[-1].gives))
+            except SetupError as error:
+                first, _, rest = str(error).partition("\n")
+                before = self._site.stations[i - 1].settings.label
+                fit = f"\nIts input is the output of {before}, {traits[-1].gives}."
+                raise SetupError(f"{first}{fit}\n{rest}".rstrip()) from None
+        return traits
+
+    def build(self, traits: list[Traits], length: float | None, extra_seats: int) -> ReadyChain:
+        site, crew = self._site, self.crew
+        sized = zip(site.stations, traits, self.loaded, site.slots_limits, strict=True)
+        stages = [size_stage(*each, length) for each in sized]
+        self.slots = [stage.slots for stage in stages]
+        links = plan_links(stages, capacity(stages) + extra_seats)
+
+        def blueprint(i: int, r: int) -> Blueprint:
+            consumer = site.stations[i].replicas[r]
+            lanes = tuple(site.on_gpu(p, consumer) for p in site.stations[i - 1].replicas) if i else (False,)
+            return Blueprint(stages[i].slots, stages[i].chunk, links[i], links[i + 1], lanes, checks_tokens=i > 0)
+
+        built: list[list[Built]] = self._each(lambda i, r: ("build", blueprint(i, r)))
+        sink = Inlet(links[-1], 0, crew.mailbox, [HostReader(links[-1].ring) for _ in links[-1].producers])
+        # Both are indexed [link][the replica that made them][the replica at the other end].
+        offers = [*([each.offers for each in station] for station in built), [sink.offers()]]
+        source = Outlet(links[0], 0, crew.mailbox, [HostWriter(made[0]) for made in offers[0]])
+        answers = [[[None] * len(offers[0])], *self._connect(offers)]
+        sink.accept([made[0] for made in answers[-1]])
+        if not all(map(all, self._each(lambda i, r: ("accept", [made[r] for made in answers[i]])))):
+            raise self._distrust_peer_copies("a test pattern did not arrive intact")
+        crew.is_starting = False
+        return ReadyChain(
+            crew, stages, self.loaded, built, capacity(stages), source, sink, self.encoders, self.decoders
+        )
+
+    def _connect(self, offers: list[list[list[Any]]]) -> list[list[Any]]:
+        try:
+            return self._each(lambda i, r: ("connect", [made[r] for made in offers[i + 1]]))
+        except SetupError as error:
+            raise self._distrust_peer_copies(str(error)) from None
+
+    def _distrust_peer_copies(self, reason: str) -> Exception:
+        site = self._site
+        if not site.trusts_peer_copies or len(set(processes(site.stations).values()) - {CPU}) < 2:
+            return SetupError(f"the stages cannot be linked: {reason}")
+        site.trusts_peer_copies = False
+        return BrokenPeerCopy(f"copies between the GPUs go through pinned memory, because {reason.splitlines()[0]}")
+
+    def _probe(self, i: int, takes: Layout) -> Traits:
+        station = self._site.stations[i]
+        label, declared = station.settings.label, station.settings.takes
+        if i and declared and set(Layout.parse(declared).fields) != set(takes.fields):
+            raise SetupError(f"{label}: takes is {Layout.parse(declared)}, which does not fit; remove or correct it")
+        return self.crew.gather({self.crew.ask(peer, "probe", takes): label for peer in station.peers})[0]
+
+    def _each(self, request: Any) -> list[list[Any]]:
+        """Ask every replica at once. `request(station, replica)` gives the method and its argument."""
+        stations = self._site.stations
+        asked = {
+            self.crew.ask(peer, *request(i, r)): station.settings.label
+            for i, station in enumerate(stations)
+            for r, peer in enumerate(station.peers)
+        }
+        answers = iter(self.crew.gather(asked))
+        return [[next(answers) for _ in station.replicas] for station in stations]
+
+    def _assignment(self, i: int, r: int) -> Assignment:
+        site, config = self._site, self._config
+        station = site.stations[i]
+        replica = station.replicas[r]
+        sharers = Counter(each.device for s in site.stations if not s.between for each in s.replicas)[replica.device]
+        return Assignment(
+            name=replica.peer.name,
+            settings=station.settings,
+            index=station.index,
+            replica=r,
+            seed=config.seed + station.index,
+            tf32=config.tf32,
+            on_gpu=replica.device != CPU,
+            sharers=max(1, sharers),
+            slots_limit=site.slots_limits[i],
+            between=station.between,
+        )
+
+    def _spawn(self, mps_environment: dict[str, str]) -> None:
+        site = self._site
+        devices, threads = processes(site.stations), divide_cores(site.stations, usable_cores())
+        for name, device in devices.items():
+            hosted = [s.settings for s in site.stations if any(peer.mailbox == name for peer in s.peers)]
+            # The others are visible for peer copies only.
+            gpus = () if device == CPU else (device, *sorted(set(devices.values()) - {device, CPU}))
+            label = " and ".join(dict.fromkeys(settings.label for settings in hosted))
+            timeout = max(settings.timeout for settings in hosted)
+            self.crew.spawn(
+                name, label, timeout, self._config.folder, site.visible(*gpus) | mps_environment, threads[name]
+            )
+
+    def _spawn_codecs(self, kind: str, i: int) -> list[Peer]:
+        settings = self._site.stations[i].settings
+        peers = [Peer(f"{kind}{r}", f"{kind}{r}") for r in range(settings.replicas)]
+        for peer in peers:
+            self.crew.spawn(
+                peer.mailbox, settings.label, settings.timeout, self._config.folder, self._site.visible(), 1
+            )
+            self._codecs_loading[self.crew.ask(peer, "load", replace(self._assignment(i, 0), codec=True))] = (
+                settings.label
+            )
+        return peers

@@ -1,0 +1,133 @@
+"""One set of worker processes. Every wait on them also watches for their death."""
+
+import itertools
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stepline.errors import SetupError
+from stepline.ipc.link import Peer
+from stepline.ipc.mailbox import Mailbox
+from stepline.supervisor.keeper import Crash, Keeper, Spawn
+from stepline.workers.plans import SUPERVISOR, Fatal, Heartbeat, Reply, Request, Usage
+
+_WATCH_SECONDS = 0.05
+# An import can hold the interpreter for seconds, and the heartbeat with it.
+_START_UP_SILENCE = 15.0
+
+
+@dataclass
+class _Member:
+    label: str
+    timeout: float
+    moved_at: float
+
+
+class Crew:
+    def __init__(self, keeper: Keeper, mailboxes: Path, wake: int, check_interrupt: Callable[[], None]) -> None:
+        mailboxes.mkdir()
+        self.mailbox = Mailbox(mailboxes, SUPERVISOR, wake_on=[wake])
+        self.usage: dict[str, Usage] = {}
+        self.is_starting = True
+        self._keeper, self._mailboxes, self._check_interrupt = keeper, mailboxes, check_interrupt
+        self._members: dict[str, _Member] = {}
+        self._numbers = itertools.count()
+        self._unread: list[Any] = []
+        self._crash: Crash | None = None
+        self._watched_at = time.monotonic()
+
+    def spawn(
+        self, name: str, label: str, timeout: float, folder: Path, environment: dict[str, str], threads: int
+    ) -> None:
+        on_gpu = environment.get("CUDA_VISIBLE_DEVICES") != ""
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        self._keeper.call("spawn", Spawn(name, self._mailboxes, folder, path, environment, threads, on_gpu))
+        self._members[name] = _Member(label, timeout, time.monotonic())
+
+    def ask(self, peer: Peer, method: str, *args: Any) -> int:
+        """Returns the number that the `Reply` will bear."""
+        number = next(self._numbers)
+        self.mailbox.send(peer.mailbox, Request(number, peer.name, method, args))
+        return number
+
+    def replies(self, numbers: Sequence[int]) -> list[Reply]:
+        """Wait for all of them, or for the first error, which is then returned alone."""
+        found: dict[int, Reply] = {}
+        others = []
+        try:
+            while len(found) < len(numbers):
+                for message in self.receive(_WATCH_SECONDS):
+                    if isinstance(message, Reply) and message.number in numbers:
+                        found[message.number] = message
+                    else:
+                        others.append(message)
+                if failed := [reply for reply in found.values() if reply.error is not None]:
+                    return failed[:1]
+        finally:
+            self._unread = others
+        return [found[number] for number in numbers]
+
+    def gather(self, asked: dict[int, str]) -> list[Any]:
+        """The answers to some requests, given with the label of the stage that each went to."""
+        replies = self.replies(list(asked))
+        for reply in replies:
+            if reply.error is not None:
+                message = f"{asked[reply.number]}: {reply.error}"
+                raise Crash(message, out_of_memory=True) if reply.out_of_memory else SetupError(message)
+        return [reply.value for reply in replies]
+
+    def wait(self, timeout: float) -> None:
+        if not self._unread and not self._crash:
+            self.mailbox.wait(min(timeout, _WATCH_SECONDS))
+
+    def receive(self, timeout: float) -> list[Any]:
+        """Parcels, credits and replies. What arrived before a crash is returned before the crash is raised."""
+        self._check_interrupt()
+        if self._crash:
+            raise self._crash
+        self.wait(timeout)
+        messages, self._unread = self._unread, []
+        now = time.monotonic()
+        for message in self.mailbox.receive(0):
+            if isinstance(message, Heartbeat):
+                self._members[message.mailbox].moved_at = now - message.stalled_for
+                self.usage.update(message.usage)
+            elif isinstance(message, Fatal):
+                self._crash = Crash(f"{self._members[message.mailbox].label}: {message.error}", message.out_of_memory)
+            else:
+                messages.append(message)
+        if now - self._watched_at >= _WATCH_SECONDS:
+            self._watch(now)
+        return messages
+
+    def close(self) -> None:
+        try:
+            if self._keeper.is_alive:
+                self._keeper.call("stop_workers")
+                self._keeper.exits()
+        except Crash:
+            pass  # The keeper died, and its workers with it.
+        finally:
+            self.mailbox.close()
+
+    def _watch(self, now: float) -> None:
+        # If this process was itself suspended, the heartbeats may not have been read yet.
+        was_watching = now - self._watched_at < 10 * _WATCH_SECONDS
+        self._watched_at = now
+        try:
+            for name, code in self._keeper.exits():
+                how = (
+                    f"was killed by {signal.strsignal(-code)} (signal {-code})"
+                    if code < 0
+                    else f"exited with status {code}"
+                )
+                raise Crash(f"{self._members[name].label}: its worker {how}")
+            for member in self._members.values() if was_watching else ():
+                if now - member.moved_at > max(member.timeout, _START_UP_SILENCE * self.is_starting) + 0.5:
+                    raise Crash(f"{member.label}: its worker made no progress within its timeout, {member.timeout:g} s")
+        except Crash as crash:
+            self._crash = self._crash or crash

@@ -1,0 +1,45 @@
+"""Which GPUs there are. The driver is asked in a child process, so the supervisor never starts CUDA."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import uuid
+from typing import NamedTuple
+
+from stepline.ipc import driver
+
+_TIMEOUT_SECONDS = 60
+
+
+class Survey(NamedTuple):
+    gpus: list[str]
+    """UUIDs, in the order of cuda:0, cuda:1, ... Numbers change under MPS and CUDA_VISIBLE_DEVICES; these do not."""
+    under_mps: bool
+
+
+def survey(environment: dict[str, str]) -> Survey:
+    """What a worker would see with these variables set."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        command = [sys.executable, "-P", "-m", __name__]
+        child = subprocess.run(
+            command, env=os.environ | environment, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return Survey([], False)
+    return Survey(*json.loads(child.stdout))
+
+
+def _ask_driver() -> Survey:
+    driver.call("cuInit", 0)
+    count = driver.fetch(ctypes.c_int, "cuDeviceGetCount").value
+    raw = (bytes(driver.fetch(ctypes.c_ubyte * 16, "cuDeviceGetUuid_v2", i)) for i in range(count))
+    names = [str(uuid.UUID(bytes=each)) for each in raw]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    return Survey([f"MIG-{name}" if f"MIG-{name}" in visible else f"GPU-{name}" for name in names], driver.under_mps())
+
+
+if __name__ == "__main__":
+    print(json.dumps(_ask_driver()))

@@ -1,0 +1,170 @@
+"""The keeper: the process that owns whatever could be left behind.
+
+It imports torch once and forks each worker from there, so workers start side by side and restart at once. It never
+starts CUDA, which would not survive the fork. However the supervisor ends, SIGKILL included, the keeper sees that,
+stops the workers and the MPS daemon, and removes the private folder.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from stepline.supervisor import mps
+from stepline.supervisor.children import die_with
+from stepline.supervisor.keeper import Exited, Spawn
+
+_WATCH_SECONDS = 0.02
+_STOP_SECONDS = 1.5
+# A socket's path ends at 107 bytes, and the names inside the folder need the rest.
+_LONGEST_TMPDIR = 56
+_STOP = signal.SIGUSR1
+
+
+class _Stop(BaseException):
+    pass
+
+
+class KeeperProcess:
+    def __init__(self, connection: Connection, supervisor: int) -> None:
+        self._connection, self._supervisor = connection, supervisor
+        self._folder: Path | None = None
+        self._daemon: mps.Daemon | None = None
+        self._workers: dict[int, Spawn] = {}
+        self._barrier = os.pipe()
+
+    def run(self) -> None:
+        try:
+            # The supervisor's forks hold the connection open too, so its closing is not the only sign.
+            while os.getppid() == self._supervisor:
+                if self._connection.poll(_WATCH_SECONDS):
+                    method, args = self._connection.recv()
+                    if method == "quit":
+                        return
+                    self._connection.send(getattr(self, method)(*args))
+                for exited in self._reap():
+                    self._connection.send(exited)
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            self.stop_workers()
+            if self._daemon:
+                self._daemon.stop()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def make_folder(self) -> Path:
+        """Only its owner may enter it, which is what keeps the sockets private."""
+        parent = tempfile.gettempdir()
+        self._folder = Path(
+            tempfile.mkdtemp(prefix="stepline-", dir=parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
+        )
+        return self._folder
+
+    def start_mps(self, folder: Path, environment: dict[str, str]) -> None:
+        if not (self._daemon and self._daemon.is_running):
+            self._daemon = mps.Daemon(folder, environment)
+
+    def spawn(self, order: Spawn) -> None:
+        keeper = os.getpid()
+        # Held back until the child can handle it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
+        if pid := os.fork():
+            self._workers[pid] = order
+            return
+        die_with(keeper, signal.SIGKILL)
+        self._connection.close()
+        _work(order, self._barrier)
+
+    def stop_workers(self) -> None:
+        for pid in self._workers:
+            os.kill(pid, _STOP)
+            os.kill(pid, signal.SIGCONT)
+        for end in self._barrier:
+            os.close(end)
+        self._barrier = os.pipe()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._workers and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self._reap()
+        for pid, order in self._workers.items():
+            if order.may_use_mps:
+                mps.terminate_client(pid, order.environment)
+        for pid in self._workers:
+            os.kill(pid, signal.SIGKILL)
+        self._reap(wait=True)
+
+    def _reap(self, wait: bool = False) -> list[Exited]:
+        exits = []
+        for pid in list(self._workers):
+            # Looking first keeps the pid taken, so that it cannot be another process's while we clean up after it.
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG)):
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)  # whatever the model started
+                for leftover in Path("/dev/shm").glob(f"cuda.shm.{os.getuid():x}.{pid:x}.*"):
+                    leftover.unlink(missing_ok=True)  # CUDA's own files for interprocess events
+                exits.append(Exited(self._workers.pop(pid).name, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+        return exits
+
+
+def _raise_stop(number: int, frame: FrameType | None) -> None:
+    raise _Stop
+
+
+def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
+    """A worker's whole life, in the forked child."""
+    import torch
+
+    from stepline.workers.main import Worker
+
+    try:
+        os.setpgid(0, 0)
+        os.environ.update(order.environment)
+        os.chdir(order.working_folder)
+        sys.path += [entry for entry in order.import_path if entry not in sys.path]
+        torch.set_num_threads(order.threads)
+        worker = Worker(order.mailboxes, order.name)
+        signal.signal(_STOP, _raise_stop)
+        with suppress(_Stop):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {_STOP})
+            worker.run()
+        with suppress(RuntimeError):  # After a GPU fault there is nothing left to finish.
+            worker.close()
+        # A ring's owner must outlive its writers. The read returns once every worker has closed its end, or died.
+        os.close(barrier[1])
+        os.read(barrier[0], 1)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(0)
+
+
+def main() -> None:
+    # Slurm signals every process of a job. The supervisor decides what that means, and in which order.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: None)
+    connection = Connection(int(sys.argv[1]))
+
+    import torch
+
+    import stepline.workers.main  # noqa: F401
+
+    with suppress(ConnectionError):
+        connection.send(torch.backends.cuda.is_built())
+        KeeperProcess(connection, int(sys.argv[2])).run()
+    os._exit(0)  # Unloading torch takes a second, and nothing needs it.
+
+
+if __name__ == "__main__":
+    main()

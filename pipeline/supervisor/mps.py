@@ -1,0 +1,78 @@
+"""A private MPS daemon. Without one, the processes that share a GPU take turns on it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from stepline.supervisor.children import die_with
+
+_CONTROL = "nvidia-cuda-mps-control"
+_START_SECONDS = 5
+_COMMAND_SECONDS = 1
+
+
+def pipe_environment(folder: Path) -> dict[str, str]:
+    """Points CUDA at the daemon in `folder`, or at none if there is none there."""
+    return {"CUDA_MPS_PIPE_DIRECTORY": str(folder / "mps"), "CUDA_MPS_LOG_DIRECTORY": str(folder / "mps")}
+
+
+class Daemon:
+    """Runs in the foreground as a child, so that it cannot outlive the keeper."""
+
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
+        (folder / "mps").mkdir(exist_ok=True)
+        parent = os.getpid()
+        self._process = subprocess.Popen(
+            [_CONTROL, "-f"],
+            env=os.environ | environment | pipe_environment(folder),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+            preexec_fn=lambda: die_with(parent, signal.SIGTERM),
+        )
+        self._environment = pipe_environment(folder)
+        deadline = time.monotonic() + _START_SECONDS
+        while not (folder / "mps" / "control").exists() and self.is_running and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        _command("quit", self._environment)
+        try:
+            self._process.wait(2 * _COMMAND_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+def is_installed() -> bool:
+    return shutil.which(_CONTROL) is not None
+
+
+def terminate_client(pid: int, environment: dict[str, str]) -> None:
+    """End a client's GPU work. Killing it with kernels in flight could hang the other clients."""
+    for server in _command("get_server_list", environment).split():
+        if str(pid) in _command(f"get_client_list {server}", environment).split():
+            _command(f"terminate_client {server} {pid}", environment)
+
+
+def _command(line: str, environment: dict[str, str]) -> str:
+    try:
+        done = subprocess.run(
+            [_CONTROL],
+            input=f"{line}\n",
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=_COMMAND_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout if done.returncode == 0 else ""

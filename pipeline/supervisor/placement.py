@@ -1,0 +1,103 @@
+"""Deciding which device and which process each stage gets."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepline.config import Config
+from stepline.errors import SetupError
+from stepline.ipc.link import Peer
+from stepline.workers.settings import StageSettings
+
+CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Replica:
+    peer: Peer
+    device: str
+    """`cpu`, or a GPU's UUID."""
+
+
+@dataclass(frozen=True)
+class Station:
+    """A stop on the chain: one of the user's stages, or the passage through text between two language models."""
+
+    settings: StageSettings
+    index: int
+    replicas: tuple[Replica, ...]
+    between: tuple[StageSettings, StageSettings] | None = None
+
+    @property
+    def peers(self) -> tuple[Peer, ...]:
+        return tuple(replica.peer for replica in self.replicas)
+
+
+def place(config: Config, gpus: list[str]) -> list[Station]:
+    named = [_named_device(stage, gpus) for stage in config.stages]
+    load = Counter[str]()
+    for stage, device in zip(config.stages, named, strict=True):
+        load[device or ""] += stage.replicas
+
+    def replica(name: str, device: str | None) -> Replica:
+        if device is None:
+            device = min(gpus, key=lambda gpu: load[gpu], default=CPU)
+            load[device] += 1
+        process = name if config.placement == "processes" else CPU if device == CPU else f"gpu{gpus.index(device)}"
+        return Replica(Peer(name, process), device)
+
+    stations = []
+    for index, (stage, device) in enumerate(zip(config.stages, named, strict=True)):
+        if index and stage.hf_name and (before := config.stages[index - 1]).hf_name:
+            passage = StageSettings(model="text", name=stage.label, per="query", timeout=stage.timeout)
+            stations.append(Station(passage, index, (replica(f"text{index}", CPU),), (before, stage)))
+        stations.append(Station(stage, index, tuple(replica(f"s{index}r{r}", device) for r in range(stage.replicas))))
+    return stations
+
+
+def processes(stations: list[Station]) -> dict[str, str]:
+    """Each process's device, by its mailbox."""
+    return {replica.peer.mailbox: replica.device for station in stations for replica in station.replicas}
+
+
+def shares_a_gpu(stations: list[Station]) -> bool:
+    gpus = [device for device in processes(stations).values() if device != CPU]
+    return len(set(gpus)) < len(gpus)
+
+
+def divide_cores(stations: list[Station], cores: int) -> dict[str, int]:
+    """Threads for each process. Those that drive a GPU, or only tokenize, need one."""
+    threads = dict.fromkeys(processes(stations), 1)
+    computing = list(processes([station for station in stations if not station.between]).items())
+    on_cpu = [name for name, device in computing if device == CPU]
+    spare = cores - (len(computing) - len(on_cpu))
+    for i, name in enumerate(on_cpu):
+        threads[name] = max(1, spare // len(on_cpu) + (i < spare % len(on_cpu)))
+    return threads
+
+
+def usable_cores() -> int:
+    """torch counts the machine's cores, even in a container that may use only a few."""
+    cores = len(os.sched_getaffinity(0))
+    quota_file = Path("/sys/fs/cgroup/cpu.max")
+    if quota_file.exists() and (limit := quota_file.read_text().split())[0] != "max":
+        cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    return cores
+
+
+def _named_device(stage: StageSettings, gpus: list[str]) -> str | None:
+    if stage.device in ("auto", CPU):
+        return None if stage.device == "auto" else CPU
+    names = {"cuda": gpu for gpu in gpus[:1]} | {f"cuda:{i}": gpu for i, gpu in enumerate(gpus)}
+    matches = (
+        [names[stage.device]]
+        if stage.device in names
+        else [g for g in gpus if g.lower().startswith(stage.device.lower())]
+    )
+    if len(matches) != 1:
+        visible = ", ".join(f"cuda:{i} ({gpu})" for i, gpu in enumerate(gpus))
+        found = f"the visible GPUs are {visible}" if gpus else "torch sees no GPU here"
+        raise SetupError(f"{stage.label}: device is {stage.device}, but {found}; name another, or use device: auto")
+    return matches[0]

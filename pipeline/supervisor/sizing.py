@@ -1,0 +1,110 @@
+"""Choosing slots, chunks, windows and rings for a chain whose types are known."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from stepline.ipc.link import LinkPlan, Peer
+from stepline.ipc.ring import RingShape
+from stepline.supervisor.placement import CPU, Station
+from stepline.workers.plans import SUPERVISOR, Loaded, Traits
+
+GPU_SLOTS, CPU_SLOTS = 1024, 64
+SOURCE, SINK = Peer("source", SUPERVISOR), Peer("sink", SUPERVISOR)
+
+_LONGEST_CHUNK = 16
+# A chunk of this many operations hides its hand-off. A longer one only adds latency and capture time.
+_OPERATIONS_PER_CHUNK = 2048
+_CHUNK_BYTES_PER_SLOT = 2**18
+_SPOOL_ENTRY_BYTES = 2**20
+_WIDE_WINDOW_BYTES, _WIDE_WINDOW = 2**25, 1024
+_RING_DEPTH = 4
+# The supervisor also parses and writes files, so its rings ride out longer pauses.
+_SINK_RING_BYTES, _SINK_RING_DEPTH = 2**24, 32
+
+
+@dataclass(frozen=True)
+class Sized:
+    station: Station
+    traits: Traits
+    slots: int
+    chunk: int
+
+    @property
+    def spools(self) -> bool:
+        """It makes a query's output at once, and sends it in pieces of any size."""
+        return self.station.settings.per == "query"
+
+    @property
+    def columns(self) -> int:
+        """The most outputs that one query gives in one batch."""
+        if self.station.settings.keep == "last":
+            return 1
+        return max(self.chunk * self.traits.burst, self.traits.flush_width)
+
+
+def size_stage(station: Station, traits: Traits, loaded: list[Loaded], limit: int, length: float | None) -> Sized:
+    """`length` is the steps in a typical input, where known, and `limit` the most that `slots: auto` may be."""
+    settings = station.settings
+    if settings.per == "query":
+        return Sized(station, traits, 1, 1)
+    step_bytes = traits.takes.row_bytes + traits.burst * traits.gives.row_bytes
+    chunk = settings.chunk
+    if chunk == "auto":
+        if settings.max_steps:
+            length = settings.max_steps / 2
+        # A query's last chunk is half empty on average, so a fifth of its length wastes a tenth of the work.
+        by_length = (length or 5 * _LONGEST_CHUNK) / 5
+        by_work = _OPERATIONS_PER_CHUNK / max(1, traits.operations)
+        chunk = _power_of_two(min(_LONGEST_CHUNK, by_length, by_work, _CHUNK_BYTES_PER_SLOT / step_bytes))
+    slots = settings.slots
+    if allocated := [each.slots for each in loaded if each.slots]:
+        slots = min(allocated)
+    elif slots == "auto":
+        # Three seats a slot, each with its state and a window of four chunks, and as much again for work in flight.
+        slot_bytes = 6 * (traits.state_bytes + 4 * chunk * step_bytes)
+        slots = min(limit, _power_of_two(min(each.free_bytes for each in loaded) / 2 / slot_bytes))
+    return Sized(station, traits, slots, chunk)
+
+
+def default_slots(station: Station) -> int:
+    return CPU_SLOTS if any(replica.device == CPU for replica in station.replicas) else GPU_SLOTS
+
+
+def capacity(stages: list[Sized]) -> int:
+    """The queries to admit: a batch for every stage, and one more for those on their way between them."""
+    widths = [stage.slots * len(stage.station.replicas) for stage in stages]
+    return max(sum(widths) + max(widths), 8)
+
+
+def plan_links(stages: list[Sized], seats: int) -> list[LinkPlan]:
+    """From the source's link to the sink's."""
+    links = []
+    for producer, consumer in pairwise([None, *stages, None]):
+        row_bytes = (producer.traits.gives if producer else stages[0].traits.takes).row_bytes
+        spools = producer is None or producer.spools
+        columns = 1 if producer is None or spools else producer.columns
+        rows = max(1, _SPOOL_ENTRY_BYTES // row_bytes) if producer is None or spools else producer.slots * columns
+        window, depth = None, _RING_DEPTH
+        if consumer is None:
+            depth = min(_SINK_RING_DEPTH, max(depth, _SINK_RING_BYTES // (rows * row_bytes)))
+        elif not consumer.traits.whole_input:
+            window = 2 * (columns + consumer.chunk)
+            if spools:
+                # Narrow rows, such as token ids, then cross in one parcel a query.
+                window = max(2 * window, min(_WIDE_WINDOW, _WIDE_WINDOW_BYTES // (seats * row_bytes)))
+        links.append(
+            LinkPlan(
+                producers=producer.station.peers if producer else (SOURCE,),
+                consumers=consumer.station.peers if consumer else (SINK,),
+                seats=seats,
+                ring=RingShape(depth, rows, row_bytes),
+                window=window,
+                consumer_slots=consumer.slots if consumer else 0,
+                consumer_chunk=consumer.chunk if consumer else 0,
+            )
+        )
+    return links
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << max(1, int(most)).bit_length() - 1
