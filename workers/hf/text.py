@@ -13,6 +13,9 @@ from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer
 from stepline.workers.settings import StageSettings
 
+# Far beyond any real text, so that a huge query is refused without being tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
 
 class Text:
     """The tokenizer of one stage, with its prompt and chat template. It loads no weights."""
@@ -23,7 +26,6 @@ class Text:
         self._prompt, self._chat = settings.prompt or "{input}", settings.chat
         self._vocabulary: int = config.vocab_size
         self._max_input = limits(settings, config).max_input
-        self._max_characters = self._max_input * max(map(len, self._tokenizer.get_vocab()))
 
         added = self._tokenizer.added_tokens_decoder
         self._controls = {token.content: number for number, token in added.items() if token.special}
@@ -52,7 +54,7 @@ class Text:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _tokenize(self, text: str) -> list[int]:
-        if len(text) > self._max_characters:
+        if len(text) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
             raise ValueError(f"the prompt has {len(text)} characters, and max_input is {self._max_input} tokens")
         text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
         # The outer white space goes through the template, which may trim it.

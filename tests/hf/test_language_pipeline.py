@@ -1,0 +1,47 @@
+"""hf: stages in real worker processes."""
+
+import pytest
+import torch
+from hf.language_helpers import END, generated, random_queries, save_tiny, settings_for
+from transformers import AutoModelForCausalLM
+
+from stepline import Pipeline, Stage
+from stepline.errors import QueryError
+from stepline.workers.hf.text import Text
+
+
+def ended_at_once(folder):
+    prompts = torch.randint(256, (2000, 2), generator=torch.Generator().manual_seed(0))
+    logits = AutoModelForCausalLM.from_pretrained(folder)(prompts).logits[:, -1]
+    return prompts[logits.argmax(-1) == END][0].tolist()
+
+
+def test_a_chain_passes_text_and_equals_generate_twice(llama, device, tmp_path):
+    folder, keys = save_tiny(tmp_path, "gpt2"), {"prompt": "Then: {input}", "chat": True}
+    first, second = Text(settings_for(llama)), Text(settings_for(folder, **keys))
+    queries = [*random_queries(24), (ended_at_once(llama), 5)]
+    middle = [first.decode(tokens) for tokens in generated(llama, queries)]
+    prompts = [(second.encode(text).tolist(), steps) for text, (_, steps) in zip(middle, queries, strict=True)]
+    expected = [second.decode(tokens) for tokens in generated(folder, prompts)]
+
+    stages = [
+        Stage(f"hf:{llama}", device=device, slots=5, chunk=4, max_input=40),
+        Stage(f"hf:{folder}", device=device, slots=3, chunk=3, **keys),
+    ]
+    with Pipeline(stages) as pipe:
+        too_long, unknown = pipe.submit([1] * 41), pipe.submit([999])
+        futures = [pipe.submit(prompt, max_steps=steps) for prompt, steps in queries]
+        assert [future.result() for future in futures] == expected
+        for future, cause in ((too_long, "max_input is 40"), (unknown, "outside the vocabulary")):
+            with pytest.raises(QueryError, match=cause):
+                future.result()
+
+
+def test_samples_follow_the_querys_id_and_a_full_row_ends_the_output(device, tmp_path):
+    folder = save_tiny(tmp_path, max_position_embeddings=32)
+    generate = {"temperature": 1.0, "top_k": 20, "stop": []}
+    with Pipeline([Stage(f"hf:{folder}", device=device, slots=4, generate=generate)]) as pipe:
+        together = [future.result() for future in [pipe.submit("Once", id=number) for number in range(6)]]
+        assert pipe.submit("Once", id=3).result() == together[3]
+        assert len(set(together)) == 6
+        assert len(pipe.submit([1] * 31).result()) <= 1
