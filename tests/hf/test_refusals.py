@@ -61,6 +61,12 @@ def test_a_forward_that_differs_is_refused(llama, monkeypatch):
         load(llama)
 
 
+def test_a_layer_that_another_package_put_in_is_refused(llama, monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "__module__", "peft.tuners.lora")
+    with pytest.raises(ModelError, match=r"layer from peft at model\.layers\.0\.mlp"):
+        load(llama)
+
+
 def test_weights_that_give_nan_are_refused(tmp_path):
     path = Path(save_tiny(tmp_path), "model.safetensors")
     save_file(load_file(path) | {"model.norm.weight": torch.full([48], torch.nan)}, path)

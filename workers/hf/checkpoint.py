@@ -74,6 +74,10 @@ def load_model(settings: StageSettings) -> Any:
             f"{settings.model} lacks {len(lacking)} of its weights, such as {lacking[0]}, which would be random; "
             "use a checkpoint saved from a causal language model"
         )
+    # An adapter's layer shows the weights beneath it, and in 16 bits its effect could pass for rounding.
+    for name, module in model.named_modules():
+        if (package := type(module).__module__.partition(".")[0]) not in ("torch", "transformers"):
+            raise ModelError(f"{settings.model} has a layer from {package} at {name}; merge adapters into the weights")
     return model.eval().requires_grad_(False)
 
 
