@@ -132,6 +132,7 @@ class Stage:
             runner.capture_ahead()
         except CaptureError as error:
             self._probed.notes.append(f"runs without CUDA graphs, which is slower, because {error}")
+            self._program.fuser = None
             return False
         if not self._probed.random:
             eager, replayed = (self._sample_chunk(batcher, each) for each in (batcher.runner, runner))

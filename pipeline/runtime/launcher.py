@@ -26,6 +26,8 @@ class Launcher:
         self._length: float | None = None
         self._samples_tried = 0
         self.encodes = False
+        self.is_guessing = False
+        """No query has shown the input's type yet, so the chain was built for a guess."""
 
     @property
     def has_run(self) -> bool:
@@ -61,6 +63,19 @@ class Launcher:
                 raise PipelineError(f"out of memory; lower slots, chunk or dtype, or use another device. {crash}")
             self._notify(f"out of memory, so slots: auto is lowered to at most {max(site.slots_limits)}")
 
+    def could_learn_from(self, ticket: Ticket) -> bool:
+        """Whether a chain built for a guess should be built again, with this query as a sample."""
+        if not self.is_guessing:
+            return False
+        if ticket.query.live or self.encodes:
+            return ticket.query.live or ticket.length > 0
+        return bool(inputs.infer([ticket.query.input], None)[0])
+
+    def forget_guess(self) -> None:
+        self._chain = self._takes = None
+        self.is_guessing = False
+        self._supervisor.stop_workers()
+
     def idle(self, timeout: float) -> None:
         """Watch the workers of a chain that waits for its first queries."""
         if self._chain:
@@ -82,7 +97,11 @@ class Launcher:
         candidates = [self._takes] if self._takes else self._candidates(chain, samples)
         if not candidates:
             return None
-        traits = chain.probe(candidates)
+        try:
+            traits = chain.probe(candidates)
+        except SetupError as error:
+            hint = "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
+            raise SetupError(f"{error}\n{hint}" if self.is_guessing else str(error)) from None
         try:
             ready = chain.build(traits, self._length, self._extra_seats)
         except SetupError:
@@ -108,13 +127,10 @@ class Launcher:
             return [Layout(tuple(f._replace(dtype="float64") for f in fields))] if loaded.dtype == "float64" else guess
         if samples is None:
             return []
-        if not inferred and not guess:
-            why = f"encode fails on the first queries, with {failure}" if failure else "no query shows it"
-            raise SetupError(
-                f"{self._first.label}: the type of an input step is not known: {why}. "
-                "Give it as takes: int64, takes: float32[80] or the like"
-            )
-        return inferred or guess
+        if failure and not inferred and not guess:
+            raise SetupError(f"{self._first.label}: encode fails on the first queries: {failure}")
+        self.is_guessing = not inferred
+        return inferred or [*guess, Layout.parse("int64"), Layout.parse("float32")]
 
     def _encode(self, chain: LoadedChain, samples: Sequence[Any]) -> tuple[list[Any], str | None]:
         values, failure = [], None

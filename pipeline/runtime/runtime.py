@@ -51,6 +51,7 @@ class Runtime:
         self._events: list[Finished | Progress] = []
         self._tally = Tally(config.placement)
         self._fruitless_restarts = 0
+        self._has_better_sample = False
 
     def __enter__(self) -> Self:
         return self
@@ -99,6 +100,7 @@ class Runtime:
         self._live += query.live
         ticket = self._tickets[query] = Ticket.of(query)
         self._backlog.add(ticket)
+        self._has_better_sample |= self._launcher.could_learn_from(ticket)
 
     def feed(self, query: Query, *pieces: Any, last: bool = False) -> None:
         """Add to a live query's input, and send it on at once."""
@@ -131,6 +133,11 @@ class Runtime:
         After a crash the next call replaces the workers, which takes seconds. Raises `PipelineError` if it cannot.
         """
         try:
+            if self._has_better_sample:
+                self._has_better_sample = False
+                for ticket in self._take_back():
+                    self._backlog.add(ticket, replay=True)
+                self._launcher.forget_guess()
             if self._traffic is None:
                 self._restart()
             if traffic := self._traffic:
@@ -191,7 +198,8 @@ class Runtime:
             except SetupError as error:
                 raise PipelineError(f"the workers could not be replaced: {error}") from None
             return
-        waiting = [ticket for ticket in self._backlog.oldest()[:_SAMPLES] if ticket.pieces or not ticket.input_is_open]
+        waiting = [ticket for ticket in self._backlog.oldest() if ticket.pieces or not ticket.input_is_open]
+        waiting = sorted(waiting, key=lambda ticket: not (ticket.length or ticket.pieces))[:_SAMPLES]
         try:
             self._bring_up([self._launcher.sample_of(ticket) for ticket in waiting] or None)
         except SetupError as error:
@@ -231,11 +239,15 @@ class Runtime:
         self._suspects.discard(ticket)
         self._live -= ticket.query.live
 
-    def _recover(self, crash: Crash) -> None:
-        """Put the running queries back, to start again from their first step."""
+    def _take_back(self) -> list[Ticket]:
         running = list(self._traffic.riders) if self._traffic else []
         self._traffic = None
         self._suspects.clear()
+        return running
+
+    def _recover(self, crash: Crash) -> None:
+        """Put the running queries back, to start again from their first step."""
+        running = self._take_back()
         self._launcher.abandon(crash)
         self._tally.restarts += 1
         self._fruitless_restarts += bool(running)

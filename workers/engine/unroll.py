@@ -101,7 +101,7 @@ class Unroller:
                 parts, bad = clamp_tokens(xs, self._bounds)
                 xs = assemble(self._traits.takes, parts)
             xs = program.cast(xs)
-        with program.scope():
+        with program.scope(fused=True):
             outputs = self._generate(plan, xs, state) if program.generates else self._steps(plan, xs, state, masked)
         status = state.get("status")
         if bad is not None:

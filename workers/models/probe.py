@@ -117,7 +117,7 @@ def _try_fusing(program: Program, trial: Trial, fuser: Any) -> bool:
     with program.scope():
         plain, limits = results(program, call, everyone), allowance(program, call)
     program.fuser = fuser
-    with program.scope():
+    with program.scope(fused=True):
         fused = results(program, call, everyone)
     if (row_distances(list(plain.values()), list(fused.values())) > limits).sum() > trial.n / 2:
         program.fuser = None

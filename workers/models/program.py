@@ -58,9 +58,12 @@ class Program:
         self.stop_tokens: list[int] = default if given is None else [given] if isinstance(given, int) else given
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Tensors that the model creates land on its device, in its dtype, and its cells are fused."""
-        fuser: AbstractContextManager[Any] = self.fuser or nullcontext()
+    def scope(self, fused: bool = False) -> Iterator[None]:
+        """Tensors that the model creates land on its device, in its dtype.
+
+        Launching a fused kernel costs the host more than the plain one, so it pays only in what a graph replays.
+        """
+        fuser: AbstractContextManager[Any] = self.fuser if fused and self.fuser else nullcontext()
         torch.set_default_dtype(self.dtype or torch.float32)
         try:
             with self.device.factories(), fuser:
