@@ -10,4 +10,5 @@ stages:
     model: hf:HuggingFaceTB/SmolLM2-135M-Instruct
     prompt: "Write a short title for this text: {input}"
     chat: true
+    dtype: float32 # Its own is bfloat16, which many CPUs run slowly.
     generate: {max_steps: 32}
