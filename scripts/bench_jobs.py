@@ -14,9 +14,9 @@ from typing import Any
 
 import click
 import psutil
-from job_harness import Harness, expected_output, workers_of
+from job_harness import MODELS, Harness, expected_output, workers_of
 
-PRODUCER_STEP_SECONDS = 0.00002
+COLUMNS = ("whole, s", "queries, s", "final write, s", "job, MiB", "workers, MiB")
 
 
 def inputs(queries: int, shortest: int, longest: int) -> Iterator[list[int]]:
@@ -30,7 +30,7 @@ def peak_mib(process: psutil.Process) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def measure(first: dict[str, Any], second: dict[str, Any], queries: int, lengths: tuple[int, int]) -> str:
+def measure(first: dict[str, Any], second: dict[str, Any], queries: int, lengths: tuple[int, int]) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         harness = Harness(Path(folder), first, second)
         harness.write_input(json.dumps({"input": tokens}) for tokens in inputs(queries, *lengths))
@@ -49,32 +49,35 @@ def measure(first: dict[str, Any], second: dict[str, Any], queries: int, lengths
             if record != {"id": row, "output": expected_output(tokens)}:
                 raise click.ClickException(f"row {row} is wrong: {record}")
         report = harness.report()
-    cells = [seconds, report["seconds"], report["write_seconds"], 1e6 * report["seconds"] / queries]
-    cells += [peaks.pop(job.pid), sum(peaks.values())]
-    return "".join(f" {cell:,.1f} |" for cell in cells)
+    figures = (seconds, report["seconds"], report["write_seconds"], peaks.pop(job.pid), sum(peaks.values()))
+    return dict(zip(COLUMNS, figures, strict=True))
 
 
 def heading(varied: str) -> None:
-    print(f"\n| {varied} | whole, s | queries, s | final write, s | µs a query | job, MiB | workers, MiB |")
-    print("|---" * 7 + "|", flush=True)
+    print(f"\n| {' | '.join([varied, *COLUMNS])} |\n{'|---' * (1 + len(COLUMNS))}|", flush=True)
+
+
+def show(case: str, figures: dict[str, float]) -> None:
+    print(f"| {case} |", *(f"{figure:,.1f} |" for figure in figures.values()), flush=True)
 
 
 @click.command(help=__doc__)
 @click.option("--queries", multiple=True, default=(100_000, 300_000, 1_000_000), show_default=True)
-@click.option("--steps", multiple=True, default=(1_000, 10_000), show_default=True, help="For the slow consumer.")
+@click.option("--steps", multiple=True, default=(200, 2_000), show_default=True, help="For the slow consumer.")
 def main(queries: tuple[int, ...], steps: tuple[int, ...]) -> None:
     stage = {"slots": 512, "chunk": 4}
     heading("queries of 1 to 8 steps")
     for count in queries:
-        print(f"| {count:,} |{measure(stage, stage, count, (1, 8))}", flush=True)
+        show(f"{count:,}", measure(stage, stage, count, (1, 8)))
 
-    # The first stage's step takes about PRODUCER_STEP_SECONDS as it stands.
-    fast = {"slots": 64, "chunk": 16}
-    slow = {**fast, "args": {"step_seconds": 100 * PRODUCER_STEP_SECONDS}}
+    producer, consumer = ({"model": f"{MODELS}:{name}", "slots": 64, "chunk": 16} for name in ("Widened", "Narrowed"))
     heading("steps of 64 queries")
     for length in steps:
-        for name, consumer in (("equal", fast), ("100x slower", slow)):
-            print(f"| {length:,}, consumer {name} |{measure(fast, consumer, 64, (length, length))}", flush=True)
+        free = measure(producer, consumer, 64, (length, length))
+        show(f"{length:,}", free)
+        # The producer's step took no longer than the whole pipeline's.
+        slowed = {**consumer, "args": {"step_seconds": 100 * free["queries, s"] / length}}
+        show(f"{length:,}, consumer 100x slower", measure(producer, slowed, 64, (length, length)))
 
 
 if __name__ == "__main__":

@@ -103,8 +103,11 @@ class Run:
         """During start-up, amid the queries or at the very end. False if the job ended first."""
         phase, share, delay = self.rng.choice(["start", "middle", "middle", "end"]), self.rng.random(), 0.0
         before = self.harness.journal_bytes()
-        # A worker that is lost before it has loaded its model is a failure of that model, and is not replaced.
-        if phase == "start" and "worker" not in fault and fault != "fill disk":
+        in_start_up = phase == "start" and fault != "fill disk"
+        if in_start_up and "worker" in fault:
+            wait_until(lambda: job.poll() is not None or workers_of(job), 120)
+            goal, delay = 0.0, 0.1 * share
+        elif in_start_up:
             goal, delay = 0.0, 0.2 + 2 * share
         else:
             share = share if phase == "middle" else 0.9 + 0.1 * share

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-MODEL = f"{Path(__file__).resolve().with_name('job_models.py')}:Checksum"
+MODELS = Path(__file__).resolve().with_name("job_models.py")
 
 
 def expected_output(tokens: list[int]) -> list[int]:
@@ -40,8 +40,8 @@ class Harness:
         self.temporary = folder / "tmp"
         self.temporary.mkdir(parents=True)
         stages = [
-            {"name": "first", "model": MODEL, "device": "cpu", "takes": "int64", **first},
-            {"name": "second", "model": MODEL, "device": "cpu", **second},
+            {"name": "first", "model": f"{MODELS}:Checksum", "device": "cpu", "takes": "int64", **first},
+            {"name": "second", "model": f"{MODELS}:Checksum", "device": "cpu", **second},
         ]
         config = {"input": "in.jsonl", "output": self.output.name, "stages": stages, **settings}
         (folder / "job.yaml").write_text(json.dumps(config))

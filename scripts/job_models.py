@@ -26,3 +26,16 @@ class Checksum(nn.Module):
             os._exit(1)
         state = (3 * state + x) % 1009
         return state, state
+
+
+class Widened(Checksum):
+    """Hands on 4 KiB a step, so that outputs which pile up would show in memory."""
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        y, state = super().step(x, state)
+        return y[:, None].repeat(1, 512), state
+
+
+class Narrowed(Checksum):
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return super().step(x[:, -1], state)

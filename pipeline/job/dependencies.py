@@ -19,19 +19,17 @@ def model_files(config: Config) -> dict[str, Path]:
     """By what messages call them, which stays the same when the whole folder moves."""
     files = {}
     for stage in config.stages:
-        paths = [config.folder / os.path.expanduser(text) for text in _texts([stage.args, stage.hf_name])]  # noqa: PTH111
-        if stage.weights:
-            paths += [
-                config.folder / Path(text).expanduser()
-                for text in (stage.weights, stage.weights.rpartition(":")[0])
-                if text
-            ]
+        # An argument may be `.` or `..`, which hold much that is no part of a model.
+        named = [text for text in _texts(stage.args) if text.strip("./")]
+        weights = stage.weights or ""
+        named += filter(None, (stage.hf_name, weights, weights.rpartition(":")[0]))
+        paths = [config.folder / os.path.expanduser(text) for text in named]  # noqa: PTH111  (Path's raises on `~text`)
         if stage.hf_name:
             paths += _hub_revision(stage.hf_name)
         elif isinstance(stage.model, str):
             paths += _code(stage.model.rpartition(":")[0], config.folder)
         for path in paths:
-            for file in _files_at(path, config):
+            for file in _files_at(path):
                 files[str(file.relative_to(config.folder) if file.is_relative_to(config.folder) else file)] = file
     return files
 
@@ -44,14 +42,10 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(each)
 
 
-def _files_at(path: Path, config: Config) -> list[Path]:
+def _files_at(path: Path) -> list[Path]:
     """Any text in `args` comes here, so one that cannot be a path, or cannot be read, gives nothing."""
     try:
-        # The config's own folder holds much that is no part of a model.
-        is_model_folder = path.is_dir() and not config.folder.resolve().is_relative_to(path.resolve())
-        found = (
-            [each for each in sorted(path.iterdir()) if each.suffix in _MODEL_SUFFIXES] if is_model_folder else [path]
-        )
+        found = [each for each in sorted(path.iterdir()) if each.suffix in _MODEL_SUFFIXES] if path.is_dir() else [path]
         return [each for each in found if each.is_file() and os.access(each, os.R_OK)]
     except (OSError, ValueError):
         return []
@@ -69,7 +63,7 @@ def _hub_revision(name: str) -> list[Path]:
 def _code(source: str, folder: Path) -> list[Path]:
     """A model's file or module, and those that it imports from its own folder or the config's."""
     if source.endswith(".py"):
-        waiting = [folder / Path(source).expanduser()]
+        waiting = [folder / source]
         roots = [str(waiting[0].parent), str(folder)]
     else:
         roots = [str(folder)]

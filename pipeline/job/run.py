@@ -62,6 +62,7 @@ class Job:
                 backend = make_backend()
                 with self._signals.calling(backend.interrupt), closing(backend):
                     backend.start(samples)
+                    del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     stack.enter_context(work)
                     self._run_queries(backend, journal, trial)
@@ -131,7 +132,8 @@ class Job:
                 )
         finally:
             summary.seconds = time.monotonic() - started
-            summary.steps, summary.pipeline = backend.steps, backend.report()
+            summary.pipeline = backend.report()
+            summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
 
     def _finish(self, manifest: Manifest, journal: Journal) -> None:

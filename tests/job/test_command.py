@@ -97,6 +97,7 @@ def test_a_shard_on_a_terminal_shows_a_bar_and_imports_no_torch(harness):
     with os.fdopen(ours, "rb", buffering=0) as terminal:
         screen = terminal.read(1 << 16).decode(errors="replace")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "set()"), screen
+    assert "800 steps in" in done.stdout
     assert "/40 queries" in screen
     records = map(json.loads, (harness.folder / "out.1-of-2.jsonl").read_text().splitlines())
     assert list(records) == [{"id": row, "output": expected_output([row] * 20)} for row in range(1, 80, 2)]

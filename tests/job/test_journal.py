@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +78,17 @@ def test_short_writes_lose_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "writev", lambda fd, buffers: os.write(fd, buffers[0][:3]))
     write(tmp_path / "journal", enumerate(RESULTS))
     assert as_json(load(tmp_path / "journal")) == as_json(RESULTS)
+
+
+def test_a_stalled_disk_asks_for_a_pause_and_never_blocks_the_caller(tmp_path, monkeypatch):
+    disk_moves, writev = threading.Event(), os.writev
+    monkeypatch.setattr(os, "writev", lambda *args: disk_moves.wait() and writev(*args))
+    monkeypatch.setattr("stepline.job.appender._MAX_UNWRITTEN", 1000)
+    journal = load(tmp_path / "journal")
+    with journal.appending():
+        room = [journal.add(row, Result(row, np.zeros(50))) or journal.keeps_up() for row in range(4)]
+        disk_moves.set()
+    assert (room, journal.keeps_up(), load(tmp_path / "journal").succeeded) == ([True, True, False, False], True, 4)
 
 
 def test_a_failed_sync_is_not_passed_over(tmp_path, monkeypatch):
