@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from stepline.api.driver import Driver
 from stepline.api.results import Result, Stream
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
 from stepline.errors import PipelineError
 from stepline.runtime import Query, Report, Runtime
+from stepline.runtime.driver import Driver
 from stepline.workers.values import to_arrays
 
 _log = logging.getLogger("stepline")

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from stepline.api.driver import Driver
 from stepline.errors import PipelineError, QueryError
 from stepline.runtime import Finished, Progress, Query
+from stepline.runtime.driver import Driver
 from stepline.workers.values import to_tensors
 
 # A live input is not read while this many of its outputs are waiting for the caller.

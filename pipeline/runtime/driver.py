@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from stepline.errors import Interrupted, PipelineError
-from stepline.runtime import Finished, Progress, Query, Report, Runtime
+from stepline.runtime.records import Finished, Progress, Query, Report
+from stepline.runtime.runtime import Runtime
 
 
 class Listener(Protocol):
@@ -23,9 +24,11 @@ class Driver:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.stopped = Future[PipelineError]()
+        """Why the workers are gone, once they are."""
         self._turn = threading.Condition()
         self._unfinished: set[Query] = set()
-        self._cancelled: deque[Query] = deque()
+        self._posted: deque[tuple[Query, bool]] = deque()
         self._reports: list[Future[Report]] = []
         self._error: PipelineError | None = None
         self._thread = threading.Thread(target=self._run, name="stepline", daemon=True)
@@ -43,9 +46,17 @@ class Driver:
             self.runtime.submit(query)
             self.runtime.wake()
 
+    def post(self, query: Query) -> None:
+        """`submit` for an event loop, which cannot wait while workers are replaced. The caller bounds the backlog."""
+        self._posted.append((query, False))
+        if self._error:  # Only now, or a query that came during `_stop` would never hear of it.
+            raise PipelineError(str(self._error))
+        self.runtime.wake()
+
     def feed(self, query: Query, *pieces: Any, last: bool = False) -> bool:
         """Waits while the query has enough input. Returns whether it is still running."""
         with self._turn:
+            self._take_posted()
             self._turn.wait_for(lambda: query not in self._unfinished or not self.runtime.is_backed_up(query))
             if query not in self._unfinished:
                 return False
@@ -54,7 +65,7 @@ class Driver:
 
     def cancel(self, query: Query) -> None:
         """Takes no lock, since the garbage collector may call it in the middle of any other call."""
-        self._cancelled.append(query)
+        self._posted.append((query, True))
         self.runtime.wake()
 
     def report(self) -> Report:
@@ -76,9 +87,7 @@ class Driver:
         try:
             while True:
                 with self._turn:
-                    while self._cancelled:
-                        self._unfinished.discard(query := self._cancelled.popleft())
-                        self.runtime.cancel(query)
+                    self._take_posted()
                     events = self.runtime.poll(0)
                     self._unfinished.difference_update(event.query for event in events if isinstance(event, Finished))
                     self._answer_reports()
@@ -93,13 +102,26 @@ class Driver:
             if not isinstance(error, PipelineError):
                 raise
 
+    def _take_posted(self) -> None:
+        """Submissions and cancels in the order they came: a cancel may free the seat that the next query needs."""
+        while self._posted and not self._error:
+            query, is_cancel = self._posted.popleft()
+            if is_cancel:
+                self._unfinished.discard(query)
+                self.runtime.cancel(query)
+            else:
+                self._unfinished.add(query)
+                self.runtime.submit(query)
+
     def _stop(self, error: PipelineError) -> None:
         with self._turn:
             self._error = error
             unfinished, self._unfinished = self._unfinished, set()
+            unfinished.update(query for query, is_cancel in self._posted.copy() if not is_cancel)
             self.runtime.close()
             self._answer_reports()
             self._turn.notify_all()
+        self.stopped.set_result(error)
         for query in unfinished:
             query.tag.abandon(error)
 
