@@ -33,6 +33,8 @@ class Ending(NamedTuple):
     seat: int
     outcome: int
     reason: str = ""
+    refused: bool = False
+    """It failed for its input's sake, not the model's."""
 
 
 class Parcel(NamedTuple):

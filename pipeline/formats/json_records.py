@@ -43,7 +43,7 @@ def read_jsonl(path: Path, wanted: Wanted) -> Iterator[Entry]:
 def _read_lines(path: Path, wanted: Wanted) -> Iterator[Entry]:
     for number, line in numbered_lines(path):
         if not line.isspace():
-            yield number, partial(_parse_line, line, wanted)
+            yield number, partial(parse_line, line, wanted)
 
 
 def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
@@ -63,7 +63,7 @@ def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
             raise BadRecord(f"line {scanner.line}: not valid JSON: did not expect {found}")
 
 
-def _parse_line(line: str, wanted: Wanted) -> dict[str, Any]:
+def parse_line(line: str, wanted: Wanted) -> dict[str, Any]:
     try:
         # Files joined with `cat` have a byte order mark at the start of each.
         record = parse_json(checked(line.removeprefix("\ufeff")))

@@ -13,6 +13,8 @@ from stepline.workers.plans import MAX_QUERY_BYTES
 from stepline.workers.settings import StageSettings
 
 _INTEGER = Layout.parse("int64")
+# NumPy stops at 64, and time and the batch add theirs.
+_MOST_DIMENSIONS = 32
 
 
 class InputError(ValueError):
@@ -165,6 +167,8 @@ def _array(value: Any) -> np.ndarray:
         raise InputError("the input's steps differ in shape") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise InputError("the input holds something other than numbers of at most 64 bits, such as text or null")
+    if array.ndim > _MOST_DIMENSIONS:
+        raise InputError(f"the input is nested {array.ndim} deep, and the limit is {_MOST_DIMENSIONS}")
     return array
 
 

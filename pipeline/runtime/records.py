@@ -39,6 +39,8 @@ class Finished(NamedTuple):
     truncated: bool = False
     error: str | None = None
     """`stage: reason`"""
+    refused: bool = False
+    """The error lies in the query's own input, not in a model."""
 
 
 @dataclass

@@ -74,6 +74,15 @@ class Runtime:
         return self._launcher.encodes
 
     @property
+    def is_running(self) -> bool:
+        """False while the workers are being replaced, and while they wait for a query to show the input's type."""
+        return self._traffic is not None
+
+    @property
+    def is_recovering(self) -> bool:
+        return self._launcher.has_run and not self.is_running
+
+    @property
     def capacity(self) -> int:
         """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
         running = self._traffic.chain.capacity if self._traffic else 0
@@ -171,8 +180,9 @@ class Runtime:
         self._interrupted = True
         self.wake()
 
-    def report(self) -> Report:
-        if self._traffic and not self._closed:
+    def report(self, exact: bool = True) -> Report:
+        """Unless `exact`, the counts are those of the last heartbeats, and any thread may ask."""
+        if exact and self._traffic and not self._closed:
             with suppress(Crash, Interrupted):
                 self._tally.refresh()
         return self._tally.report(self._supervisor.mps)
@@ -206,7 +216,7 @@ class Runtime:
             if not waiting:
                 raise PipelineError(str(error)) from None
             # The fault may lie with the query, so the next one gets its own try.
-            self._record(waiting[0], Finished(waiting[0].query, error=str(error)))
+            self._record(waiting[0], Finished(waiting[0].query, error=str(error), refused=True))
 
     def _dispatch(self, traffic: Traffic) -> None:
         for _ in range(_ADMISSIONS_AT_ONCE):

@@ -58,7 +58,8 @@ class Traffic:
             context = inputs.pack_context(query.fields, self._settings)
             max_steps = inputs.max_steps(query.fields) if self._generates else None
         except InputError as error:
-            self._report(ticket, Finished(query, error=f"{error.stage or self._first.station.settings.label}: {error}"))
+            stage = error.stage or self._first.station.settings.label
+            self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
             return
         rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
         self._seated[rider.seat] = rider
@@ -80,7 +81,7 @@ class Traffic:
             try:
                 self._encoding[self.chain.crew.ask(encoders[rider.seat % len(encoders)], "encode", piece)] = rider
                 rider.encoding += 1
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
+            except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
                 self._refuse(rider, f"the input cannot be sent to encode: {error}")
         if not (ticket.input_is_open or rider.encoding or rider.aborted):
             self._ending.add(rider.seat)
@@ -161,7 +162,7 @@ class Traffic:
     def _end_output(self, ending: Ending) -> None:
         rider = self._seated[ending.seat]
         if ending.outcome == Outcome.FAILED:
-            self._fail(rider, ending.reason)
+            self._fail(rider, ending.reason, ending.refused)
         elif ending.outcome == Outcome.CANCELLED or not rider.aborted:
             del self._seated[ending.seat]
             self._free.append(ending.seat)
@@ -201,9 +202,9 @@ class Traffic:
         self._report(rider.ticket, Finished(rider.ticket.query, output, rider.truncated))
 
     def _refuse(self, rider: _Rider, reason: str) -> None:
-        self._fail(rider, f"{self._first.station.settings.label}: {reason}")
+        self._fail(rider, f"{self._first.station.settings.label}: {reason}", refused=True)
 
-    def _fail(self, rider: _Rider, error: str) -> None:
+    def _fail(self, rider: _Rider, error: str, refused: bool = False) -> None:
         if not rider.aborted:
             self.abort(rider.ticket)
-            self._report(rider.ticket, Finished(rider.ticket.query, error=error))
+            self._report(rider.ticket, Finished(rider.ticket.query, error=error, refused=refused))

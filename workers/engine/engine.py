@@ -83,9 +83,8 @@ class Engine:
         table, seats, counts = self._table, parcel.seats, parcel.counts
         table.received[seats] += counts
         for seat in seats[table.running[seats] & (table.received[seats] > self._max_input)].tolist():
-            self._abort(
-                Ending(seat, Outcome.FAILED, f"{self._label}: its input is over max_input, {self._max_input} steps")
-            )
+            reason = f"{self._label}: its input is over max_input, {self._max_input} steps"
+            self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
         wanted = table.running[seats]
         with self._inlet.block(parcel) as block:
             self._batcher.inbox.accept(parcel, self._device.upload(block), wanted)
