@@ -52,14 +52,14 @@ def own_graph(model: nn.Module, example: Tensor) -> Caller:
 
 def measure(callers: list[Caller], images: Tensor, expected: Tensor, seconds: float = 0.2) -> tuple[float, float]:
     """Microseconds per image, as the median of three rounds after a first, and the largest relative error."""
-    start_line, answers = threading.Barrier(len(callers)), []
+    start_line, answers, inputs = threading.Barrier(len(callers)), [], list(images)
 
     def work(thread: int) -> tuple[float, int]:
         start_line.wait()
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             index = (thread + count) % len(images)
-            answers.append((index, callers[thread](images[index])))
+            answers.append((index, callers[thread](inputs[index])))
             count += 1
         return start, count
 

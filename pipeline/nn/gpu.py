@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -28,24 +28,51 @@ class Streams:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
         self.budget = int(MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory)
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._lock = threading.RLock()
-        self._last = torch.cuda.current_stream(device)
         self._devices_before: list[int] = []
+        self._seen: dict[int, torch.cuda.Stream] = {}
+        self._last = self.current()
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        self._devices_before.append(torch.cuda._exchange_device(self.device.index))
-        if torch._C._cuda_getCurrentRawStream(self.device.index) != self._last.cuda_stream:
-            stream = torch.cuda.current_stream()
+        self._devices_before.append(torch.cuda._exchange_device(self._index))
+        if (stream := self.current()) is not self._last:
             stream.wait_stream(self._last)
             self._last = stream
 
     def __exit__(self, *_: object) -> None:
         torch.cuda._maybe_exchange_device(self._devices_before.pop())
         self._lock.release()
+
+    def current(self) -> torch.cuda.Stream:
+        """`torch.cuda.current_stream`, but cheap, and always the same object for a stream."""
+        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        return self._seen.get(handle) or self._seen.setdefault(handle, torch.cuda.current_stream(self.device))
+
+    def run(self, work: Callable[[], T], waiting: Iterable[torch.cuda.Stream]) -> T:
+        """Queue `work` in a turn on stream 0. The `waiting` streams go on when it is done, also if it raises."""
+        device, caller, own = torch.cuda._exchange_device(self._index), self.current(), self._stream(0)
+        torch.cuda.set_stream(own)
+        try:
+            with self:
+                return work()
+        finally:
+            torch.cuda.set_stream(caller)
+            torch.cuda._maybe_exchange_device(device)
+            done = own.record_event()
+            for stream in waiting:
+                stream.wait_event(done)
+
+    def finish(self) -> None:
+        """Block until stream 0's work is done."""
+        self._stream(0).synchronize()
+
+    def follow(self, number: int) -> None:
+        """The current stream goes on after this one's work so far."""
+        self.current().wait_stream(self._stream(number))
 
     def on(self, number: int) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream(number))
@@ -74,16 +101,16 @@ class Streams:
     def new_pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
-    def wait(self) -> None:
-        """Block until the current stream's work is done."""
-        stream = torch.cuda.current_stream(self.device)
-        if not stream.query():
+    def wait(self) -> Any:
+        """Block until the current stream's work is done, and return that stream."""
+        stream = self.current()
+        if not torch._C._CudaStreamBase.query(stream):
             stream.synchronize()
+        return stream
 
-    def adopt(self, tensors: list[Tensor]) -> None:
-        """Keep the memory of these tensors, made on a private stream, while the current stream may be using it."""
-        stream = torch.cuda.current_stream(self.device)
-        for tensor in tensors:
+    def hand_over(self, tensors: Iterable[Tensor], streams: Iterable[torch.cuda.Stream]) -> None:
+        """Keep the memory of each tensor, made on a private stream, for as long as its new stream may be using it."""
+        for tensor, stream in zip(tensors, streams, strict=True):
             tensor.record_stream(stream)
 
     def generator(self) -> torch.Generator:
@@ -139,10 +166,3 @@ def wants_repeatability() -> bool:
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     """Autocast without its cache of cast weights, whose copies a graph would go on reading after an update."""
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-
-
-def fresh_copies(tensors: list[Tensor]) -> list[Tensor]:
-    """Clones, made by one kernel where torch can."""
-    if len(tensors) > 1 and all(map(Tensor.is_floating_point, tensors)):
-        return list(torch._foreach_mul(tensors, 1))
-    return [tensor.clone() for tensor in tensors]

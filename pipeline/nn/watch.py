@@ -28,6 +28,9 @@ _LIBRARIES = (_STANDARD_LIBRARY, *site.getsitepackages(), site.getusersitepackag
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_NOT_FOR_CALLS = [
+    name for name in vars(nn.Module()) if name not in (*_HOOKS, "training", "_modules", "_parameters", "_buffers")
+]
 _MOST_VALUES = 100_000
 _requires_grad = attrgetter("requires_grad")
 
@@ -46,6 +49,7 @@ class Watch:
         self._arrays: list[np.ndarray] = []
         self._readers: list[Callable[[], Any]] = []
         self._walk(modules)
+        del self._seen
         self._copies = [copy(container) for container in self._filled]
         self._bytes = [array.tobytes() for array in self._arrays]
         self._values = [read() for read in self._readers]
@@ -74,12 +78,13 @@ class Watch:
         self._todo: list[Any] = [*modules, *global_hooks]
         self._names = {"forward", "backward", "__call__", "__getattr__", "__getitem__"}
         self._spaces: list[Any] = []  # The user's classes and Python modules. Only their named members matter.
-        seen, named = {}, set()
+        self._seen: dict[int, Any] = {}
+        named = set()
         while self._todo:
             while self._todo:
                 value = self._todo.pop()
-                if not isinstance(value, _ATOMS) and id(value) not in seen:
-                    seen[id(value)] = value
+                if not isinstance(value, _ATOMS) and id(value) not in self._seen:
+                    self._seen[id(value)] = value
                     self._visit(value)
             for space in self._spaces:
                 for name in self._names & vars(space).keys():
@@ -145,6 +150,8 @@ class Watch:
             self.obstacle = f"its {kind.__name__} has hooks"
         if kind.__module__.partition(".")[0] in sys.stdlib_module_names and kind not in (SimpleNamespace, Namespace):
             return  # Loggers, locks and files lead everywhere, and hold no settings.
+        if isinstance(value, nn.Module):
+            self._seen |= {id(unused := getattr(value, name, None)): unused for name in _NOT_FOR_CALLS}
         self._todo += (kind, getattr(value, "__dict__", None))
         for name in getattr(kind, "__slots__", ()):
             self._follow(partial(getattr, value, name, None))

@@ -23,6 +23,6 @@ def graphed(request, monkeypatch):
         streams = TapedStreams(torch.device("cpu"))
         monkeypatch.setattr(gpu, "streams_on", TapedStreams)
         monkeypatch.setattr(cache, "_streams_on", lambda device: streams)
-        monkeypatch.setattr(server, "_spare_lanes", defaultdict(list))
+        monkeypatch.setattr(server, "_spare_streams", defaultdict(list))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield "cpu" if request.param == "taped" else "cuda"

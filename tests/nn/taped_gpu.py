@@ -88,7 +88,11 @@ class TapedStreams(gpu.Streams):
     def prepare(self, *_):
         pass
 
-    new_pool = wait = adopt = tidy = prepare
+    finish = follow = new_pool = wait = hand_over = tidy = prepare
+
+    def run(self, work, waiting):
+        with self:
+            return work()
 
 
 @contextmanager

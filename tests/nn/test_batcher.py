@@ -14,19 +14,19 @@ from stepline.nn.shared.batcher import Batcher, Call, Closed
 class Gated:
     def __init__(self, most_rows=8):
         self.batches, self.open = [], threading.Event()
-        self.batcher, self.pool = Batcher(self.run, 1, most_rows), ThreadPoolExecutor(16)
+        self.batcher, self.pool = Batcher(self.run, bool, most_rows), ThreadPoolExecutor(16)
 
-    def run(self, lane, calls):
+    def run(self, calls):
         self.batches.append(inputs := [call.inputs for call in calls])
         self.open.wait(20)
         if "interrupt" in inputs and len(self.batches) == 2:
             raise KeyboardInterrupt
         return [f"{1 / value if value == 0 else value}!" for value in inputs]
 
-    def queue(self, *values, kinds="aaaaaaaa", rows=1):
-        """The first call runs at once. The others wait behind it, in this order."""
+    def queue(self, *values, kinds="aaaaaaaa", rows=1, behind=0):
+        """The calls arrive in this order, and all but one that finds the model free wait."""
         futures = []
-        for count, (value, kind) in enumerate(zip(values, kinds, strict=False)):
+        for count, (value, kind) in enumerate(zip(values, kinds, strict=False), behind):
             futures.append(self.pool.submit(self.batcher.submit, Call(kind, rows, value)))
             while not self.batches or len(self.batcher._queue) < count:
                 time.sleep(0.001)
@@ -70,37 +70,41 @@ def test_closing_wakes_the_waiters_while_a_batch_still_runs():
 
 
 def test_a_lone_caller_never_sleeps():
-    batcher = Batcher(lambda lane, calls: [time.sleep(0.002) or 1], 2, 8)
+    batcher = Batcher(lambda calls: [time.sleep(0.002) or 1], bool, 8)
     for _ in range(5):
         call = Call("a", 1, None)
         call.bell = type("Bell", (), {"put": lambda self, _: None})()  # Sleeping on it would raise.
         assert batcher.submit(call) == 1
 
 
-def test_callers_that_come_straight_back_are_waited_for(monkeypatch):
-    monkeypatch.setattr(module, "LINGER", 1e6)
+@pytest.mark.parametrize(("calls_before", "batches"), [(1, [[1], [2, 3, 4]]), (0, [[1], [2, 3], [4]])])
+def test_only_a_caller_that_came_straight_back_before_is_waited_for(monkeypatch, calls_before, batches):
+    monkeypatch.setattr(module, "LINGER", 1e9)
     monkeypatch.setattr(module, "_LONGEST_LINGER", 60)
     model = Gated()
-    first, *others = model.queue(1, 2, 3)
-    model.results([first])
-    assert model.batcher.submit(Call("a", 1, 4)) == "4!"
-    assert model.results(others) == ["2!", "3!"]
-    assert model.batches == [[1], [2, 3, 4]]
+    with ThreadPoolExecutor(1) as regular:
+        model.results([regular.submit(model.batcher.submit, Call("a", 1, 9)) for _ in range(calls_before)])
+        model.open.clear()
+        model.batches.clear()
+        first = regular.submit(model.batcher.submit, Call("a", 1, 1))
+        while not model.batches:
+            time.sleep(0.001)
+        others = model.queue(2, 3, behind=1)
+        model.results([first] if calls_before else [first, *others])
+        assert model.results([regular.submit(model.batcher.submit, Call("a", 1, 4)), *others]) == ["4!", "2!", "3!"]
+    assert model.batches == batches
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_random_crowds_get_their_own_results(lanes):
-    busy = [threading.Lock() for _ in range(lanes)]
+def test_random_crowds_get_their_own_results():
+    busy = threading.Lock()
 
-    def run(lane, calls):
+    def start(calls):
         assert len({call.kind for call in calls}) == 1
         assert sum(call.rows for call in calls) <= 6
-        assert busy[lane].acquire(blocking=False)
-        time.sleep(0.0003)
-        busy[lane].release()
+        assert busy.acquire(blocking=False)
         return [call.inputs for call in calls]
 
-    batcher = Batcher(run, lanes, 6)
+    batcher = Batcher(start, lambda: time.sleep(0.0003) or busy.release(), 6)
 
     def caller(seed):
         rng = random.Random(seed)
@@ -108,7 +112,7 @@ def test_random_crowds_get_their_own_results(lanes):
             assert batcher.submit(Call(rng.choice("aab"), rng.randint(1, 3), (seed, step))) == (seed, step)
             if rng.random() < 0.05:
                 with batcher.paused():
-                    assert not any(lock.locked() for lock in busy)
+                    assert not busy.locked()
 
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(caller, range(12), timeout=60))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stepline import Branches
-from stepline.nn.branches import cache
+from stepline.nn.branches import cache, recording
 
 
 def test_it_is_a_module_list_and_runs_on_the_cpu():
@@ -59,6 +59,17 @@ def test_training_follows_the_loop(graphed, make, shape, inputs, dim):
     compare(make(), graphed, training(*shape, inputs=inputs), dim)
 
 
+def test_outputs_with_nodes_of_their_own_share_one_replay(graphed, monkeypatch):
+    def script(model, randn):
+        for _ in range(CALLS):
+            x = randn(4, 6).requires_grad_()
+            loss_of(model(x.exp(), x.sin(), x)).backward()
+            yield x.grad
+
+    monkeypatch.setattr(recording, "differentiate", None)  # The eager way round.
+    compare(mlps(count=1) * 2 + mlps(count=1), graphed, script)
+
+
 def test_gradients_accumulate(graphed):
     def script(model, randn):
         for _ in range(CALLS + 2):
@@ -95,18 +106,22 @@ def test_a_retained_graph_outlives_later_calls(graphed):
     compare(mlps(), graphed, script, dim=1)
 
 
-def test_each_output_has_a_backward_of_its_own(graphed):
+@pytest.mark.parametrize("shows", ["nothing", "a hook", "a graph behind"])
+def test_each_output_has_a_backward_of_its_own(graphed, shows):
     def script(model, randn):
-        model[1][0].weight.register_hook(lambda gradient: 2 * gradient)
+        if shows == "a hook":
+            model[1][0].weight.register_hook(lambda gradient: 2 * gradient)
         for _ in range(CALLS):
             model.zero_grad()
             a, b = randn(4, 6).requires_grad_(), randn(4, 6).requires_grad_()
-            first, second, _ = model(a.exp(), b.exp(), a)
+            first, second, _ = model(a, b.exp() if shows == "a graph behind" else b, a)
             loss_of(first).backward()
             yield [parameter.grad is None for parameter in model.parameters()], b.grad
             with torch.no_grad():
                 model[0][2].weight.mul_(0.9)
             loss_of(second.mul_(3)).backward()
+            with pytest.raises(RuntimeError, match="a second time"):
+                loss_of(second).backward()
             yield a.grad, b.grad
 
     compare(mlps(), graphed, script)
@@ -179,6 +194,21 @@ def test_autocast_sees_updated_weights(graphed):
             yield y
 
     compare(mlps(), graphed, script, dim=1, atol=1e-2, rtol=1e-2)
+
+
+def test_one_long_autocast_block_gets_a_graph(graphed):
+    with torch.autocast(graphed, torch.bfloat16):
+        compare(mlps(), graphed, inference(4, 6), dim=1)
+
+
+def test_it_compiles_as_the_loop():
+    branches, x = Branches(mlps(), 1), torch.randn(4, 6)
+    torch.testing.assert_close(torch.compile(branches, backend="eager", fullgraph=True)(x), branches(x))
+
+
+def test_a_graph_that_measures_slower_is_not_used(graphed, monkeypatch):
+    monkeypatch.setattr(type(cache._streams_on(torch.zeros(1, device=graphed).device)), "seconds", lambda *_: 1.0)
+    compare(mlps(), graphed, training(4, 6), runs_as="plain loop, because a graph measured no faster")
 
 
 def test_freezing_and_thawing(graphed):

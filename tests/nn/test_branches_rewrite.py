@@ -17,10 +17,15 @@ def rewrite_everything(graphed, monkeypatch):
     if graphed == "cpu":  # A tape cannot record Triton. test_conv_pool.py covers the kernels.
         monkeypatch.setattr(conv_pool, "pool", plain_pool)
         monkeypatch.setattr(conv_pool, "_is_ordinary", lambda gradient: False)
+        monkeypatch.setattr(conv_pool, "direct_conv_pool", plain_conv_pool)
 
 
 def plain_pool(full, bias, window, activation):
     return F.max_pool2d(full + bias[:, None, None], window, return_indices=True)
+
+
+def plain_conv_pool(x, weight, bias, window, relu, precision):
+    return F.max_pool2d(F.conv2d(x, weight, bias), window).clamp(min=0 if relu else -torch.inf)
 
 
 class Words(nn.Module):
@@ -54,7 +59,9 @@ CASES = {
 def test_rewritten_branches_follow_the_loop(graphed, case):
     make, shape, inputs, runs_as = CASES[case]
     compare(make(), graphed, training(*shape, inputs=inputs), runs_as=runs_as)
-    compare(make(), graphed, inference(*shape), runs_as=runs_as if inputs == 1 else MERGED)
+    compare(
+        make(), graphed, inference(*shape), runs_as="inside their pools" if runs_as == FUSED and inputs == 1 else MERGED
+    )
 
 
 @pytest.mark.parametrize(

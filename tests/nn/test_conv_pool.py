@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 kernels = pytest.importorskip("stepline.nn.branches.conv_pool")
+direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -19,7 +20,9 @@ on_a_gpu_or_interpreted = (lambda test: test) if INTERPRETED else pytest.mark.gp
 def exact_arithmetic(monkeypatch):
     if INTERPRETED:  # The interpreter's loop bounds are arrays of one element, which NumPy 2.4 will not make ints.
         bound = lambda value: value.handle.data.item() if hasattr(value, "handle") else value  # noqa: E731
-        monkeypatch.setattr(kernels, "range", lambda *values: range(*map(bound, values)), raising=False)
+        for module in (kernels, direct_conv):
+            monkeypatch.setattr(module, "range", lambda *values: range(*map(bound, values)), raising=False)
+        monkeypatch.setattr(direct_conv, "_ROWS", 16)
         monkeypatch.setattr(kernels, "_PROGRAMS", 4)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
@@ -51,6 +54,22 @@ def test_outputs_and_gradients_equal_the_layers(shape, kernel, padding, window, 
     seed = torch.randn_like(expected)
     results = [(y, torch.autograd.grad(y, (x, weight, bias), seed)) for y in (found, expected)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+    x, weight, bias = x.detach(), weight.detach(), bias.detach()
+    assert direct_conv.precision_of(x, weight, padding) == "tf32x3"
+    direct = kernels.conv_pool(x[:2], weight, bias, padding, window, activation, "tf32x3")
+    torch.testing.assert_close(direct, expected[:2], rtol=1e-5, atol=1e-5)
+
+
+@on_a_gpu_or_interpreted
+def test_the_direct_kernel_rounds_to_tf32_and_keeps_nan_in_its_own_sample():
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(size, device=DEVICE) for size in ((3, 9, 1, 7), (3, 9, 1, 4), (3,)))
+    rounded = F.conv2d(direct_conv._to_tf32(x), direct_conv._to_tf32(weight), bias)
+    expected = F.max_pool2d(rounded.relu(), (1, 4))
+    x.view(torch.int32)[1, 0, 0, 0], expected[1] = 0x7FFFFFFF, torch.nan
+    found = direct_conv.direct_conv_pool(x, weight, bias, (1, 4), True, "tf32")
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 @on_a_gpu_or_interpreted

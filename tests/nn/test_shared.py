@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_concurrent_calls_are_merged_on_the_cpu():
     with Shared(model) as shared:
         results = in_threads(6, lambda _: [(x := torch.randn(1, 4), shared(x)) for _ in range(10)])
     assert max(sizes) >= 5
-    assert_each_equals(model, sum(results, []))
+    assert_each_equals(model, list(chain(*results)))
 
 
 def test_kept_results_of_many_sizes_and_shapes(graphed):
@@ -57,10 +58,27 @@ def test_kept_results_of_many_sizes_and_shapes(graphed):
             shapes = [(step % 4 if step % 7 else 11, 2, 8 + thread % 2) for step in range(1, 30)]
             return [(x := torch.randn(shape, device=graphed), shared(x)) for shape in shapes]
 
-        pairs = sum(in_threads(6, work), [])
+        pairs = list(chain(*in_threads(6, work)))
         assert sorted(shared.explain()) == [f"float32[n, 2, {n}]: merged, on graphs of up to 8 rows" for n in (8, 9)]
     assert_each_equals(model, pairs)
     assert all(y.untyped_storage().nbytes() == y.nbytes for _, y in pairs)
+
+
+@pytest.mark.parametrize("flatten", [torch.Tensor.view, torch.Tensor.reshape])
+def test_image_models_keep_their_layout_and_see_new_weights(graphed, flatten):
+    def forward(self, x):
+        maps = self.convs(x)
+        return maps, flatten(maps, len(x), -1)
+
+    model = Function(forward)
+    model.convs = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=2))
+    with Shared(model.to(graphed).eval(), max_batch=3) as shared:
+        for size in (1, 2, 3, 1, 2):
+            maps, flat = shared(x := torch.randn(size, 3, 9, 9, device=graphed))
+            assert_each_equals(model, [(x, (maps, flat))])
+            assert maps.is_contiguous()
+            model.convs[2].weight.data.mul_(2)
+        assert "on graphs" in shared.explain()[0]
 
 
 def test_several_arguments_and_nested_results(graphed):
@@ -96,7 +114,7 @@ def test_a_bad_call_raises_in_its_own_thread(graphed):
                 if thread >= 2:
                     assert_each_equals(model, [(x, shared(x))])
                     continue
-                with pytest.raises(ValueError if thread else RuntimeError, match="too large|shapes cannot"):
+                with pytest.raises(ValueError if thread else RuntimeError, match=r"too large|shapes cannot"):
                     shared(x + 1000 if thread else x[:, :3])
 
         in_threads(5, work)

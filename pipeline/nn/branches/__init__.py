@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from stepline.nn.branches.cache import Cache
-from stepline.nn.branches.loop import Loop
+from stepline.nn.branches.loop import Loop, run_loop
 
 
 class Branches(nn.ModuleList):
@@ -27,10 +28,12 @@ class Branches(nn.ModuleList):
         self._cache = Cache()
 
     def forward(self, *inputs: Any) -> Any:
-        modules: Any = tuple(self._modules.values())
+        modules: Any = self._modules.values()
         if len(inputs) not in (1, len(modules)):
             raise TypeError(f"{len(modules)} branches take one input for all or one each; got {len(inputs)} inputs")
-        return self._cache.call(Loop(modules, self.dim), inputs)
+        if is_compiling() or self._cache.is_resting():
+            return run_loop(modules, self.dim, inputs)
+        return self._cache.call(Loop(tuple(modules), self.dim), inputs)
 
     def explain(self) -> list[str]:
         """A line for each kind of call seen often enough: how it runs, and why."""

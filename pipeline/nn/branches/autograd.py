@@ -1,11 +1,12 @@
 """Tying a replayed call into the caller's autograd graph.
 
-Each output gets a node of its own, with edges to just the tensors that it depends on in the loop. So a backward
-through one output leaves the other branches, and whatever feeds them, alone.
+One graph computes all the gradients, so as a rule one node stands for the whole call. But a backward through one
+output then visits the other branches' sources too, with no gradient. Where that would show, because it would fire a
+hook or free the graph behind an input, each output gets a node with just the edges that it has in the loop.
 
-Yet one graph computes all the gradients. An output is a clone of its node's result, and the clone reports its
-gradient as it passes. Autograd runs the newest nodes first, so all the clones report before the first of our nodes
-runs; that one replays the graph, and the others collect their shares. Another order is slower, and as right.
+Such an output is a clone of its node's result, and the clone reports its gradient as it passes. Autograd runs the
+newest nodes first, so all the clones report before the first of our nodes runs. That one replays the graph, and the
+others collect their shares. Another order is slower, and as right.
 """
 
 import weakref
@@ -16,8 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from stepline.nn.results import fresh_copies
+
 if TYPE_CHECKING:
     from stepline.nn.branches.recording import Recording
+
+_SECOND_TIME = "Trying to backward through the graph a second time. Specify retain_graph=True to do so."
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class Call:
@@ -25,21 +31,36 @@ class Call:
 
     def __init__(self, recording: "Recording", sources: list[Tensor]) -> None:
         self.recording, self.sources = recording, sources
+        self.spent: set[int] = set()
+        """The outputs whose backward has run for the last time."""
+        self._versions = {index: sources[index]._version for index in recording.saved}
         self._task = -1
         self._arrived: dict[int, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
 
-    def outputs(self) -> list[Tensor]:
+    def outputs(self) -> Sequence[Tensor]:
         recording, sources = self.recording, self.sources
+        if all(sources[index].is_leaf and not sources[index]._backward_hooks for index in recording.unshared):
+            return _Whole.apply(self, *[sources[index] for index in recording.wanted])
         nodes = [
-            _Output.apply(self, index, *[sources[i] for i in reach]) if reach else recording.values[index]
+            _Part.apply(self, index, *[sources[i] for i in reach]) if reach else recording.values[index]
             for index, reach in enumerate(recording.reaches)
         ]
         outputs = [node.clone() for node in nodes]
-        if len(recording.differentiable) > 1:
-            for index in recording.differentiable:
-                outputs[index].grad_fn.register_hook(partial(_report, weakref.ref(self), index))
+        for index in recording.differentiable:
+            outputs[index].grad_fn.register_hook(partial(_report, weakref.ref(self), index))
         return outputs
+
+    def backward(self, arrived: dict[int, Tensor]) -> dict[int, Tensor | None]:
+        """The gradients of the sources from those of the outputs, both by number. It raises where the loop would."""
+        if not self.spent.isdisjoint(arrived):
+            raise RuntimeError(_SECOND_TIME)
+        changed = {index for index, version in self._versions.items() if self.sources[index]._version != version}
+        if changed and any(changed.intersection(self.recording.saves[index]) for index in arrived):
+            raise RuntimeError(f"{_MODIFIED}: an input or a weight of Branches")
+        if not _retained():
+            self.spent.update(arrived)
+        return self.recording.gradients(arrived, self)
 
     def arrive(self, index: int, gradient: Tensor | None) -> None:
         if (task := torch._C._current_graph_task_id()) != self._task:
@@ -51,32 +72,49 @@ class Call:
         """The gradients that this output's node hands on. A source that several share gets the sum from the first."""
         if self._arrived:
             arrived, self._arrived = self._arrived, {}
-            for source, gradient in self.recording.gradients(arrived, self).items():
+            for source, gradient in self.backward(arrived).items():
                 if gradient is not None:
                     self._shares[source] = self._shares[source] + gradient if source in self._shares else gradient
         return [self._shares.pop(source, None) for source in self.recording.reaches[index]]
 
 
-def _report(reference: "weakref.ref[Call]", index: int, passed_on: Any, _: Any) -> None:
-    if call := reference():
-        call.arrive(index, passed_on[0])
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        outputs = fresh_copies(call.recording.values)
+        if len(outputs) > len(call.recording.differentiable):
+            ctx.mark_non_differentiable(
+                *[y for y, reach in zip(outputs, call.recording.reaches, strict=True) if not reach]
+            )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if (call := ctx.call) is None:
+            raise RuntimeError(_SECOND_TIME)
+        found = call.backward({index: gradient for index, gradient in enumerate(gradients) if gradient is not None})
+        if len(call.spent) == len(call.recording.differentiable):
+            ctx.call = None
+        return None, *map(found.get, call.recording.wanted)
 
 
-class _Output(torch.autograd.Function):
+class _Part(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, index: int, *_: Tensor) -> Tensor:
         ctx.call, ctx.index = call, index
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[call.sources[i] for i in call.recording.saves[index]])
         return call.recording.values[index].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        _ = ctx.saved_tensors  # Raises, as the loop would, if one of them was changed in place.
-        call = _spend(ctx)
-        if len(call.recording.differentiable) == 1:
-            call.arrive(ctx.index, gradient)
-        return None, None, *call.collect(ctx.index)
+    def backward(ctx: Any, _: Tensor | None) -> Any:
+        return None, None, *_spend(ctx).collect(ctx.index)
+
+
+def _report(reference: "weakref.ref[Call]", index: int, passed_on: Any, _: Any) -> None:
+    if call := reference():
+        call.arrive(index, passed_on[0])
 
 
 def differentiate(
@@ -113,7 +151,11 @@ class _Gradients(torch.autograd.Function):
 def _spend(ctx: Any) -> Call:
     """The node's call, which the node lets go of unless the caller retains the graph."""
     if (call := ctx.call) is None:
-        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True to do so.")
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        raise RuntimeError(_SECOND_TIME)
+    if not _retained():
         ctx.call = None
     return call
+
+
+def _retained() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -24,7 +24,7 @@ PATIENCE = 2
 """How often a kind of call runs as the loop before it is planned. Lazy set-up is over by then."""
 _MOST_PATIENCE = 4096
 _MOST_COUNTED = 1024
-_REST = 32
+_REST = 128
 
 
 class Cache(Opaque):
@@ -38,33 +38,26 @@ class Cache(Opaque):
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()  # Copies and saved modules start afresh.
 
+    def is_resting(self) -> bool:
+        """Whether to take the loop without a look. Where no graph pays, the loop may be so short that a look shows."""
+        self._rest -= 1
+        return self._rest > 0
+
     def call(self, loop: Loop, inputs: tuple[Any, ...]) -> Any:
-        if torch.compiler.is_compiling():
-            return loop(inputs)
-        if self._rest > 0:
-            self._rest -= 1
-            return loop(inputs)
         streams = _streams_on(inputs[0].device) if inputs and isinstance(inputs[0], Tensor) else None
-        if streams is None or not all(map(is_plain, inputs)) or _intercepted() or streams.capturing():
+        if streams is None or planning.active or (key := _key(loop, inputs, streams)) is None:
             return loop(inputs)
-        key = (
-            loop,
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            gpu.settings(streams.device),
-            *[(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs],
-        )
         with streams:
             plan = self._find(key)
             if plan and plan.recording:
                 return plan.recording(inputs)
             if plan is None and self._is_due(key):
-                result, plan = Planner(loop, inputs, streams).run()
+                result, plan = Planner(loop, inputs, streams, lambda: hash(_key(loop, inputs, streams))).run()
                 self._add(key, plan, streams.budget)
                 streams.tidy()
                 return result
             if plan and not any(other.recording for other in self._all()):
-                self._rest = _REST  # No graph pays here, and beside a tiny loop even looking one up would show.
+                self._rest = _REST
         return loop(inputs)
 
     def explain(self) -> list[str]:
@@ -117,11 +110,18 @@ def _streams_on(device: torch.device) -> gpu.Streams | None:
     return gpu.streams_on(device)
 
 
+def _key(loop: Loop, inputs: tuple[Any, ...], streams: gpu.Streams) -> Hashable | None:
+    """Equal for calls that one plan may serve; None for a call that only the loop can."""
+    if not all(map(is_plain, inputs)) or _intercepted() or streams.capturing():
+        return None
+    layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs]
+    return loop, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), gpu.settings(streams.device), *layouts
+
+
 def _intercepted() -> bool:
     """Whether something is observing or transforming the operations, and so has to see each of them."""
     return bool(
-        planning.active
-        or torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepline.nn.branches.direct_conv import direct_conv_pool
+
 _PROGRAMS, _THREADS, _TAPS = 1024, 128, 32
 
 
@@ -22,12 +24,20 @@ def conv_pool(
     padding: tuple[int, int],
     window: tuple[int, int],
     activation: str | None,
+    direct: str | None = None,
 ) -> Tensor:
-    """`max_pool(activation(conv(x, weight, bias, padding=padding)), window)`, in one or two dimensions."""
+    """`max_pool(activation(conv(x, weight, bias, padding=padding)), window)`, in one or two dimensions.
+
+    Without gradients, `direct` may name a precision in which to run the convolution inside the pool's kernel.
+    """
     if x.ndim == 3:
-        return conv_pool(x.unsqueeze(2), weight.unsqueeze(2), bias, padding, window, activation).squeeze(2)
+        return conv_pool(x.unsqueeze(2), weight.unsqueeze(2), bias, padding, window, activation, direct).squeeze(2)
     bias = weight.new_zeros(len(weight)) if bias is None else bias.to(weight.dtype)
-    pooled = _ConvPool.apply(x, weight, bias, padding, window, activation)
+    if direct:
+        pooled = direct_conv_pool(_padded(x, padding), weight, bias, window, activation == "relu", direct)
+        activation = None if activation == "relu" else activation
+    else:
+        pooled = _ConvPool.apply(x, weight, bias, padding, window, activation)
     return getattr(torch, activation)(pooled) if activation else pooled
 
 
@@ -44,7 +54,7 @@ class _ConvPool(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight, winners = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        # cuDNN multiplies by all the losers' zeros, but so much faster that it wins at small windows over many channels.
+        # cuDNN multiplies by the losers' zeros too, but so fast that it wins at small windows over many channels.
         sparse = for_weight and (ctx.area >= 8 or x.shape[1] < 16) and _is_ordinary(gradient)
         x_gradient = weight_gradient = None
         if for_x or (for_weight and not sparse):
@@ -55,10 +65,13 @@ class _ConvPool(torch.autograd.Function):
                 full, x, weight, None, (1, 1), ctx.padding, (1, 1), False, (0, 0), 1, wanted
             )
         if sparse:
-            rows, columns = ctx.padding
-            padded = F.pad(x, (columns, columns, rows, rows)) if rows or columns else x
-            weight_gradient = winners_gradient(padded.contiguous(), gradient.contiguous(), winners, weight.shape)
+            weight_gradient = winners_gradient(_padded(x, ctx.padding), gradient.contiguous(), winners, weight.shape)
         return x_gradient, weight_gradient, gradient.sum((0, 2, 3)) if for_bias else None, None, None, None
+
+
+def _padded(x: Tensor, padding: tuple[int, int]) -> Tensor:
+    rows, columns = padding
+    return (F.pad(x, (columns, columns, rows, rows)) if rows or columns else x).contiguous()
 
 
 def _is_ordinary(gradient: Tensor) -> bool:

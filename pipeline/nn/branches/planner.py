@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from stepline.nn import gpu
 from stepline.nn.audit import Audit, address
 from stepline.nn.branches import rewrite
-from stepline.nn.branches.loop import Loop
+from stepline.nn.branches.loop import Loop, join
 from stepline.nn.branches.recording import Recording
 from stepline.nn.branches.stage import Stage
 from stepline.nn.watch import Watch
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 MOST_STREAMS = 8
 # Relative errors that a candidate may show, in outputs and in gradients. cuDNN's fp32 gradients are TF32 by default.
-_TOLERANCES = {torch.float64: (1e-10, 1e-9), torch.float32: (1e-5, 2e-3), torch.float16: (2e-3, 5e-3)}
+_TOLERANCES = {torch.float64: (1e-10, 1e-9), torch.float32: (3e-5, 2e-3), torch.float16: (2e-3, 5e-3)}
 _COARSEST = (1e-2, 2e-2)
 
 
@@ -50,7 +50,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, loop: Loop, inputs: Sequence[Tensor], streams: gpu.Streams) -> None:
+    def __init__(self, loop: Loop, inputs: Sequence[Tensor], streams: gpu.Streams, look_up: Callable[[], object]):
+        """`look_up` does what each call has to do to find its plan."""
+        self._look_up = look_up
         self._loop, self._inputs, self._streams = loop, inputs, streams
         self._audit = Audit(loop.modules, inputs)
         self._touched: list[set[int]] = []
@@ -58,11 +60,15 @@ class Planner:
 
     def run(self) -> tuple[Any, Plan]:
         """Make the call as the loop, and return its result with a plan for the calls to come."""
+        with gpu.autocast(self._streams.device, gpu.settings(self._streams.device)[0]):
+            return self._run()
+
+    def _run(self) -> tuple[Any, Plan]:
         outputs = []
         for module, x in self._loop.pairs(self._inputs):
             outputs.append(self._audit.run(module, x))
             self._touched.append(self._audit.touched)
-        result = self._loop.join(outputs)
+        result = join(outputs, self._loop.dim)
 
         watch = None if self._audit.restless else self._audit.watch
         size = self._audit.bytes * (2 if torch.is_grad_enabled() else 1) + sum(x.nbytes for x in self._inputs)
@@ -111,7 +117,8 @@ class Planner:
                 candidates.append((recording.seconds(inputs), f"one graph, {script.name}", recording))
         _log.debug("loop at least %.0f µs, %s", loop_seconds * 1e6, [(name, t * 1e6) for t, name, _ in candidates])
         best_seconds, name, best = min(candidates, key=lambda candidate: candidate[0])
-        if best_seconds >= loop_seconds:
+        overhead = seconds(lambda: (self._look_up(), self._audit.watch.holds()))
+        if best_seconds + 3 * overhead >= loop_seconds:  # Among other work, with cold caches, it costs that much more.
             raise CaptureError("a graph measured no faster")
         return name, best
 
@@ -133,11 +140,11 @@ class Planner:
     def _rehearsing(self) -> Iterator[None]:
         """Runs in here leave no trace in buffers or in the random generator."""
         values = {tensor: tensor.clone() for tensor in self._audit.written}
-        generator, device = self._streams.generator().get_state(), self._streams.device
+        generator = self._streams.generator().get_state()
         planning.active = True
         try:
             # Backward then runs in this thread, whose cuBLAS workspaces are the pinned ones.
-            with gpu.autocast(device, gpu.settings(device)[0]), torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             planning.active = False

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_leaves
 
 from stepline.nn import gpu
 from stepline.nn.branches.autograd import Call, differentiate
 from stepline.nn.branches.rewrite import Script
 from stepline.nn.branches.stage import Stage
+from stepline.nn.results import flatten, fresh_copies
 from stepline.workers.graphs import CaptureError
 
 
@@ -22,14 +23,16 @@ class Recording:
         self.streams, self.reaches, self.saves = stage.streams, stage.reaches, stage.saves
         self.differentiable = [index for index, reach in enumerate(self.reaches) if reach]
         self._inputs, self._held = stage.inputs, stage.held
-        self._wanted = sorted(set().union(*self.reaches))
+        self.wanted = sorted(set().union(*self.reaches))
+        self.saved = sorted(set().union(*self.saves))
+        self.unshared = [i for i in self.wanted if not all(i in self.reaches[j] for j in self.differentiable)]
         self._call: weakref.ref[Call] | None = None
         with self.streams.forked(range(1)), self.streams.on(0):
             self._warm_up(stage, script)
             self._forward, (result, self._leaves) = self.streams.capture(
                 lambda: stage.run(script), pure=not (stage.draws or self.differentiable)
             )
-            self._outputs, self._nest = tree_flatten(result)
+            self._outputs, self._rebuild = flatten(result)
             self.values = [output.detach() for output in self._outputs]
             if self.differentiable:
                 self._backward, self._gradients = self.streams.capture(
@@ -43,20 +46,21 @@ class Recording:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         self._replay(inputs)
+        outputs: Sequence[Tensor]
         if self.differentiable:
             call = Call(self, [*inputs, *self._held])
             self._call = weakref.ref(call)
             outputs = call.outputs()
         else:
-            outputs = gpu.fresh_copies(self.values)
-        return outputs[0] if self._nest.is_leaf() else self._nest.unflatten(outputs)
+            outputs = fresh_copies(self.values)
+        return self._rebuild(outputs)
 
     def gradients(self, arrived: dict[int, Tensor], call: Call) -> dict[int, Tensor | None]:
         """The gradients of the call's sources from those of its outputs, both by number."""
         with self.streams:
             if len(arrived) == len(self.differentiable) and not _beyond_a_graph(arrived):
                 return dict(
-                    zip(self._wanted, self._replay_backward([arrived[i] for i in self.differentiable]), strict=True)
+                    zip(self.wanted, self._replay_backward([arrived[i] for i in self.differentiable]), strict=True)
                 )
             # The capture's own autograd graph is alive, and the replay has filled its saved tensors.
             wanted = sorted(set().union(*(self.reaches[index] for index in arrived)))
@@ -67,7 +71,7 @@ class Recording:
     def sample(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and the gradients for fixed random gradients of the outputs."""
         self._replay(inputs)
-        outputs = gpu.fresh_copies(self.values)
+        outputs = fresh_copies(self.values)
         return outputs, self._replay_backward(self._noise()) if self.differentiable else []
 
     def seconds(self, inputs: Sequence[Tensor]) -> float:
@@ -86,7 +90,7 @@ class Recording:
     def _replay_backward(self, gradients: list[Tensor]) -> list[Tensor]:
         _copy(self._seeds, gradients)
         self._backward.replay()
-        return gpu.fresh_copies(self._gradients)
+        return fresh_copies(self._gradients)
 
     def _warm_up(self, stage: Stage, script: Script) -> None:
         result, leaves = stage.run(script)
@@ -96,7 +100,7 @@ class Recording:
             raise CaptureError("it has sparse gradients")
 
     def _differentiate(self, outputs: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
-        outputs, leaves = [outputs[i] for i in self.differentiable], [leaves[i] for i in self._wanted]
+        outputs, leaves = [outputs[i] for i in self.differentiable], [leaves[i] for i in self.wanted]
         # Retained, so that backward overwrites no activation, and can run twice.
         with gpu.autocast(self.streams.device, None):
             return list(torch.autograd.grad(outputs, leaves, self._seeds, retain_graph=True))

@@ -1,7 +1,7 @@
 """Finding, in the traces of the branches, operations that can become one.
 
-Two rewrites are tried, and kept only where they give the loop's results and measure faster:
-- a convolution, its bias, an activation and a max pool become one `conv_pool`;
+These rewrites are tried, and kept only where they give the loop's results and measure faster:
+- a convolution, its bias, an activation and a max pool become one `conv_pool`, which in inference can be one kernel;
 - convolutions or linear layers that read the same input, in different branches, become one wider layer.
 """
 
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ class Site:
     layer: Operation
     activation: str | None = None
     window: tuple[int, int] | None = None
+    direct: str | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -52,8 +54,22 @@ class Site:
             return self.layer.function(x, weight, bias, *options)
         from stepline.nn.branches.conv_pool import conv_pool  # Needs Triton.
 
-        padding, dtype = _pair(self.arguments["padding"], x.ndim, 0), self.layer.result.dtype
-        return conv_pool(x.to(dtype), weight.to(dtype), bias, padding, self.window, self.activation)
+        x, weight = x.to(self.layer.result.dtype), weight.to(self.layer.result.dtype)
+        return conv_pool(x, weight, bias, self._padding, self.window, self.activation, self.direct)
+
+    @property
+    def _padding(self) -> tuple[int, int]:
+        return _pair(self.arguments["padding"], self.layer.result.ndim, 0)
+
+    def made_direct(self) -> "Site":
+        """With its convolution in the pool's kernel, if nothing needs its gradient."""
+        if self.window is None or self.layer.result.requires_grad:
+            return self
+        from stepline.nn.branches.direct_conv import precision_of
+
+        x, weight = (self.arguments[name].to(self.layer.result.dtype) for name in ("input", "weight"))
+        x, weight = (x.unsqueeze(2), weight.unsqueeze(2)) if x.ndim == 3 else (x, weight)
+        return replace(self, direct=precision_of(x.detach(), weight.detach(), self._padding))
 
     def edits(self, make: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Edits:
         """Have the last step return what `make` does. The steps before it pass on a blank that nothing reads."""
@@ -91,12 +107,19 @@ def scripts(traces: list[list[Operation]], sources: Sequence[Tensor]) -> list[Sc
     sites = [site for branch, trace in enumerate(traces) for site in _sites(branch, trace)]
     if sum(site.layer.result.numel() for site in sites) < SMALLEST:
         return []
+    if not find_spec("triton"):
+        sites = [Site(site.branch, site.steps[:1], site.layer) for site in sites]
+    found = []
+    if any(site.window for site in sites):
+        found.append(Script("convolutions fused with their pools", [[site] for site in sites if site.window]))
+    sites = [site.made_direct() for site in sites]
+    if any(site.direct for site in sites):
+        found.append(Script("convolutions inside their pools", [[site] for site in sites if site.window]))
+
     alike: dict[Hashable, list[Site]] = defaultdict(list)
     fixed = {id(source) for source in sources}
     for site in sites:
         alike[_kind(site, fixed)].append(site)
-    pooled = [[site] for site in sites if site.window]
-    found = [Script("convolutions fused with their pools", pooled)] if pooled else []
     if len(alike) < len(sites):
         groups = [group for group in alike.values() if len(group) > 1 or group[0].window]
         found.append(Script("branches merged", groups))
@@ -117,7 +140,7 @@ def _kind(site: Site, fixed: set[int]) -> Hashable:
     if not all(tensor is None or id(tensor) in fixed for tensor in (x, weight, bias)):
         return site.branch, site.steps
     shared = (id(x), weight.shape[1:], weight.dtype, bias is None, repr(options))
-    return site.layer.function, site.activation, site.window, shared
+    return site.layer.function, site.activation, site.window, site.direct, shared
 
 
 def _sites(branch: int, trace: list[Operation]) -> list[Site]:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from stepline.nn import gpu
 from stepline.nn.audit import Audit, address
-from stepline.nn.branches.loop import Loop
+from stepline.nn.branches.loop import Loop, join
 from stepline.nn.branches.rewrite import NOTHING, Script
 from stepline.nn.branches.swap import Operation, Swap
 from stepline.workers.graphs import CaptureError
@@ -48,7 +48,7 @@ class Stage:
                 swap = Swap(self.sources, stand_ins, edits.get(index, {}), self.traces[index] if trace else None)
                 with self.streams.on(self._lanes[index]):
                     outputs.append(swap.run(module, x))
-        return self._loop.join(outputs), leaves
+        return join(outputs, self._loop.dim), leaves
 
     def _survey(self) -> None:
         """Trace the operations, and learn how autograd ties each output to the sources."""

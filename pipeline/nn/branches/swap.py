@@ -53,8 +53,8 @@ class Swap(TorchFunctionMode):
         result = self._edits.get(self._count, func)(*args, **kwargs)
         self._count += 1
         if self._trace is not None:
-            originals = tree_map_only(Tensor, lambda tensor: self._sources.get(id(tensor), tensor), given)
-            self._trace.append(Operation(func, *originals, result, _modes()))
+            traced = tree_map_only(Tensor, lambda tensor: self._sources.get(id(tensor), tensor), given)
+            self._trace.append(Operation(func, traced[0], traced[1], result, _modes()))
         if args and result is args[0]:
             return given[0][0]  # Or `self.count += 1` would store a stand-in in the module.
         return result

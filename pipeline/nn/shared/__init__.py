@@ -38,7 +38,7 @@ class Shared:
         self.close()
 
     def close(self) -> None:
-        """Calls that wait, and later ones, raise RuntimeError. Batches that are running finish."""
+        """Calls that wait, and later ones, raise RuntimeError. A batch that is running finishes."""
         with self._lock:
             self._closed = True
             servers, self._servers = self._servers, {}
@@ -50,13 +50,8 @@ class Shared:
         return [line for server in list(self._servers.values()) for line in server.explain()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments(args, kwargs)
-        if not arguments.tensors:
-            raise TypeError("a call needs at least one tensor, whose first dimension is the batch")
-        if torch.is_grad_enabled() and any(x.requires_grad for x in arguments.tensors):
-            raise ValueError("Shared passes no gradients back; detach the input, or call the model directly")
-        device = (arguments.tensors[0] if self._weight is None else self._weight).device
-        return (self._servers.get(device) or self._open(device)).call(arguments)
+        device = (Arguments(args, kwargs).tensors[0] if self._weight is None else self._weight).device
+        return (self._servers.get(device) or self._open(device)).call(args, kwargs)
 
     def _open(self, device: torch.device) -> Server:
         with self._lock:

@@ -1,19 +1,21 @@
-"""Gathering concurrent calls into batches.
+"""Gathering concurrent calls into batches, which run one at a time.
 
 There is no background thread. One of a batch's callers runs it for the others, so a lone caller pays no hand-over.
 
-Callers that were just served tend to come straight back. Starting without them would split the crowd into small
-batches for good, so a batch waits for its share of them: never longer than half the time that the last batch took.
+A thread that calls in a loop comes straight back. Starting without it would split the crowd into small batches for
+good, so the next batch waits for the last one's regulars: those that came straight back the time before.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
-LINGER = 0.5
+LINGER = 2
+"""The longest wait for regulars, in multiples of the time that the last batch took."""
 _LONGEST_LINGER = 0.005
 
 
@@ -23,41 +25,47 @@ class Closed(RuntimeError):
 
 
 class Call:
-    __slots__ = ("bell", "done", "error", "inputs", "kind", "result", "rows", "taken")
+    __slots__ = ("bell", "done", "error", "inputs", "kind", "regular", "result", "rows", "stream", "taken")
 
-    def __init__(self, kind: Any, rows: int, inputs: Any) -> None:
-        self.kind, self.rows, self.inputs = kind, rows, inputs
+    def __init__(self, kind: Any, rows: int, inputs: Any, stream: Any = None) -> None:
+        self.kind, self.rows, self.inputs, self.stream = kind, rows, inputs, stream
         self.result: Any = None
         self.error: Exception | None = None
+        self.regular: int | None = None
+        """The caller's thread, if it came straight back."""
         self.taken = self.done = False
         self.bell: SimpleQueue[None] = SimpleQueue()
 
 
 class Batcher:
-    def __init__(self, run: Callable[[int, list[Call]], list[Any]], lanes: int, most_rows: int) -> None:
-        """`run(lane, calls)` gives a result for each of some calls of one kind. Each lane runs one batch at a time."""
-        self._run, self._lanes, self._most_rows = run, lanes, most_rows
+    def __init__(self, start: Callable[[list[Call]], list[Any]], finish: Callable[[], object], most_rows: int) -> None:
+        """`start(calls)` gives each of some calls of one kind its result. `finish()` waits for what that set going."""
+        self._start, self._finish, self._most_rows = start, finish, most_rows
         self._lock = threading.Lock()
         self._idle = threading.Condition(self._lock)
         self._queue: list[Call] = []
-        self._free = list(range(lanes))
-        self._running = 0
-        self._away = 0  # Callers who have been served, and are expected back until the deadline.
-        self._deadline = 0.0
+        self._busy = self._closed = False
         self._pauses = 0
-        self._closed = False
+        self._away: set[int] = set()  # Regulars who have been served, and are waited for until the deadline.
+        self._linger = self._deadline = 0.0
+        self._thread = threading.local()
 
     def submit(self, call: Call) -> Any:
+        thread = threading.get_ident()
+        if time.perf_counter() - getattr(self._thread, "left", -math.inf) < 2 * self._linger:
+            call.regular = thread
         try:
             with self._lock:
                 if self._closed:
                     raise Closed
                 self._queue.append(call)
-                self._away = max(self._away - 1, 0)
+                self._away.discard(thread)
                 batch, patience = self._claim(call)
             while not (batch or call.done):
-                with suppress(Empty):
-                    call.bell.get(timeout=patience)
+                try:  # noqa: SIM105 (`suppress` would cost as much as the rest)
+                    call.bell.get(True, patience)
+                except Empty:
+                    pass
                 if not call.done:
                     with self._lock:
                         batch, patience = self._claim(call)
@@ -68,7 +76,8 @@ class Batcher:
                 self._ring_oldest()
             raise
         if batch:
-            self._lead(call, *batch)
+            self._lead(call, batch)
+        self._thread.left = time.perf_counter()
         if call.error:
             raise call.error
         return call.result
@@ -79,7 +88,7 @@ class Batcher:
         try:
             with self._lock:
                 self._pauses += 1
-                self._idle.wait_for(lambda: self._closed or len(self._free) == self._lanes)
+                self._idle.wait_for(lambda: self._closed or not self._busy)
                 if self._closed:
                     raise Closed
             yield
@@ -89,20 +98,18 @@ class Batcher:
                 self._ring_oldest()
 
     def close(self) -> None:
-        """Calls that wait raise at once. Batches that are running finish."""
+        """Calls that wait raise at once. A batch that is running finishes."""
         with self._lock:
             self._closed = True
             self._refuse_queue()
             self._idle.notify_all()
 
-    def _claim(self, call: Call) -> tuple[tuple[int, list[Call]] | None, float | None]:
-        """A lane and a batch for this caller to run; or else how long to sleep, unless its bell rings."""
-        if call.taken or call.done or self._pauses or not self._free:
-            return None, None
-        share = (self._running + len(self._queue) + self._away) / self._lanes
-        left = self._deadline - time.perf_counter()
-        if self._away and left > 0 and len(self._queue) < min(share, self._most_rows):
-            return None, left if call is self._queue[0] else None
+    def _claim(self, call: Call) -> tuple[list[Call], float | None]:
+        """A batch for this caller to run; or else how long to sleep, unless its bell rings."""
+        if call.taken or call.done or self._busy or self._pauses:
+            return [], None
+        if self._away and len(self._queue) < self._most_rows and (left := self._deadline - time.perf_counter()) > 0:
+            return [], left if call is self._queue[0] else None
         batch, rows = [], 0
         for other in self._queue:
             if other.kind == self._queue[0].kind and rows + other.rows <= self._most_rows:
@@ -110,56 +117,58 @@ class Batcher:
                 rows += other.rows
         if call not in batch:
             self._ring_oldest()
-            return None, None
+            return [], None
         for other in batch:
             other.taken = True
         self._queue = [other for other in self._queue if not other.taken]
-        self._running += len(batch)
-        lane = self._free.pop()
-        self._ring_oldest()
-        return (lane, batch), None
+        self._busy, self._away = True, {other.regular for other in batch if other.regular}
+        return batch, None
 
-    def _lead(self, leader: Call, lane: int, batch: list[Call]) -> None:
+    def _lead(self, leader: Call, batch: list[Call]) -> None:
         start = time.perf_counter()
         try:
-            self._serve(lane, batch)
+            self._serve(batch)
+            self._finish()
         finally:
             now = time.perf_counter()
             with self._lock:
-                self._free.append(lane)
-                self._running -= len(batch)
-                self._away = len(batch) + (self._away if now < self._deadline else 0)
-                self._deadline = now + min(LINGER * (now - start), _LONGEST_LINGER)
-                if unserved := [call for call in batch if not call.done and call is not leader]:  # After Ctrl-C.
-                    for call in unserved:
+                self._busy = False
+                self._linger = min(LINGER * (now - start), _LONGEST_LINGER)
+                self._deadline = now + self._linger
+                for call in reversed(batch):
+                    if not call.done and call is not leader:  # After Ctrl-C.
                         call.taken = False
-                    self._queue[:0] = unserved
+                        self._queue.insert(0, call)
                 if self._closed:
                     self._refuse_queue()
                 if self._pauses:
                     self._idle.notify_all()
                 self._ring_oldest()
-            for call in batch:
-                call.bell.put(None)
 
-    def _serve(self, lane: int, batch: list[Call]) -> None:
+    def _serve(self, batch: list[Call]) -> None:
         try:
-            for call, result in zip(batch, self._run(lane, batch), strict=True):
-                call.result, call.done = result, True
-            return
+            results = self._start(batch)
         except Exception as error:
             if len(batch) == 1:
-                batch[0].error, batch[0].done = error, True
+                _answer(batch[0], None, error)
                 return
+        else:
+            for call, result in zip(batch, results, strict=True):
+                _answer(call, result, None)
+            return
         for call in batch:  # Find whose fault it was.
-            self._serve(lane, [call])
+            self._serve([call])
 
     def _ring_oldest(self) -> None:
-        if self._queue and self._free:
+        if self._queue and not self._busy:
             self._queue[0].bell.put(None)
 
     def _refuse_queue(self) -> None:
         for call in self._queue:
-            call.error, call.done = Closed(), True
-            call.bell.put(None)
+            _answer(call, None, Closed())
         self._queue = []
+
+
+def _answer(call: Call, result: Any, error: Exception | None) -> None:
+    call.result, call.error, call.done = result, error, True
+    call.bell.put(None)

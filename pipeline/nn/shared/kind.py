@@ -12,7 +12,6 @@ from stepline.nn import gpu
 from stepline.nn.watch import is_plain
 
 _CONSTANTS = (type(None), bool, int, float, str)
-_ONE_TENSOR = tree_flatten(((torch.empty(0, device="cpu"),), {}))[1]
 
 
 class Arguments:
@@ -21,11 +20,15 @@ class Arguments:
     __slots__ = ("leaves", "nest", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # The usual case, without pytree's cost.
-            self.leaves, self.nest = list(args), _ONE_TENSOR
-        else:
-            self.leaves, self.nest = tree_flatten((args, kwargs))
+        self.leaves, self.nest = tree_flatten((args, kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        if not self.tensors:
+            raise TypeError("a call needs at least one tensor, whose first dimension is the batch")
+        if torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors):
+            raise ValueError("Shared passes no gradients back; detach the input, or call the model directly")
+
+    def tensors_on(self, device: torch.device) -> list[Tensor]:
+        return [(x.detach() if x.requires_grad else x).to(device) for x in self.tensors]
 
     def rows(self) -> int:
         """The batch size, or 0 if the arguments are not one batch."""
@@ -36,7 +39,7 @@ class Arguments:
 
     def key(self, device: torch.device) -> Hashable:
         parts = [(x.shape[1:], x.dtype) if isinstance(x, Tensor) else (x, type(x)) for x in self.leaves]
-        return None if self.nest is _ONE_TENSOR else self.nest, gpu.settings(device), *parts
+        return self.nest, gpu.settings(device), *parts
 
 
 class Kind:

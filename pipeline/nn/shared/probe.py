@@ -36,13 +36,17 @@ def may_merge(kind: Kind, tensors: Sequence[Tensor]) -> bool | None:
     if any([y.shape[1:] for y in outputs] != [y.shape[1:] for y in together] for outputs in alone):
         raise SetupError(f"the shape of {_name(kind)}'s output rows depends on the batch. {_WAY_OUT}")
     one_by_one = [torch.cat(column) for column in zip(*alone, strict=True)]
-    apart = _same(_decisive(together, one_by_one), one_by_one, max(rounding, _LEAST_TOLERANCE))
     # At one batch size the kernels are the same, so even a faint influence of the neighbours shows.
     unmoved = _same([y[:1] for y in together], [y[:1] for y in copies], rounding)
-    if not (apart and unmoved):
+    if not (unmoved and alike(kind, together, one_by_one)):
         raise SetupError(f"{_name(kind)} mixes rows: a row's output depends on the rest of its batch. {_WAY_OUT}")
     kind.sample = []
     return True
+
+
+def alike(kind: Kind, found: list[Tensor], expected: list[Tensor]) -> bool:
+    """Whether other kernels, and nothing more, explain the difference between two results."""
+    return _same(_decisive(found, expected), expected, max(_rounding(kind, expected), _LEAST_TOLERANCE))
 
 
 def _distinct_rows(kind: Kind, tensors: Sequence[Tensor]) -> list[list[Tensor]]:

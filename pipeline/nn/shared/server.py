@@ -4,7 +4,7 @@ import logging
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,36 +16,46 @@ from stepline.nn.shared.batcher import Batcher, Call, Closed
 from stepline.nn.shared.kind import Arguments, Kind, refuse_training
 from stepline.nn.shared.ladder import Ladder
 from stepline.nn.shared.probe import may_merge
-from stepline.nn.shared.runner import run_batch
+from stepline.nn.shared.runner import run_rows, start_batch
 from stepline.workers.graphs import CaptureError
 
 _log = logging.getLogger(__name__)
 
-LANES = 2
-"""Batches on a GPU at once. While one runs, the other's callers take their results and come back."""
 MOST_LADDERS = 8
 PATIENCE = 16
 """Calls of a kind before it gets graphs. The first kind gets them at once."""
 _MOST_KINDS = 1024
+_LONELY = 3
+"""A thread that made this many calls with no other thread's between them is taken to be alone."""
 
-_spare_lanes: dict[torch.device, list[gpu.Streams]] = defaultdict(list)
+_spare_streams: dict[torch.device, list[gpu.Streams]] = defaultdict(list)
 
 
 class Server:
     def __init__(self, model: nn.Module, device: torch.device, max_batch: int) -> None:
         self._model, self._device, self._max_batch = model, device, max_batch
-        self._lanes = [lane for _ in range(LANES) if (lane := _take_lane(device))]
-        self._batcher = Batcher(partial(run_batch, self._lanes), len(self._lanes) or 1, max_batch)
-        weakref.finalize(self, _spare_lanes[device].extend, self._lanes)  # Private streams are never destroyed.
+        self._streams = streams = _take_streams(device)
+        self._batcher = Batcher(partial(start_batch, streams), streams.finish if streams else lambda: None, max_batch)
+        if streams:
+            weakref.finalize(self, _spare_streams[device].append, streams)  # Private streams are never destroyed.
         self._kinds: dict[Hashable, Kind] = {}
-        self._patience = 0
+        self._usual: dict[Hashable, Kind] = {}
+        self._caller = self._streak = self._patience = 0
         self._preparing = False
         self._turn = threading.Condition()
         self._closed = False
 
-    def call(self, arguments: Arguments) -> Any:
-        tensors = [x.detach() if x.requires_grad else x for x in arguments.tensors]
-        tensors = [x if x.device == self._device else x.to(self._device) for x in tensors]
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The callers share one GIL, so the Python that each runs bounds their rate. The usual call takes a short cut.
+        x, looks = args[0] if len(args) == 1 and not kwargs else None, None
+        if type(x) is Tensor and not (x.requires_grad or x.is_nested or torch._C._is_any_autocast_enabled()):
+            looks = (x.shape, x.dtype, x.device, x.layout)
+            if (kind := self._usual.get(looks)) and kind.ladder:
+                kind.calls += 1
+                return self._join(kind, looks[0][0], args)
+
+        arguments = Arguments(args, kwargs)
+        tensors = arguments.tensors_on(self._device)
         if not (rows := arguments.rows()):
             return self._alone(Kind(self._model, arguments, self._device), tensors)
         kind = self._kinds.get(key := arguments.key(self._device)) or self._new_kind(key, arguments)
@@ -54,13 +64,21 @@ class Server:
             self._prepare(kind, tensors)
         if not kind.merges or rows > self._max_batch:
             return self._alone(kind, tensors)
+        if looks and kind.ladder and tensors[0] is x:
+            self._usual[looks] = kind
+        return self._join(kind, rows, tensors)
 
-        if self._lanes:
-            self._lanes[0].wait()  # In the caller's own time, so that a slow producer holds up nobody's batch.
-        leaves, nest = self._batcher.submit(Call(kind, rows, tensors))
-        if self._lanes:
-            self._lanes[0].adopt([leaf for leaf in leaves if leaf is not None])
-        return leaves[0] if nest.is_leaf() else nest.unflatten(leaves)
+    def _join(self, kind: Kind, rows: int, tensors: Sequence[Tensor]) -> Any:
+        if self._streams is None:
+            return self._batcher.submit(Call(kind, rows, tensors))
+        caller = threading.get_ident()
+        self._streak, self._caller = self._streak + 1 if caller == self._caller else 0, caller
+        if self._streak < _LONELY or not kind.ladder:
+            # Waiting for the input here, a slow producer holds up nobody else's batch.
+            return self._batcher.submit(Call(kind, rows, tensors, self._streams.wait()))
+        with self._streams:  # With no company to wait for, queue the work on the caller's stream and return.
+            shares, rebuild = run_rows(kind, [(x,) for x in tensors], (rows,))
+        return rebuild([share and share[0] for share in shares])
 
     def close(self) -> None:
         self._batcher.close()
@@ -79,6 +97,7 @@ class Server:
         with self._turn:
             if len(self._kinds) >= _MOST_KINDS:
                 self._kinds = {key: kind for key, kind in self._kinds.items() if kind.ladder}
+                self._usual = {}
             return self._kinds.setdefault(key, Kind(self._model, arguments, self._device))
 
     def _prepare(self, kind: Kind, tensors: list[Tensor]) -> None:
@@ -105,26 +124,26 @@ class Server:
         if not kind.merges:
             return
         if kind.wants_graphs and kind.calls > self._patience:
-            if self._lanes:
-                self._capture(kind, tensors)
+            if self._streams:
+                self._capture(kind, tensors, self._streams)
             kind.wants_graphs = False
         self._patience = max(self._patience, PATIENCE)
 
-    def _capture(self, kind: Kind, tensors: list[Tensor]) -> None:
+    def _capture(self, kind: Kind, tensors: list[Tensor], streams: gpu.Streams) -> None:
         # With batches paused the other callers gather in the queue, where they cannot disturb the capture.
-        with self._batcher.paused(), self._lanes[0]:
+        with self._batcher.paused(), streams:
             try:
-                kind.ladder = Ladder(kind, tensors, self._lanes, self._max_batch)
-                kind.note = f"merged, on graphs of up to {kind.ladder.sizes[-1]} rows"
+                kind.ladder = Ladder(kind, tensors, streams, self._max_batch)
+                kind.note = f"merged, on graphs of up to {kind.ladder.most_rows} rows"
             except (CaptureError, torch.OutOfMemoryError) as error:
                 kind.note = f"merged, eager, because {error}".partition("\n")[0]
             _log.info("Shared, %s: %s", kind.title, kind.note)
-            self._make_room(kind)
+            self._make_room(kind, streams.budget)
 
-    def _make_room(self, newest: Kind) -> None:
+    def _make_room(self, newest: Kind, budget: int) -> None:
         others = [kind for kind in list(self._kinds.values()) if kind.ladder and kind is not newest]
         others.sort(key=lambda kind: kind.calls, reverse=True)
-        room = self._lanes[0].budget - (newest.ladder.bytes if newest.ladder else 0)
+        room = budget - (newest.ladder.bytes if newest.ladder else 0)
         for place, kind in enumerate(others, 2):
             room -= kind.ladder.bytes
             kind.calls = kind.calls // 2 + 1  # Past use counts for less and less.
@@ -133,8 +152,8 @@ class Server:
                 self._patience *= 2  # Capture ever more rarely, so that it never costs more than it saves.
 
 
-def _take_lane(device: torch.device) -> gpu.Streams | None:
+def _take_streams(device: torch.device) -> gpu.Streams | None:
     try:
-        return _spare_lanes[device].pop()
+        return _spare_streams[device].pop()
     except IndexError:
         return gpu.streams_on(device)
