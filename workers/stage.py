@@ -1,5 +1,6 @@
 """One replica of a stage, brought up in the order that the supervisor calls: load, probe, build, connect, accept."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from stepline.workers.engine.querying import QueryBatcher
 from stepline.workers.engine.runner import GraphRunner
 from stepline.workers.engine.seats import Seats
 from stepline.workers.engine.stepping import StepBatcher
+from stepline.workers.engine.tap import Tap
 from stepline.workers.engine.unroll import COUNT, TARGET, Unroller
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.fuse import Fuser
@@ -53,8 +55,9 @@ class Stage:
                 )
                 dtype = place(model, self.device.torch_device, settings.dtype)
             self._program = Program(model, settings, self.device, dtype)
+        computes_in = model.dtype if settings.hf_name else dtype
         return Loaded(
-            dtype=dtype_name(dtype) if dtype else settings.dtype,
+            dtype=dtype_name(computes_in) if computes_in else None,
             takes_guess=Layout.parse("int64") if settings.hf_name else guess_takes(model),
             takes_is_certain=bool(settings.hf_name) or type(model).__module__ == nn.LSTM.__module__,
             encodes=bool(settings.hf_name) or hasattr(model, "encode"),
@@ -64,6 +67,11 @@ class Stage:
             free_bytes=self.device.free_bytes(assignment.sharers),
             under_mps=self.device.under_mps(),
         )
+
+    def rehearse(self, guess: Layout) -> None:
+        """Load libraries and compile kernels while the stages before this one are probed."""
+        with suppress(ModelError):
+            self.probe(guess)
 
     def probe(self, takes: Layout) -> Traits:
         assignment = self._assignment
@@ -106,6 +114,13 @@ class Stage:
     def usage(self) -> Usage:
         fused = sorted(self._program.fuser.used) if self._program.fuser else []
         return Usage(self._batcher.steps, self._batcher.slot_steps, self.device.held_bytes(), fused)
+
+    def start_tap(self) -> None:
+        if self.engine:
+            self.engine.tap = Tap(self._table)
+
+    def tapped(self) -> dict[int | None, np.ndarray]:
+        return self.engine.tap.rows() if self.engine and self.engine.tap else {}
 
     def close(self) -> None:
         """Let the device finish, and give up other processes' memory."""

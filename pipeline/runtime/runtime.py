@@ -14,6 +14,7 @@ from stepline.runtime.launcher import Launcher
 from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.tally import Tally
 from stepline.runtime.traffic import Traffic
+from stepline.supervisor.chain import ReadyChain
 from stepline.supervisor.keeper import Crash
 from stepline.supervisor.supervisor import Supervisor
 
@@ -51,7 +52,7 @@ class Runtime:
         self._events: list[Finished | Progress] = []
         self._tally = Tally(config.placement)
         self._fruitless_restarts = 0
-        self._has_better_sample = False
+        self._has_better_sample = self._waited_for_samples = False
 
     def __enter__(self) -> Self:
         return self
@@ -68,6 +69,11 @@ class Runtime:
         began = time.monotonic()
         self._bring_up(samples)
         self._tally.startup_seconds = time.monotonic() - began
+
+    @property
+    def chain(self) -> ReadyChain | None:
+        """The workers that are running now."""
+        return self._traffic.chain if self._traffic else None
 
     @property
     def encodes(self) -> bool:
@@ -102,6 +108,8 @@ class Runtime:
 
     def submit(self, query: Query) -> None:
         """Never blocks. A bad input comes back from `poll`, as that query's error."""
+        if query.stream or not self._backlog:  # Otherwise it waits for a seat, which only a message can free.
+            self.wake()
         if query.live and self._live >= self._max_streams:
             error = f"{self._max_streams} live streams are open already; close one, or raise max_streams"
             self._events.append(Finished(query, error=error))
@@ -210,6 +218,9 @@ class Runtime:
             return
         waiting = [ticket for ticket in self._backlog.oldest() if ticket.pieces or not ticket.input_is_open]
         waiting = sorted(waiting, key=lambda ticket: not (ticket.length or ticket.pieces))[:_SAMPLES]
+        if 0 < len(waiting) < _SAMPLES and not self._waited_for_samples:
+            self._waited_for_samples = True  # More may be right behind them, and the next poll is a moment away.
+            return
         try:
             self._bring_up([self._launcher.sample_of(ticket) for ticket in waiting] or None)
         except SetupError as error:
@@ -226,7 +237,7 @@ class Runtime:
             running = len(traffic.riders)
             if not ticket.query.live and running - self._live >= traffic.chain.capacity:
                 break
-            if running >= min(suspect.company for suspect in (ticket, *self._suspects)):
+            if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
                 break
             self._backlog.pop()
             if ticket.crashes > 1:

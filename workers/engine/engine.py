@@ -11,6 +11,7 @@ from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
 from stepline.workers.device import Device, Fence
 from stepline.workers.engine.batch import Batch, Batcher
 from stepline.workers.engine.seats import Seats
+from stepline.workers.engine.tap import Tap
 
 # One batch runs while the next waits behind it, so the device never waits for the host.
 _QUEUED_BATCHES = 2
@@ -36,6 +37,7 @@ class Engine:
         self._label, self._device, self._inlet, self._outlet = label, device, inlet, outlet
         self._table, self._batcher, self._max_input = table, batcher, max_input
         self._flights: deque[Flight] = deque()
+        self.tap: Tap | None = None
         self._changed = False
         self._moved_at = time.monotonic()
 
@@ -87,7 +89,10 @@ class Engine:
             self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
         wanted = table.running[seats]
         with self._inlet.block(parcel) as block:
-            self._batcher.inbox.accept(parcel, self._device.upload(block), wanted)
+            rows = self._device.upload(block)
+            self._batcher.inbox.accept(parcel, rows, wanted)
+            if self.tap:
+                self.tap.copy(parcel, rows)
         if not wanted.all():
             self._inlet.consumed(seats[~wanted], counts[~wanted])
 
@@ -182,6 +187,6 @@ class Engine:
 
     def _vacate(self, seat: int) -> None:
         if unused := self._batcher.inbox.drop(seat):
-            self._inlet.consumed(np.array([seat]), np.array([unused]))
+            self._inlet.consumed(seat, unused)
         self._batcher.drop(seat)
         self._table.vacate(seat)
