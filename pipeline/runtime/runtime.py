@@ -89,10 +89,14 @@ class Runtime:
         return self._launcher.has_run and not self.is_running
 
     @property
+    def seats(self) -> int:
+        """How many queries run at once."""
+        return traffic.chain.capacity if (traffic := self._traffic) else 0
+
+    @property
     def capacity(self) -> int:
         """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
-        running = self._traffic.chain.capacity if self._traffic else 0
-        return running + max(2 * running, _SMALLEST_BACKLOG)
+        return self.seats + max(2 * self.seats, _SMALLEST_BACKLOG)
 
     @property
     def room(self) -> int:

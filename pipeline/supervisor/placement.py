@@ -12,6 +12,8 @@ from stepline.ipc.link import Peer
 from stepline.workers.settings import StageSettings
 
 CPU = "cpu"
+CORES_VARIABLE = "STEPLINE_CORES"
+"""Caps the cores, for a pipeline that is given a share of a machine, as under Ray."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ def divide_cores(stations: list[Station], cores: int) -> dict[str, int]:
 def usable_cores() -> int:
     """torch counts the machine's cores, even in a container that may use only a few."""
     cores = len(os.sched_getaffinity(0))
+    cores = min(cores, int(os.environ.get(CORES_VARIABLE, cores)))
     quota_file = Path("/sys/fs/cgroup/cpu.max")
     if quota_file.exists() and (limit := quota_file.read_text().split())[0] != "max":
         cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
@@ -90,12 +93,8 @@ def usable_cores() -> int:
 def _named_device(stage: StageSettings, gpus: list[str]) -> str | None:
     if stage.device in ("auto", CPU):
         return None if stage.device == "auto" else CPU
-    names = {"cuda": gpu for gpu in gpus[:1]} | {f"cuda:{i}": gpu for i, gpu in enumerate(gpus)}
-    matches = (
-        [names[stage.device]]
-        if stage.device in names
-        else [g for g in gpus if g.lower().startswith(stage.device.lower())]
-    )
+    wanted = "cuda:0" if stage.device == "cuda" else stage.device.lower()
+    matches = [gpu for i, gpu in enumerate(gpus) if wanted == f"cuda:{i}" or gpu.lower().startswith(wanted)]
     if len(matches) != 1:
         visible = ", ".join(f"cuda:{i} ({gpu})" for i, gpu in enumerate(gpus))
         found = f"the visible GPUs are {visible}" if gpus else "torch sees no GPU here"
