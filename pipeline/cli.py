@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +69,25 @@ def with_config(function: Command) -> Command:
     return loading
 
 
+def with_input(function: Command) -> Command:
+    """Take `-i`, for a command that reads only a sample. It goes right under `@with_config`."""
+
+    @click.option("-i", "--input", "path", metavar="FILE", help="Read this file instead of the config's input.")
+    @functools.wraps(function)
+    def replacing(config: "Config", path: str | None, **options: Any) -> int | None:
+        return function(config=config.model_copy(update={"input": Path(path).absolute()} if path else {}), **options)
+
+    return replacing
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise SetupError(
+            f"this needs the extra `{extra}`; install it with `pip install {' '.join(missing)}`, "
+            f"or with `pip install '.[{extra}]'` in stepline's source folder"
+        )
+
+
 @command
 @with_config
 @click.option("-i", "--input", "input_path", metavar="FILE", help="Read this file instead of the config's input.")
@@ -77,6 +97,7 @@ def with_config(function: Command) -> Command:
 @click.option(
     "--shard", metavar="I/N", help="Run every Nth row from row I, into results.I-of-N.jsonl. I counts from 0."
 )
+@click.option("--ray", "ray_address", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts one here.")
 def run(
     config: "Config",
     console: "Console",
@@ -86,6 +107,7 @@ def run(
     overwrite: bool,
     retry_failed: bool,
     shard: str | None,
+    ray_address: str | None,
 ) -> int:
     """Run every query of the input file, and write the results.
 
@@ -98,6 +120,63 @@ def run(
     paths = {"input": input_path, "output": output_path}
     config = config.model_copy(update={key: Path(path).absolute() for key, path in paths.items() if path is not None})
     job = Job(config, console, signals, None if shard is None else Shard.parse(shard))
-    summary = job.run(lambda: Runtime(config, console.note), overwrite, retry_failed)
+    if ray_address is None:
+        summary = job.run(lambda: Runtime(config, console.note), overwrite, retry_failed)
+    else:
+        require_extra("ray", "ray")
+        from stepline.cluster import ray_backend
+
+        summary = job.run(lambda: ray_backend(config, console.note, ray_address), overwrite, retry_failed)
     console.summary(summary)
     return EXIT_SOME_QUERIES_FAILED if summary.failed else 0
+
+
+@command
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def init(console: "Console", signals: Signals, folder: Path) -> None:
+    """Write a working example to start from. It never overwrites a file."""
+    from stepline.tools.init import write_example
+
+    write_example(folder, console)
+
+
+@command
+@with_config
+@with_input
+def check(config: "Config", console: "Console", signals: Signals) -> None:
+    """Load and check the models; print shapes, placement and memory."""
+    from stepline.tools.check import check_config
+
+    check_config(config, console, signals)
+
+
+@command
+@with_config
+@with_input
+@click.option("--queries", type=click.IntRange(1), default=16, show_default=True, help="The size of the sample.")
+def verify(config: "Config", console: "Console", signals: Signals, queries: int) -> int:
+    """Compare the pipeline with a plain loop, on the first queries.
+
+    Prints the largest difference, or the first divergent step. Exit status: 0 they match, 1 they do not.
+    """
+    from stepline.tools.verify.command import verify_config
+
+    return 0 if verify_config(config, queries, console, signals) else EXIT_FAILED
+
+
+@command
+@with_config
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs STEPLINE_TOKEN.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--max-streams", type=click.IntRange(1), default=64, show_default=True, help="WebSockets that may be open at once."
+)
+def serve(config: "Config", console: "Console", signals: Signals, host: str, port: int, max_streams: int) -> None:
+    """Answer queries over HTTP: /run, /stream, /health and /metrics.
+
+    If STEPLINE_TOKEN is set, requests must bear it. A signal stops the server once its open requests are answered.
+    """
+    require_extra("serve", "aiohttp", "prometheus_client")
+    from stepline.serve import Server
+
+    Server(config, console.note, host, port, max_streams).run(signals)

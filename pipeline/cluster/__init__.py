@@ -1,0 +1,16 @@
+"""A job on a Ray cluster: one whole pipeline on each node or group of GPUs, and one journal."""
+
+import os
+from collections.abc import Callable
+
+from stepline.cluster import local
+from stepline.config import Config
+from stepline.job import Backend
+
+
+def ray_backend(config: Config, notify: Callable[[str], None], address: str) -> Backend:
+    if address == local.ADDRESS:
+        os.environ.update(local.variables())
+    from stepline.cluster.backend import Cluster  # Only now: Ray reads its variables as it is imported.
+
+    return Cluster(config, notify, address)

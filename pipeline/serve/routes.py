@@ -1,0 +1,165 @@
+"""The endpoints."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from aiohttp import WSMsgType, web
+
+from stepline.formats.records import MAX_RECORD_BYTES
+from stepline.formats.results import to_json
+from stepline.runtime import Finished, Progress
+from stepline.serve.desk import Desk, Visit
+from stepline.serve.refusal import Refusal, json_response
+from stepline.serve.wire import END, Records, event_json, has_input, status_of
+
+# A client that sends or reads nothing for this long loses its place.
+_PATIENCE_SECONDS = 60
+# A long message of live input is fed in parts, between which the other queries get their turn.
+_STEPS_PER_FEED = 128
+
+
+class Routes:
+    def __init__(self, desk: Desk, records: Records) -> None:
+        self._desk, self._records = desk, records
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/run", self._run),
+            web.post("/stream", self._stream),
+            web.get("/stream", self._live, allow_head=False),
+            web.get("/health", self._health),
+            web.get("/metrics", self._metrics),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        status = self._desk.status
+        code = HTTPStatus.OK if status == "ready" else HTTPStatus.SERVICE_UNAVAILABLE
+        return json_response(to_json({"status": status}), code)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        desk = self._desk
+        report = desk.driver.runtime.report(exact=False) if desk.driver else None
+        return desk.metrics.response(desk.status, len(desk.visits), report)
+
+    async def _run(self, request: web.Request) -> web.StreamResponse:
+        with self._desk.admit() as visit:
+            visit.start(self._records.query(self._records.parse(await _read(request, visit))))
+            event = await visit.next()
+            response = json_response(event_json(event), status_of(event))
+            # Sent while the visit lasts, so that answers which nobody reads count against the queue.
+            async with _sending(request):
+                await response.prepare(request)
+                await response.write_eof()
+            return response
+
+    async def _stream(self, request: web.Request) -> web.StreamResponse:
+        with self._desk.admit() as visit:
+            visit.start(self._records.query(self._records.parse(await _read(request, visit)), stream=True))
+            # The status waits for the first event, so that a bad input gets its 4xx.
+            first = await visit.next()
+            if status_of(first) != HTTPStatus.OK:
+                return json_response(event_json(first), status_of(first))
+            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
+            async with _sending(request):
+                await response.prepare(request)
+            await _relay(request, visit, lambda data: response.write(data + b"\n"), first)
+            return response
+
+    async def _live(self, request: web.Request) -> web.StreamResponse:
+        socket = web.WebSocketResponse(heartbeat=_PATIENCE_SECONDS, max_msg_size=MAX_RECORD_BYTES, compress=False)
+        if not socket.can_prepare(request):
+            raise Refusal(HTTPStatus.BAD_REQUEST, "POST a record to /stream, or open it as a WebSocket")
+        with self._desk.admit(live=True) as visit:
+            await socket.prepare(request)
+            tasks = [
+                asyncio.create_task(self._listen(socket, visit)),
+                asyncio.create_task(_relay(request, visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
+            ]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+            try:
+                for task in done:
+                    task.result()
+            except Refusal as refusal:
+                async with _sending(request):
+                    await socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT)
+        await socket.close()
+        return socket
+
+    async def _listen(self, socket: web.WebSocketResponse, visit: Visit) -> None:
+        """Feeds the client's messages to one query. Returns when the client leaves."""
+        started = ended = False
+        async for message in socket:
+            if message.type == WSMsgType.ERROR:
+                return
+            if ended:
+                raise Refusal(HTTPStatus.BAD_REQUEST, "the input has ended; open a new WebSocket for each query")
+            visit.hold(len(message.data))
+            record = self._records.parse(message.data)
+            ended, is_first, started = record.get(END) is True, not started, True
+            if is_first:
+                visit.start(self._records.query(record, stream=True, live=True))
+            # Only the first and the last message have a use without input. In others, its key is misspelt.
+            if has_input(record) or not (is_first or ended):
+                await _feed(visit, self._records.take_input(record))
+            if ended:
+                await visit.feed([], last=True)
+            visit.hold(0)
+
+
+async def _feed(visit: Visit, value: object) -> None:
+    steps = [value] if visit.takes_text else value
+    if not isinstance(steps, list):
+        raise Refusal(HTTPStatus.BAD_REQUEST, "a message's input is a list of steps, even if it is only one")
+    for start in range(0, len(steps), _STEPS_PER_FEED):
+        await visit.feed(steps[start : start + _STEPS_PER_FEED])
+
+
+async def _read(request: web.Request, visit: Visit) -> bytearray:
+    body, announced = bytearray(), request.content_length or 0
+    visit.hold(announced)
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                body += await request.content.readany()
+            visit.hold(max(len(body), announced))  # A chunked or compressed body does not announce its size.
+    except TimeoutError:
+        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {_PATIENCE_SECONDS} s") from None
+    except web.RequestPayloadError:
+        raise Refusal(HTTPStatus.BAD_REQUEST, "the body does not match its length or its encoding") from None
+    return body
+
+
+async def _relay(
+    request: web.Request,
+    visit: Visit,
+    send: Callable[[bytes], Awaitable[None]],
+    event: Finished | Progress | None = None,
+) -> None:
+    """Send the query's events, from `event` if one was taken already, to its last."""
+    is_last = False
+    while not is_last:
+        try:
+            event = event or await visit.next()
+            data, is_last, event = event_json(event), isinstance(event, Finished), None
+        except Refusal as refusal:  # It is too late for a status.
+            data, is_last = to_json({"error": str(refusal)}), True
+        async with _sending(request):
+            await send(data)
+
+
+@asynccontextmanager
+async def _sending(request: web.Request) -> AsyncIterator[None]:
+    """A client that has left or stopped reading is cut off, and that cancels its handler."""
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            yield
+    except (TimeoutError, ConnectionError):
+        if request.transport:
+            request.transport.abort()
+        await asyncio.sleep(0)
