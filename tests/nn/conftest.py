@@ -1,4 +1,5 @@
 from collections import defaultdict
+from itertools import count
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ def seeded():
 @pytest.fixture(params=["taped", pytest.param("cuda", marks=pytest.mark.gpu)])
 def graphed(request, monkeypatch):
     """A device with graphs: a GPU, or the CPU with tapes. Timing never decides: the last candidate wins."""
-    monkeypatch.setattr(gpu.Streams, "seconds", TapedStreams.seconds)
-    monkeypatch.setattr(gpu.Streams, "_time", 1.0, raising=False)
+    clock = count()
+    monkeypatch.setattr(gpu.Streams, "seconds", lambda self, work: (work(), 4.0 ** -next(clock))[1])
     if request.param == "taped":
         streams = TapedStreams(torch.device("cpu"))
         monkeypatch.setattr(gpu, "streams_on", TapedStreams)

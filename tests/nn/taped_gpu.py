@@ -52,7 +52,6 @@ def pin(tensor):
 class TapedStreams(gpu.Streams):
     def __init__(self, device):
         self.device, self.budget, self._lock = device, 2**30, threading.RLock()
-        self._time = 1.0
 
     def __enter__(self):
         self._lock.acquire()
@@ -78,12 +77,6 @@ class TapedStreams(gpu.Streams):
 
     def generator(self):
         return torch.default_generator
-
-    def seconds(self, work):
-        """Each candidate is much faster than the one before."""
-        work()
-        self._time = self._time / 4 if self._time > 1e-300 else 1.0
-        return self._time
 
     def prepare(self, *_):
         pass

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stepline import Branches
+from stepline.nn import gpu
 from stepline.nn.branches import cache, recording
 
 
@@ -207,7 +208,7 @@ def test_it_compiles_as_the_loop():
 
 
 def test_a_graph_that_measures_slower_is_not_used(graphed, monkeypatch):
-    monkeypatch.setattr(type(cache._streams_on(torch.zeros(1, device=graphed).device)), "seconds", lambda *_: 1.0)
+    monkeypatch.setattr(gpu.Streams, "seconds", lambda *_: 1.0)
     compare(mlps(), graphed, training(4, 6), runs_as="plain loop, because a graph measured no faster")
 
 

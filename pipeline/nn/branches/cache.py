@@ -24,7 +24,7 @@ PATIENCE = 2
 """How often a kind of call runs as the loop before it is planned. Lazy set-up is over by then."""
 _MOST_PATIENCE = 4096
 _MOST_COUNTED = 1024
-_REST = 128
+_REST = 127  # A prime, so that calls which alternate all get their look.
 
 
 class Cache(Opaque):
