@@ -160,6 +160,7 @@ def measure(chain: Chain, queries: list[Query], warm_up: list[Query], runs: int)
         start = time.perf_counter()
         outputs = chain(queries)
         seconds.append(time.perf_counter() - start)
+        print(f"  {seconds[-1]:.2f} s", flush=True)
     if [len(output.split()) for output in outputs] != [query.steps for query in queries]:
         raise RuntimeError("an output has the wrong number of tokens")
     return min(seconds), outputs
@@ -187,13 +188,16 @@ def main() -> None:
         folders = [Path(root, name) for name in ("first", "second")]
         for seed, folder in enumerate(folders):
             save_model(folder, seed)
-        with stepline_chain(folders, options.slots) as chain:
-            results["stepline"] = measure(chain, queries, warm_up=queries, runs=3)
-        with peer_chain(folders, continuous_batching) as chain:
-            results["generate_batch"] = measure(chain, queries, warm_up=queries, runs=3)
-        with peer_chain(folders, batched_generate) as chain:
-            brief = [query._replace(steps=4) for query in queries]
-            results["generate()"] = measure(chain, queries, warm_up=brief, runs=1)
+        # The graphs of the first two are warm only once they have met every size of batch.
+        brief = [query._replace(steps=4) for query in queries]
+        for name, starting, warm_up, runs in (
+            ("stepline", stepline_chain(folders, options.slots), queries, 3),
+            ("generate_batch", peer_chain(folders, continuous_batching), queries, 2),
+            ("generate()", peer_chain(folders, batched_generate), brief, 1),
+        ):
+            print(name, flush=True)
+            with starting as chain:
+                results[name] = measure(chain, queries, warm_up, runs)
     report(results, queries)
 
 
