@@ -33,6 +33,7 @@ class LanguageModel(nn.Module):
         self.max_input, self.capacity = bounds.max_input, bounds.capacity
         original = load_model(settings).to(device)
         self.vocabulary: int = original.config.vocab_size
+        self.dtype: torch.dtype = original.dtype
         self._generate = settings.generate or Generate()
         self.stop_tokens = sampling.stop_tokens(self._generate, original.generation_config, self.vocabulary)
         overrides = settings.args.get("generation_config", {})
