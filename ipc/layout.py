@@ -70,7 +70,7 @@ class Layout:
     def offsets(self) -> tuple[int, ...]:
         return tuple(place[1] for place in (self.record.fields or {}).values())
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return self.record.itemsize
 

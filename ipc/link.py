@@ -3,8 +3,9 @@
 Each pair of a producer and a consumer has a lane: a ring, with parcels going down and credits coming back.
 Seat s belongs to replica `s % replicas` of every stage. Two kinds of credit keep a link moving and bounded:
 
-- Ring entries. The consumer copies each entry out and returns it at once, whether or not it can use the rows
-  yet. Holding an entry for a query that must wait would block the queries behind it.
+- Ring entries. The consumer copies each entry out at once, whether or not it can use the rows yet. Holding an
+  entry for a query that must wait would block the queries behind it. Entries go back up to a quarter of the
+  ring at a time, which saves messages and cannot block.
 - Steps. A query may have at most `window` steps sent and not yet consumed, so a slow consumer's memory stays
   flat. The window holds a full chunk of each side, or both could wait for the other. A consumer that needs
   whole inputs has no window.
@@ -41,6 +42,8 @@ class LinkPlan:
     seats: int
     ring: RingShape
     window: int | None
+    least_credit: int
+    """Steps that a seat consumes before they are worth a message. The window must have this much to spare."""
     consumer_slots: int
     consumer_chunk: int
 
@@ -83,7 +86,7 @@ class Outlet:
     def credit(self, credit: Credit) -> None:
         self._returned[credit.lane] += credit.entries
         if len(credit.seats):
-            np.add.at(self.room, credit.seats, credit.counts)
+            self.room[credit.seats] += credit.counts
 
     def open(self, opening: Opening) -> None:
         self._openings[opening.seat % len(self._writers)].append(opening)
@@ -136,7 +139,8 @@ class Inlet:
         self._replica, self._mailbox, self._readers = replica, mailbox, readers
         self._read = [0] * len(readers)
         self._owed_entries = [0] * len(readers)
-        self._owed_steps: list[tuple[np.ndarray, np.ndarray]] = []
+        self._owed_steps = np.zeros(plan.seats, np.int64)
+        self._has_consumed = False
         for peer in plan.producers:
             mailbox.connect(peer.mailbox)
 
@@ -155,18 +159,18 @@ class Inlet:
         self._read[parcel.lane] += 1
         self._owed_entries[parcel.lane] += 1
 
-    def consumed(self, seats: np.ndarray, counts: np.ndarray) -> None:
+    def consumed(self, seats: np.ndarray | int, counts: np.ndarray | int) -> None:
         if self.plan.window is not None:
-            self._owed_steps.append((seats, counts))
+            self._owed_steps[seats] += counts
+            self._has_consumed = True
 
     def flush(self) -> None:
-        if not self._owed_steps and not any(self._owed_entries):
-            return
-        seats, counts = map(np.concatenate, zip(*self._owed_steps, (NO_ROWS, NO_ROWS), strict=True))
-        lanes = len(self._readers)
+        seats = (self._owed_steps >= self.plan.least_credit).nonzero()[0] if self._has_consumed else NO_ROWS
+        self._has_consumed, lanes = False, len(self._readers)
         for lane, peer in enumerate(self.plan.producers):
-            mine = slice(None) if lanes == 1 else seats % lanes == lane
-            credit = Credit(peer.name, self._replica, self._owed_entries[lane], seats[mine], counts[mine])
-            if credit.entries or len(credit.seats):
-                self._mailbox.send(peer.mailbox, credit)
-        self._owed_entries, self._owed_steps = [0] * lanes, []
+            mine, entries = seats if lanes == 1 else seats[seats % lanes == lane], self._owed_entries[lane]
+            if len(mine) or 4 * entries >= self.plan.ring.depth:
+                self._mailbox.send(
+                    peer.mailbox, Credit(peer.name, self._replica, entries, mine, self._owed_steps[mine])
+                )
+                self._owed_entries[lane] = self._owed_steps[mine] = 0

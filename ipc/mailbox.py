@@ -29,7 +29,7 @@ class Mailbox:
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.bind(f"ipc://{folder / name}")
         self._peers: dict[str, zmq.Socket[bytes]] = {}
-        self._watched = [(source, _POLLIN) for source in (self._inbox, *wake_on)]
+        self._watched: list[Any] = [(source, _POLLIN) for source in (self._inbox, *wake_on)]
 
     def connect(self, name: str) -> zmq.Socket[bytes]:
         if name not in self._peers:

@@ -5,11 +5,13 @@ offer, the writer attaches to it and gives an answer, and the reader accepts tha
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 _ALIGNMENT = 256
+_PATTERN_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class RingShape:
     rows: int
     row_bytes: int
 
-    @property
+    @cached_property
     def entry_bytes(self) -> int:
         return -(-self.rows * self.row_bytes // _ALIGNMENT) * _ALIGNMENT
 
@@ -33,7 +35,7 @@ class RingShape:
 
     def pattern(self) -> np.ndarray:
         """Rows that a broken copy would not reproduce."""
-        return np.random.default_rng(0).integers(1, 256, (self.rows, self.row_bytes), np.uint8)
+        return np.random.default_rng(0).integers(1, 256, (min(self.rows, _PATTERN_ROWS), self.row_bytes), np.uint8)
 
 
 class Reader(Protocol):

@@ -57,8 +57,8 @@ def speech(small: bool) -> None:
     texts = ["".join(chr(97 + token % 26) for token in query.tolist()) for query in workloads.token_queries(192, 4, 16)]
     speakers = torch.randn(len(texts), 256, generator=torch.Generator().manual_seed(0))
     eager_speech(decoder, vocoder, ["a"] * SLOTS, speakers.to(DEVICE))
-    eager_seconds, expected = timed(lambda: eager_speech(decoder, vocoder, texts, speakers.to(DEVICE)))
     with Pipeline(stages) as pipe:
+        eager_seconds, expected = timed(lambda: eager_speech(decoder, vocoder, texts, speakers.to(DEVICE)))
 
         def run() -> list[Any]:
             futures = [pipe.submit(text, id=i, speaker=speakers[i]) for i, text in enumerate(texts)]
@@ -80,9 +80,9 @@ def speech(small: bool) -> None:
 
 def heavy(small: bool) -> None:
     """N and M are each model's own time in CUDA graphs, so that only the overlap is left to gain."""
-    width, layers, length = (64, 2, 50) if small else (1024, 12, 4000)
+    width, layers, length = (64, 2, 50) if small else (1024, 12, 3500)
     models = workloads.chain((layers, layers), width, "custom")
-    halves = [workloads.chain((layers,), width, "custom")[0].to(DEVICE, torch.bfloat16) for _ in models]
+    alone = [model.to(DEVICE, torch.bfloat16) for model in workloads.chain((layers,), width, "custom")]
     both = [copy.deepcopy(model).to(DEVICE, torch.bfloat16) for model in models]
 
     def baseline(chain: Sequence[Any], queries: list[Tensor]) -> Callable[[], list[Tensor]]:
@@ -94,7 +94,7 @@ def heavy(small: bool) -> None:
     with Pipeline(stages) as pipe:
         for count in (1, SLOTS):
             queries = workloads.token_queries(count, length, length)
-            one, _ = timed(baseline(halves[:1], queries))
+            one, _ = timed(baseline(alone, queries))
             series, expected = timed(baseline(both, queries))
             seconds, outputs = timed(lambda queries=queries: list(pipe.map(queries)))
             check("heavy", outputs, expected, "bfloat16")
@@ -104,24 +104,29 @@ def heavy(small: bool) -> None:
             )
 
 
-def live(small: bool) -> None:
+def round_trips(pipe: Pipeline, xs: Tensor) -> tuple[list[float], Tensor]:
     """Each step is sent only when the output of the one before has come back."""
+    feed, times, outputs = queue.SimpleQueue[Any](), [], []
+    stream = pipe.stream(x for (x,) in iter(feed.get, ()))
+    for x in xs.numpy():
+        start = time.perf_counter()
+        feed.put((x,))
+        outputs.append(next(stream))
+        times.append(time.perf_counter() - start)
+    feed.put(())
+    return times, torch.cat(outputs)
+
+
+def live(small: bool) -> None:
     torch.manual_seed(0)
-    models, xs = [nn.LSTM(64, 128), nn.GRU(128, 64)], torch.randn(200 if small else 3000, 64)
-    expected = models[1](models[0](xs)[0])[0]
-    for placement in ("processes", "streams"):
-        feed, times, outputs = queue.SimpleQueue[Any](), [], []
-        with Pipeline([Stage(model, chunk=1, slots=SLOTS) for model in models], placement=placement) as pipe:
-            stream = pipe.stream(x for (x,) in iter(feed.get, ()))
-            for x in xs.numpy():
-                start = time.perf_counter()
-                feed.put((x,))
-                outputs.append(next(stream))
-                times.append(time.perf_counter() - start)
-            feed.put(())
-        check("live", [torch.cat(outputs)], [expected], "float32")
-        cuts = statistics.quantiles(times, n=100)
-        print(f"live stream, {placement}: median {cuts[49] * 1e6:.0f} us, 99th percentile {cuts[98] * 1e6:.0f} us")
+    models, xs = [nn.LSTM(64, 128), nn.GRU(128, 64)], torch.randn(200 if small else 1500, 64)
+    expected, stages = models[1](models[0](xs)[0])[0], [Stage(model, chunk=1, slots=SLOTS) for model in models]
+    with Pipeline(stages) as processes, Pipeline(stages, placement="streams") as streams:
+        for name, pipe in (("processes", processes), ("streams", streams)):
+            _, (times, outputs) = timed(lambda pipe=pipe: round_trips(pipe, xs))
+            check("live", [outputs], [expected], "float32")
+            cuts = statistics.quantiles(times, n=100)
+            print(f"live stream, {name}: median {cuts[49] * 1e6:.0f} us, 99th percentile {cuts[98] * 1e6:.0f} us")
 
 
 CASES = {"speech": speech, "heavy": heavy, "live": live}

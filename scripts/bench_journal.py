@@ -72,8 +72,8 @@ def measure(folder: Path, count: int, repeats: int, keep: str, **settings: Any) 
                 size = (folder / "journal").stat().st_size
     with_journal, without = (statistics.median(each) for each in times.values())
     print(
-        f"keep: {keep}: {without:.3f} s without a journal, {with_journal:.3f} s with ({with_journal / without - 1:+.1%}), "
-        f"{size / with_journal / 1e6:.0f} MB/s; the whole job: {job.seconds:.2f} s, "
+        f"keep: {keep}: {without:.3f} s without a journal, {with_journal:.3f} s with "
+        f"({with_journal / without - 1:+.1%}), {size / with_journal / 1e6:.0f} MB/s; the whole job: {job.seconds:.2f} s, "
         f"then {job.write_seconds:.2f} s to write {config.output.stat().st_size / 1e6:.0f} MB of Parquet"
     )
 

@@ -5,7 +5,10 @@ in to the last result on the host, and every output is checked.
 """
 
 import copy
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import baselines
@@ -18,74 +21,102 @@ from torch import Tensor
 from stepline import Pipeline, Stage
 
 # The eager loop takes many times longer than all the rest, so it runs this share of the queries.
-EAGER_SHARE = 16
+EAGER_SHARE = 32
+# A run is repeated, up to three times, while the runs so far have taken less than this.
+REPEAT_SECONDS = 3.5
+
+VARIANTS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "ours": ("stepline, two processes", {}, {}),
+    "streams": ("placement: streams", {}, {"placement": "streams"}),
+    "unfused": ("fuse: off", {"fuse": "off"}, {}),
+    "sliced": ("mps: off", {}, {"mps": "off"}),
+    "alone": ("one fused model", {}, {}),
+}
 
 
-def run_pipeline(
-    stages: Sequence[Stage], queries: Sequence[Tensor], **settings: Any
-) -> tuple[float, list[Tensor], str]:
-    free_before = torch.cuda.mem_get_info()[0]
-    with Pipeline(stages, **settings) as pipe:
-        seconds, outputs = timed(lambda: list(pipe.map(queries)))
-        report, memory = pipe.report(), free_before - torch.cuda.mem_get_info()[0]
-    occupancy = ", ".join(f"{stage.occupancy:.1%}" for stage in report.stages)
-    facts = f"start-up {report.startup_seconds:.1f} s; MPS {report.mps}; occupancy {occupancy}; {memory / 1e9:.2f} GB"
-    return seconds, outputs, facts
+class Table:
+    def __init__(self, dtype: str, slots: int, queries: list[Tensor]) -> None:
+        self.dtype, self.slots, self.queries = dtype, slots, queries
+        self.steps = sum(map(len, queries))
+        # Alone, model 1 gets the head of 80 outputs, or it would be timed copying 1024 a step to the host.
+        self.pair, self.alone = workloads.chain(), workloads.chain((3,))
 
+    def pipeline(self, variant: str) -> Pipeline:
+        _, stage_settings, settings = VARIANTS[variant]
+        common = {"device": "cuda:0", "dtype": self.dtype, "slots": self.slots, **stage_settings}
+        models = self.alone if variant == "alone" else self.pair
+        return Pipeline([Stage(m, takes=None if i else "int64", **common) for i, m in enumerate(models)], **settings)
 
-def measure(dtype: str, slots: int, queries: list[Tensor], only: Sequence[str]) -> None:
-    models = workloads.chain()
-    on_gpu = [copy.deepcopy(model).to("cuda", getattr(torch, dtype)) for model in models]
-    steps = sum(map(len, queries))
-    series_seconds, expected = timed(baselines.Graphed(on_gpu, queries, slots))
-    streams_seconds, outputs = timed(baselines.Graphed(on_gpu, queries, slots, overlap=True))
-    check("(d)", outputs, expected, dtype)
-
-    def show(name: str, seconds: float, facts: str = "") -> None:
-        ratios = f"{series_seconds / seconds:.2f} | {streams_seconds / seconds:.2f}"
-        print(f"| {name} | {seconds:.2f} | {steps / seconds:,.0f} | {ratios} | {facts} |", flush=True)
-
-    def stages(models: Sequence[Any], **settings: Any) -> list[Stage]:
-        common = {"device": "cuda:0", "dtype": dtype, "slots": slots, **settings}
-        return [Stage(model, takes=None if i else "int64", **common) for i, model in enumerate(models)]
-
-    weights = sum(weight.nbytes for model in on_gpu for weight in model.parameters())
-    print(f"\n{dtype}, {slots} slots, {steps:,} steps, {weights / 1e9:.2f} GB of weights\n")
-    print("| Run | Seconds | Steps/s | x (b) | x (d) | |\n|---|---|---|---|---|---|")
-    few = queries[: max(slots, len(queries) // EAGER_SHARE)]
-    if "a" in only:
-        baselines.eager(on_gpu, [query[:4] for query in few[:slots]], slots)
-        seconds, outputs = timed(lambda: baselines.eager(on_gpu, few, slots))
-        check("(a)", outputs, expected[: len(few)], dtype)
-        show("(a) eager, padded batches", seconds * steps / sum(map(len, few)), f"scaled from {len(few)} queries")
-    show("(b) graphs in series, sorted batches", series_seconds)
-    # Model 1 is the slower. Alone, it gets a head of 80 outputs, or it would be timed copying 1024 to the host.
-    alone = workloads.chain((3,))
-    if "c" in only or "alone" in only:
-        seconds, expected_alone = timed(
-            baselines.Graphed([copy.deepcopy(alone[0]).to(on_gpu[0].head.weight)], queries, slots)
+    def measure(self, only: Sequence[str]) -> None:
+        pair, alone = (
+            [copy.deepcopy(m).to("cuda", getattr(torch, self.dtype)) for m in ms] for ms in (self.pair, self.alone)
         )
-        show("(c) one model under (b)", seconds)
-    show("(d) the graphs of (b) on two streams", streams_seconds)
-    variants: dict[str, tuple[str, list[Stage], dict[str, Any]]] = {
-        "ours": ("stepline, two processes", stages(models), {}),
-        "streams": ("placement: streams", stages(models), {"placement": "streams"}),
-        "unfused": ("fuse: off", stages(models, fuse="off"), {}),
-        "sliced": ("mps: off", stages(models), {"mps": "off"}),
-        "alone": ("one fused model", stages(alone), {}),
-    }
-    for key, (name, chain, settings) in variants.items():
-        if key in only:
-            seconds, outputs, facts = run_pipeline(chain, queries, **settings)
-            error = check(name, outputs, expected_alone if key == "alone" else expected, dtype)
-            show(name, seconds, f"{facts}; error {error:.0e}")
+        queries, slots = self.queries, self.slots
+        series, streams = (baselines.Graphed(pair, queries, slots, overlap) for overlap in (False, True))
+        pipes = {variant: self.pipeline(variant) for variant in VARIANTS if variant in only}
+        with ExitStack() as stack, ThreadPoolExecutor() as threads:
+            list(threads.map(stack.enter_context, pipes.values()))
+            print(f"\n{self.dtype}, {slots} slots, {self.steps:,} steps\n")
+            print("| Run | Seconds | Steps/s | x (b) | x (d) | Error | |\n|---|---|---|---|---|---|---|")
+            self.series_seconds, expected = timed(series)
+            self.streams_seconds, outputs = timed(streams)
+            if "a" in only:
+                few = queries[: max(slots, len(queries) // EAGER_SHARE)]
+                baselines.eager(pair, [query[:4] for query in few[:slots]], slots)
+                seconds, eager = timed(lambda: baselines.eager(pair, few, slots))
+                scaled, error = seconds * self.steps / sum(map(len, few)), self.check(eager, expected[: len(few)])
+                self.show("(a) eager, padded batches", scaled, error, f"scaled from {len(few)} queries")
+            self.show("(b) graphs in series, sorted batches", self.series_seconds)
+            if "c" in only or "alone" in only:
+                seconds, expected_alone = timed(baselines.Graphed(alone, queries, slots))
+                self.show("(c) one model under (b)", seconds)
+            self.show("(d) the graphs of (b) on two streams", self.streams_seconds, self.check(outputs, expected))
+            for variant, pipe in pipes.items():
+                wanted = expected_alone if variant == "alone" else expected
+                times, error = self.repeat(lambda pipe=pipe: list(pipe.map(queries)), wanted)
+                report = pipe.report()
+                occupancy = ", ".join(f"{stage.occupancy:.1%}" for stage in report.stages)
+                runs = ", ".join(f"{seconds:.2f}" for seconds in times)
+                facts = f"runs {runs}; MPS {report.mps}; occupancy {occupancy}"
+                self.show(VARIANTS[variant][0], statistics.median(times), error, facts)
+
+    def start_up(self) -> None:
+        """With nothing else starting, and the kernels compiled by the runs before."""
+        free = torch.cuda.mem_get_info()[0]
+        with self.pipeline("ours") as pipe:
+            list(pipe.map(self.queries[: 4 * self.slots]))
+            report, total = pipe.report(), free - torch.cuda.mem_get_info()[0]
+        weights = sum(p.numel() for m in self.pair for p in m.parameters()) * getattr(torch, self.dtype).itemsize
+        held = ", ".join(f"{stage.memory_bytes / 2**30:.2f}" for stage in report.stages)
+        print(
+            f"\nStart-up {report.startup_seconds:.1f} s. GPU memory {total / 2**30:.2f} GiB for both processes and the "
+            f"MPS server, of which {held} in torch; the weights are {weights / 2**30:.2f}."
+        )
+
+    def repeat(self, work: Callable[[], list[Tensor]], expected: list[Tensor]) -> tuple[list[float], float]:
+        times: list[float] = []
+        error = 0.0
+        while len(times) < 3 and sum(times) < REPEAT_SECONDS:
+            seconds, outputs = timed(work)
+            times.append(seconds)
+            error = max(error, self.check(outputs, expected))
+            del outputs
+        return times, error
+
+    def check(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+        return check("the reference workload", outputs, expected, self.dtype)
+
+    def show(self, name: str, seconds: float, error: float | None = None, facts: str = "") -> None:
+        ratios = f"{self.series_seconds / seconds:.2f} | {self.streams_seconds / seconds:.2f}"
+        wrong_by = "" if error is None else f"{error:.0e}"
+        print(f"| {name} | {seconds:.2f} | {self.steps / seconds:,.0f} | {ratios} | {wrong_by} | {facts} |", flush=True)
 
 
 @click.command(help=__doc__)
 @click.option("--dtype", "dtypes", multiple=True, default=["bfloat16", "float32"], show_default=True)
 @click.option("--slots", "widths", multiple=True, default=[64], show_default=True)
 @click.option("--queries", default=4096, show_default=True)
-@click.option("--only", default="a,c,ours,streams,unfused,sliced,alone", show_default=True, help="Beside (b) and (d).")
+@click.option("--only", default=f"a,c,{','.join(VARIANTS)},start", show_default=True, help="Beside (b) and (d).")
 def main(dtypes: Sequence[str], widths: Sequence[int], queries: int, only: str) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException("this benchmark needs a GPU")
@@ -94,7 +125,10 @@ def main(dtypes: Sequence[str], widths: Sequence[int], queries: int, only: str) 
     print(hardware())
     for dtype in dtypes:
         for slots in widths:
-            measure(dtype, slots, workloads.token_queries(queries), only.split(","))
+            table = Table(dtype, slots, workloads.token_queries(queries))
+            table.measure(only.split(","))
+            if "start" in only.split(","):
+                table.start_up()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+# The plain loops are tiny, and spinning threads would take the workers' cores.
+torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -12,6 +12,18 @@ from stepline.ipc.cuda import CudaOffer, CudaWriter, StagedWriter
 from stepline.ipc.host import HostWriter
 from stepline.ipc.ring import Writer
 
+# CUDA puts a copy of up to this size into the stream itself, and returns at once.
+_INLINE_BYTES = 2**16
+
+
+def sendable(array: np.ndarray) -> Tensor:
+    """`array`, ready for a non-blocking copy to a GPU, after which it may be changed.
+
+    A larger copy from pageable memory may wait for the stream. torch reuses pinned memory only once its copy has run.
+    """
+    tensor = torch.from_numpy(array)
+    return tensor if array.nbytes <= _INLINE_BYTES else tensor.pin_memory()
+
 
 class Fence(Protocol):
     def query(self) -> bool:
@@ -86,8 +98,7 @@ class Gpu(Cpu):
     def upload(self, data: np.ndarray | Tensor) -> Tensor:
         if isinstance(data, Tensor):
             return data
-        # A copy from pageable memory may wait for the stream. torch reuses a pinned block only once its copy has run.
-        return torch.from_numpy(data).pin_memory().to(self.torch_device, non_blocking=True)
+        return sendable(data).to(self.torch_device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         return tensor.to("cpu", non_blocking=True).numpy()

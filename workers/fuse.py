@@ -137,6 +137,7 @@ class Fuser(TorchFunctionMode):
         except Exception as error:  # Triton has no one error for a missing compiler, header or driver library.
             log.warning("fused cells are off, since Triton cannot run here: %s: %s", type(error).__name__, error)
             self._card = self._overlap = self._layers = None
+            self.used.clear()
             return None
 
 

@@ -21,7 +21,7 @@ _NAP_SECONDS = 30e-6
 # Waking from a poll costs a live stream more than its step does, so the loop stays awake for the next one.
 _LIVE_SPIN_SECONDS = 0.002
 # Loading may be a download, and building may compile kernels. Neither counts against the stage's timeout.
-_GRACE_SECONDS = {"load": math.inf, "probe": 120.0, "build": 600.0}
+_GRACE_SECONDS = {"load": math.inf, "host": math.inf, "rehearse": 120.0, "probe": 120.0, "build": 600.0}
 
 
 class Worker:
@@ -30,6 +30,8 @@ class Worker:
         self._mailbox = Mailbox(folder, name)
         self._stages: dict[str, Stage] = {}
         self._codec: Codec | None = None
+        self._guest: Any = None
+        """What a `host` request has built, in place of stages. It answers all later requests, and has a `close`."""
         self._due_at = time.monotonic()
         """When the loop should have come round again."""
 
@@ -46,6 +48,8 @@ class Worker:
     def close(self) -> None:
         for stage in self._stages.values():
             stage.close()
+        if self._guest:
+            self._guest.close()
 
     def _loop(self) -> None:
         more, heard_at = False, 0.0
@@ -86,6 +90,11 @@ class Worker:
 
     def _call(self, request: Request) -> Any:
         args = request.args
+        if request.method == "host":
+            self._guest = args[0](*args[1:])
+            return None
+        if self._guest:
+            return getattr(self._guest, request.method)(*args)
         if request.method == "load":
             assignment: Assignment = args[0]
             if assignment.codec:

@@ -58,6 +58,8 @@ class Traits:
     whole_input: bool
     burst: int = 1
     """The most outputs in one step."""
+    has_emit: bool = False
+    """Whether a step or `flush` may skip outputs."""
     flush_width: int = 0
     operations: int = 0
     state_bytes: int = 0

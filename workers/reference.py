@@ -5,49 +5,68 @@ It shares only the loading and the random numbers with the engine, so that it ca
 
 import copy
 import inspect
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepline.ipc.layout import Layout
 from stepline.workers.rng import Rng, stage_keys
 from stepline.workers.settings import Generate, StageSettings
-from stepline.workers.values import Value, each, tensors
+from stepline.workers.values import Value, assemble, each, tensors
 
 
 class PlainLoop:
     """One stage. A sequence is a list of steps, each `[1, ...]` or a dict of such."""
 
-    def __init__(self, model: Any, settings: StageSettings, index: int, dtype: torch.dtype | None = None) -> None:
-        self._original, self._settings, self._index, self._dtype = model, settings, index, dtype
+    def __init__(
+        self,
+        model: Any,
+        settings: StageSettings,
+        index: int,
+        dtype: torch.dtype | None = None,
+        takes: Layout | None = None,
+    ) -> None:
+        """`takes` shapes the empty input of a `per: query` stage, which has no step to show its type."""
+        self._original, self._settings, self._index, self._dtype, self._takes = model, settings, index, dtype, takes
         self.truncated = False
         """Whether the last query was cut at its limit."""
 
     def __call__(self, xs: list[Value], key: int, context: dict[str, Tensor], max_steps: int | None) -> list[Value]:
+        return list(self.outputs(xs, key, context, max_steps))
+
+    def outputs(self, xs: list[Value], key: int, context: dict[str, Tensor], max_steps: int | None) -> Iterator[Value]:
+        """Each output, as soon as the model has given it."""
         settings = self._settings
         self._model = copy.deepcopy(self._original) if settings.state else self._original
         self._key, self.truncated = stage_keys(torch.tensor([key]), self._index), False
         xs = [self._cast(x) for x in xs]
         if settings.per == "query":
-            ys = split(self._model(_stack(xs)))
+            ys = iter(split(self._model(_stack(xs) if xs else self._no_steps())))
         else:
             self._has_state = hasattr(self._model, "initial_state") and not settings.state and not settings.per
             given = {name: self._cast(context[name][None]) for name in settings.context}
             state = self._model.initial_state(1, **given) if self._has_state else None
             limit = settings.max_steps
             ys = self._generate(xs, state, min(limit, max_steps or limit)) if limit else self._steps(xs, state)
-        return ys[-1:] if settings.keep == "last" else ys
+        yield from deque(ys, maxlen=1) if settings.keep == "last" else ys
 
-    def _steps(self, xs: list[Value], state: Any) -> list[Value]:
-        ys = []
+    def _no_steps(self) -> Value:
+        if self._takes is None:
+            raise ValueError("an empty input needs takes")
+        parts = [torch.zeros(1, 0, *field.shape, dtype=getattr(torch, field.dtype)) for field in self._takes.fields]
+        return self._cast(assemble(self._takes, parts))
+
+    def _steps(self, xs: list[Value], state: Any) -> Iterator[Value]:
         for position, x in enumerate(xs):
             y, state, *emit = self._step(x, state, position)
-            ys += _emitted(y, *emit)
+            yield from _emitted(y, *emit)
         if xs and hasattr(self._model, "flush"):
-            ys += _emitted(*self._call("flush", state=state))
-        return ys
+            yield from _emitted(*self._call("flush", state=state))
 
-    def _generate(self, xs: list[Value], state: Any, limit: int) -> list[Value]:
+    def _generate(self, xs: list[Value], state: Any, limit: int) -> Iterator[Value]:
         generate = self._settings.generate or Generate()
         stops = [] if generate.stop is None else torch.tensor(generate.stop).flatten().tolist()
         if not xs:
@@ -58,18 +77,16 @@ class PlainLoop:
         else:
             for position, x in enumerate(xs):
                 y, state = self._step(x, state, position)
-        ys: list[Value] = []
-        while True:
+        for count in range(1, limit + 1):
             fed = y[generate.feed] if generate.feed else y
             if stops and fed.item() in stops:
-                return ys
-            ys.append(each(torch.clone, y))
+                return
+            yield each(torch.clone, y)
             if hasattr(self._model, "done") and self._call("done", y, state=state).item():
-                return ys
-            if len(ys) == limit:
-                self.truncated = True
-                return ys
-            y, state = self._step(fed, state, len(xs) + len(ys) - 1)
+                return
+            if count < limit:
+                y, state = self._step(self._cast(fed), state, len(xs) + count - 1)
+        self.truncated = True
 
     def _step(self, x: Any, state: Any, position: int) -> Any:
         model = self._model

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import torch
 from torch import Tensor
 
@@ -95,6 +96,6 @@ def to_arrays(value: Any) -> Any:
 def to_tensors(steps: Steps) -> Value:
     if isinstance(steps, dict):
         return {name: torch.as_tensor(to_tensors(part)) for name, part in steps.items()}
-    if steps.dtype.name == "bfloat16":
+    if steps.dtype.type is ml_dtypes.bfloat16:
         return torch.from_numpy(steps.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(steps)

@@ -20,8 +20,9 @@ _UNREAD_PIECES = 64
 
 
 def _as_tensors(output: Any) -> Any:
-    parts = output.values() if isinstance(output, dict) else [output]
-    return to_tensors(output) if parts and all(isinstance(part, np.ndarray) for part in parts) else output
+    """A decoded value holds no arrays, and stays as it is."""
+    first = next(iter(output.values()), None) if isinstance(output, dict) else output
+    return to_tensors(output) if isinstance(first, np.ndarray) else output
 
 
 class Result(Future[Any]):

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,8 +30,11 @@ class Ticket:
 
     @classmethod
     def of(cls, query: Query) -> "Ticket":
-        value = next(iter(query.input.values()), None) if isinstance(query.input, Mapping) else query.input
-        length = len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else 0
+        value: Any = next(iter(query.input.values()), None) if isinstance(query.input, Mapping) else query.input
+        try:
+            length = len(value)
+        except TypeError:
+            length = 0
         return cls(query, length, input_is_open=query.live)
 
     def witness_crash(self, running: int) -> bool:
@@ -81,7 +84,7 @@ class Backlog:
     def peek(self) -> Ticket | None:
         while self._urgent or self._round or self._arrivals:
             if not self._urgent and not self._round:
-                self._round, self._arrivals = sorted(reversed(self._arrivals), key=lambda ticket: ticket.length), []
+                self._round, self._arrivals = sorted(self._arrivals[::-1], key=lambda ticket: ticket.length), []
             ticket = self._urgent[0] if self._urgent else self._round[-1]
             if ticket in self._waiting:
                 return ticket

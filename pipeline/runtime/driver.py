@@ -10,6 +10,9 @@ from stepline.errors import Interrupted, PipelineError
 from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.runtime import Runtime
 
+# Each change of thread costs as much as a query does.
+_ROOM_WORTH_WAKING_FOR = 32
+
 
 class Listener(Protocol):
     """A query's `tag`. Its methods run in the driver's thread, with no lock held."""
@@ -26,7 +29,8 @@ class Driver:
         self.runtime = runtime
         self.stopped = Future[PipelineError]()
         """Why the workers are gone, once they are."""
-        self._turn = threading.Condition()
+        lock = threading.RLock()
+        self._turn, self._room = threading.Condition(lock), threading.Condition(lock)
         self._unfinished: set[Query] = set()
         self._posted: deque[tuple[Query, bool]] = deque()
         self._reports: list[Future[Report]] = []
@@ -39,12 +43,11 @@ class Driver:
         """Waits while the backlog is full, except in a callback, which the backlog would be waiting for."""
         with self._turn:
             if threading.current_thread() is not self._thread and not query.live:
-                self._turn.wait_for(lambda: self._error or self.runtime.room > 0)
+                self._room.wait_for(lambda: self._error or self.runtime.room > 0)
             if self._error:
                 raise PipelineError(str(self._error))
             self._unfinished.add(query)
             self.runtime.submit(query)
-            self.runtime.wake()
 
     def post(self, query: Query) -> None:
         """`submit` for an event loop, which cannot wait while workers are replaced. The caller bounds the backlog."""
@@ -92,6 +95,8 @@ class Driver:
                     self._unfinished.difference_update(event.query for event in events if isinstance(event, Finished))
                     self._answer_reports()
                     self._turn.notify_all()
+                    if self.runtime.room >= _ROOM_WORTH_WAKING_FOR:
+                        self._room.notify_all()
                 for event in events:
                     event.query.tag.hear(event)
                 self.runtime.wait(1)
@@ -121,6 +126,7 @@ class Driver:
             self.runtime.close()
             self._answer_reports()
             self._turn.notify_all()
+            self._room.notify_all()
         self.stopped.set_result(error)
         for query in unfinished:
             query.tag.abandon(error)

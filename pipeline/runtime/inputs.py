@@ -88,7 +88,7 @@ def _one_value(value: Any, name: str, layout: Layout) -> bytes:
 
 def as_sequence(step: Any, layout: Layout | None) -> Any:
     """One item of a live input: a step, or several where it has a dimension more than the stage takes."""
-    if isinstance(step, Mapping):
+    if isinstance(step, dict):
         return [step]
     array = _array(step)
     return array if layout and array.ndim > len(layout.fields[0].shape) else array[None]
@@ -136,6 +136,8 @@ def _describe(value: Any, model_dtype: str | None) -> tuple[Layout, int] | None:
 
 def _columns(value: Any) -> np.ndarray | dict[Any, np.ndarray]:
     """A dict of sequences, or a sequence of dicts, becomes a dict of arrays."""
+    if isinstance(value, np.ndarray):
+        return _array(value)
     if isinstance(value, str):
         value = _parse(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
@@ -187,6 +189,8 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
             converted = array.astype(field.dtype)
             inexact = field.is_float or "complex" in field.dtype
             changed = np.isinf(converted) & ~np.isinf(array) if inexact else converted != array
+        if not inexact and array.dtype.kind == "f" and array.size and 2**53 <= np.abs(array).max() < 2**63:
+            raise InputError("the input has a decimal point beside an integer too large to survive it")
         if changed.any():
             hint = "" if inexact else "; if the model takes fractions, say so with takes:"
             raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")

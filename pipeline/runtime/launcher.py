@@ -14,7 +14,7 @@ from stepline.supervisor.keeper import Crash
 from stepline.supervisor.supervisor import Supervisor
 
 _ATTEMPTS = 5
-_ENCODED_SAMPLES = 4
+_ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
 
 
 class Launcher:
@@ -117,8 +117,8 @@ class Launcher:
         loaded = chain.loaded[0][0]
         values, failure = self._encode(chain, samples or ()) if chain.encoders else (samples or (), None)
         inferred, length = inputs.infer(values, loaded.dtype)
-        # One query says little about the lengths of those to come.
-        self._length = length if len(values) > 1 else None
+        # A few queries say little about the lengths of those to come.
+        self._length = length if len(samples or ()) >= _TELLING_SAMPLES else None
         if self._first.takes:
             return [Layout.parse(self._first.takes)]
         guess = [loaded.takes_guess] if loaded.takes_guess else []

@@ -13,6 +13,7 @@ from stepline.ipc.spool import Spool
 from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
 from stepline.runtime.inputs import InputError
+from stepline.runtime.output import OutputBuffer
 from stepline.runtime.records import Finished, Progress
 from stepline.supervisor.chain import ReadyChain
 from stepline.workers.plans import Reply
@@ -24,7 +25,8 @@ _LIVE_STEPS_AHEAD = 256
 class _Rider:
     ticket: Ticket
     seat: int
-    output: bytearray = field(default_factory=bytearray)
+    keeps_output: bool
+    output: OutputBuffer = field(default_factory=OutputBuffer)
     encoding: int = 0
     """Pieces that are with the encoder."""
     truncated: bool = False
@@ -47,6 +49,8 @@ class Traffic:
         self._decoding: dict[int, _Rider] = {}
         self._settings = [stage.station.settings for stage in chain.stages if not stage.station.between]
         self._generates = any(settings.max_steps for settings in self._settings)
+        keeps_length = all(stage.keeps_length for stage in chain.stages)
+        self._output_bytes_per_step = self._last.traits.gives.row_bytes * keeps_length
 
     @property
     def has_seat(self) -> bool:
@@ -61,7 +65,8 @@ class Traffic:
             stage = error.stage or self._first.station.settings.label
             self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
             return
-        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
+        keeps_output = not query.stream or bool(self.chain.decoders and not query.live)
+        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft(), keeps_output)
         self._seated[rider.seat] = rider
         self.chain.source.open(
             Opening(rider.seat, inputs.query_key(self._seed, query.id), max_steps, query.live, context)
@@ -92,7 +97,7 @@ class Traffic:
 
     def abort(self, ticket: Ticket) -> None:
         rider = self.riders.pop(ticket)
-        rider.aborted, rider.output = True, bytearray()
+        rider.aborted, rider.keeps_output, rider.output = True, False, OutputBuffer()
         if self._seated.get(rider.seat) is rider:
             self._spool.drop(rider.seat)
             self._ending.discard(rider.seat)
@@ -132,6 +137,7 @@ class Traffic:
             self._refuse(rider, str(error))
         else:
             self._spool.add(rider.seat, rows)
+            rider.output.expect(len(rows) * self._output_bytes_per_step)
 
     def _end_inputs(self) -> None:
         if not self._ending:
@@ -142,22 +148,21 @@ class Traffic:
             self.chain.source.end(Ending(seat, Outcome.DONE))
 
     def _collect(self, parcel: Parcel) -> None:
-        gives = self._last.traits.gives
+        gives, counts = self._last.traits.gives, parcel.counts
         with self.chain.sink.block(parcel) as block:
-            rows = (block if parcel.positions is None else block.take(parcel.positions, 0)).reshape(-1).data
-            start = 0
-            for seat, end in zip(
-                parcel.seats.tolist(), (parcel.counts.cumsum() * gives.row_bytes).tolist(), strict=True
-            ):
-                rider, piece, start = self._seated[seat], rows[start:end], end
-                if rider.aborted:
-                    continue
-                query = rider.ticket.query
-                if query.stream:
+            starts = counts.cumsum() - counts
+            if parcel.positions is not None and self._last.traits.has_emit:
+                block = block.take(parcel.positions, 0)
+            elif parcel.positions is not None:  # Only padding lies between the seats' runs of rows.
+                starts = parcel.positions[starts]
+            rows, width = block.reshape(-1).data, gives.row_bytes
+            for seat, start, count in zip(parcel.seats.tolist(), starts.tolist(), counts.tolist(), strict=True):
+                rider, piece = self._seated[seat], rows[start * width : (start + count) * width]
+                if rider.keeps_output:
+                    rider.output.append(piece)
+                if rider.ticket.query.stream and not rider.aborted:
                     rider.ticket.delivered = True
-                    self._report(rider.ticket, Progress(query, gives.unpack(np.array(piece))))
-                if not query.stream or (self.chain.decoders and not query.live):
-                    rider.output += piece
+                    self._report(rider.ticket, Progress(rider.ticket.query, gives.unpack(np.array(piece))))
 
     def _end_output(self, ending: Ending) -> None:
         rider = self._seated[ending.seat]
@@ -172,12 +177,12 @@ class Traffic:
 
     def _complete(self, rider: _Rider) -> None:
         query, decoders = rider.ticket.query, self.chain.decoders
-        steps = self._last.traits.gives.unpack(np.frombuffer(rider.output, np.uint8))
+        steps = self._last.traits.gives.unpack(rider.output.bytes())
         if decoders and not query.live:
             self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
         elif query.stream:
             self._finish(rider, None)
-        elif self._last.station.settings.keep == "last" and rider.output:
+        elif self._last.station.settings.keep == "last" and rider.output.size:
             self._finish(rider, {k: v[0, ...] for k, v in steps.items()} if isinstance(steps, dict) else steps[0, ...])
         else:
             self._finish(rider, steps)

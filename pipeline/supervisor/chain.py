@@ -67,6 +67,7 @@ class LoadedChain:
         self._config, self._site, self.crew = config, site, crew
         self._spawn(mps_environment)
         self.loaded: list[list[Loaded]] = self._each(lambda i, r: ("load", self._assignment(i, r)))
+        self._rehearse()
         self._codecs_loading: dict[int, str] = {}
         self.encoders = self._spawn_codecs("encode", 0) if self.loaded[0][0].encodes else []
         self.decoders = self._spawn_codecs("decode", len(site.stations) - 1) if self.loaded[-1][0].decodes else []
@@ -120,6 +121,13 @@ class LoadedChain:
         return ReadyChain(
             crew, stages, self.loaded, built, capacity(stages), source, sink, self.encoders, self.decoders
         )
+
+    def _rehearse(self) -> None:
+        """Nobody waits for the answers."""
+        for station, answers in zip(self._site.stations, self.loaded, strict=True):
+            for replica, loaded in zip(station.replicas, answers, strict=True):
+                if replica.device != CPU and loaded.takes_guess and station.settings.per != "query":
+                    self.crew.ask(replica.peer, "rehearse", loaded.takes_guess)
 
     def _connect(self, offers: list[list[list[Any]]]) -> list[list[Any]]:
         try:

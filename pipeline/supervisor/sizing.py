@@ -11,15 +11,14 @@ from stepline.workers.plans import SUPERVISOR, Loaded, Traits
 GPU_SLOTS, CPU_SLOTS = 1024, 64
 SOURCE, SINK = Peer("source", SUPERVISOR), Peer("sink", SUPERVISOR)
 
-_LONGEST_CHUNK = 16
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 4, 16
 # A chunk of this many operations hides its hand-off. A longer one only adds latency and capture time.
 _OPERATIONS_PER_CHUNK = 2048
 _CHUNK_BYTES_PER_SLOT = 2**18
 _SPOOL_ENTRY_BYTES = 2**20
 _WIDE_WINDOW_BYTES, _WIDE_WINDOW = 2**25, 1024
-_RING_DEPTH = 4
-# The supervisor also parses and writes files, so its rings ride out longer pauses.
-_SINK_RING_BYTES, _SINK_RING_DEPTH = 2**24, 32
+# Small entries are cheap, and more of them ride out a pause and can be returned several at a time.
+_RING_BYTES, _SHALLOWEST_RING, _DEEPEST_RING = 2**24, 4, 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,11 @@ class Sized:
     def spools(self) -> bool:
         """It makes a query's output at once, and sends it in pieces of any size."""
         return self.station.settings.per == "query"
+
+    @property
+    def keeps_length(self) -> bool:
+        settings = self.station.settings
+        return not (self.spools or self.traits.has_emit or settings.max_steps or settings.keep == "last")
 
     @property
     def columns(self) -> int:
@@ -53,7 +57,7 @@ def size_stage(station: Station, traits: Traits, loaded: list[Loaded], limit: in
         if settings.max_steps:
             length = settings.max_steps / 2
         # A query's last chunk is half empty on average, so a fifth of its length wastes a tenth of the work.
-        by_length = (length or 5 * _LONGEST_CHUNK) / 5
+        by_length = max(_SHORTEST_CHUNK, (length or 5 * _LONGEST_CHUNK) / 5)
         by_work = _OPERATIONS_PER_CHUNK / max(1, traits.operations)
         chunk = _power_of_two(min(_LONGEST_CHUNK, by_length, by_work, _CHUNK_BYTES_PER_SLOT / step_bytes))
     slots = settings.slots
@@ -84,14 +88,14 @@ def plan_links(stages: list[Sized], seats: int) -> list[LinkPlan]:
         spools = producer is None or producer.spools
         columns = 1 if producer is None or spools else producer.columns
         rows = max(1, _SPOOL_ENTRY_BYTES // row_bytes) if producer is None or spools else producer.slots * columns
-        window, depth = None, _RING_DEPTH
-        if consumer is None:
-            depth = min(_SINK_RING_DEPTH, max(depth, _SINK_RING_BYTES // (rows * row_bytes)))
-        elif not consumer.traits.whole_input:
+        depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, _RING_BYTES // (rows * row_bytes)))
+        window, least_credit = None, 1
+        if consumer and not consumer.traits.whole_input:
             window = 2 * (columns + consumer.chunk)
             if spools:
                 # Narrow rows, such as token ids, then cross in one parcel a query.
                 window = max(2 * window, min(_WIDE_WINDOW, _WIDE_WINDOW_BYTES // (seats * row_bytes)))
+                least_credit = window // 4
         links.append(
             LinkPlan(
                 producers=producer.station.peers if producer else (SOURCE,),
@@ -99,6 +103,7 @@ def plan_links(stages: list[Sized], seats: int) -> list[LinkPlan]:
                 seats=seats,
                 ring=RingShape(depth, rows, row_bytes),
                 window=window,
+                least_credit=least_credit,
                 consumer_slots=consumer.slots if consumer else 0,
                 consumer_chunk=consumer.chunk if consumer else 0,
             )

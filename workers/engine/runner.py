@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.workers.device import Device
+from stepline.workers.device import Device, sendable
 from stepline.workers.engine.unroll import INPUTS, Output
 from stepline.workers.graphs import capture
 
@@ -66,10 +66,9 @@ class GraphRunner:
         lines, n = plan.shape
         width = next(width for width in self._widths if width >= n)
         graph = self._graph(width, lines - INPUTS, masked)
-        pinned = torch.empty(lines, width, dtype=torch.int64, pin_memory=True)
-        padded = pinned.numpy()
-        padded[:, :n], padded[:, n:] = plan, self._idle_plan[:lines]
-        graph.plan.copy_(pinned, non_blocking=True)
+        if n < width:
+            plan = np.concatenate([plan, self._idle_plan[:lines].repeat(width - n, 1)], 1)
+        graph.plan.copy_(sendable(plan), non_blocking=True)
         graph.graph.replay()
         block, report = graph.output
         if n == width:

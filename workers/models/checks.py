@@ -11,7 +11,7 @@ from stepline.workers.models.compare import row_distances, tolerance
 from stepline.workers.models.nests import State
 from stepline.workers.models.program import Program
 from stepline.workers.models.trial import Call, Trial, sample_context
-from stepline.workers.values import each, tensors
+from stepline.workers.values import Value, each, tensors
 
 _MIXING = (
     "rows of the batch affect each other: {what} changes {when}. Every operation must treat rows separately. Look for "
@@ -33,7 +33,7 @@ def results(program: Program, call: Call, index: list[int]) -> State:
     return found
 
 
-def _named(label: str, y: object, emit: Tensor | None) -> State:
+def _named(label: str, y: Value, emit: Tensor | None) -> State:
     named = {f"{label} {name!r}": part for name, part in y.items()} if isinstance(y, dict) else {label: y}
     return named if emit is None else {**named, f"the emit mask of {label}": emit}
 

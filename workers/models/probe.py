@@ -12,7 +12,7 @@ from stepline.workers.models.checks import allowance, check_rows, results
 from stepline.workers.models.compare import row_distances
 from stepline.workers.models.program import Program
 from stepline.workers.models.trial import Call, Trial, sample
-from stepline.workers.models.watch import Tracer, no_attribute_changes
+from stepline.workers.models.watch import Tracer
 from stepline.workers.plans import Traits
 from stepline.workers.values import layout_of, tensors
 
@@ -45,9 +45,9 @@ def guess_takes(model: Any) -> Layout | None:
 
 def probe(program: Program, takes: Layout, fuser: Any) -> Probed:
     """`fuser` is installed in the program if it gives the plain results."""
-    before = program.device.rng_state()
+    before, program.fuser = program.device.rng_state(), None
     try:
-        with refusing(f"the model fails on input of type {takes}"):
+        with refusing(f"the model fails on input of type {takes}{_state_hint(program)}"):
             probed = (_probe_query if program.settings.per == "query" else _probe_steps)(program, takes, before)
             if fuser and probed.trial and not program.has_cache and not _try_fusing(program, probed.trial, fuser):
                 probed.notes.append("runs its plain cells, because the fused ones gave other results")
@@ -58,18 +58,22 @@ def probe(program: Program, takes: Layout, fuser: Any) -> Probed:
     return probed
 
 
+def _state_hint(program: Program) -> str:
+    """An unlisted attribute keeps its one row, which often breaks a step before its change can be seen."""
+    return " (is every attribute that step changes listed under state:?)" if program.keeps_state_on_self else ""
+
+
 def _probe_steps(program: Program, takes: Layout, rng_before: torch.Tensor) -> Probed:
     program.state_dtypes = {}
     with program.scope():
-        # A language model's cache changes by design, and it checks itself against its own forward.
-        with no_attribute_changes(None if program.has_cache else program.model):
+        with program.attributes.unchanged():
             first = Trial(program, takes, BATCH_SIZES[0])
         random = not torch.equal(rng_before, program.device.rng_state())
         program.state_dtypes = {path: leaf.dtype for path, leaf in first.last.state.items()}
         trial = Trial(program, takes, BATCH_SIZES[1])
         if (first.gives, first.burst) != (trial.gives, trial.burst):
             raise ModelError(f"the output's type depends on the batch size: {first.gives}, then {trial.gives}")
-        if not program.has_cache:
+        if not program.has_cache:  # A language model has checked itself against its own forward.
             check_rows(program, trial, random)
         idle = trial.calls[-1].rows([0])
         if program.has_cache:
@@ -80,6 +84,7 @@ def _probe_steps(program: Program, takes: Layout, rng_before: torch.Tensor) -> P
         bounds={0: (0, program.model.vocabulary)} if program.has_cache else trial.bounds,
         whole_input=program.whole_input,
         burst=trial.burst,
+        has_emit=trial.last.emit is not None or program.flushes,
         flush_width=trial.flush_width,
         operations=trial.operations,
         state_bytes=sum(leaf[0].nbytes for leaf in trial.fresh.values()),
@@ -94,7 +99,7 @@ def _probe_query(program: Program, takes: Layout, rng_before: torch.Tensor) -> P
     for length in (*_QUERY_LENGTHS, 2):
         xs = program.cast(sample(takes, 1, min(length, limit), program.device.torch_device))
         try:
-            with program.scope(), no_attribute_changes(program.model), Tracer(tensors(xs)) as tracer:
+            with program.scope(), program.attributes.unchanged(), Tracer(tensors(xs)) as tracer:
                 y = program.model(xs)
         except (RuntimeError, ValueError, IndexError) as error:
             errors.append(error)

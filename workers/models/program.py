@@ -10,8 +10,9 @@ from torch import Tensor
 
 from stepline.workers.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.models.forms import adapt
+from stepline.workers.models.forms import StateOnSelf, adapt
 from stepline.workers.models.nests import State, flatten, rebuild
+from stepline.workers.models.watch import Attributes
 from stepline.workers.rng import Rng
 from stepline.workers.settings import StageSettings
 from stepline.workers.values import Value, each
@@ -39,6 +40,7 @@ class Program:
         self.state_dtypes: dict[str, torch.dtype] = {}
         """The dtypes that steps give the state, which a fresh one is cast to."""
         self._form = None if settings.per == "query" else adapt(model, settings)
+        self.keeps_state_on_self = isinstance(self._form, StateOnSelf)
         self._nest: Any = None
         self._parameters = {
             member: set(inspect.signature(getattr(self._form, member)).parameters)
@@ -53,6 +55,7 @@ class Program:
         self.whole_input = self.prefills or settings.per == "query"
         self.has_cache = settings.hf_name is not None
         """The model keeps a large state of its own, which it finds by the context value `row`."""
+        self.attributes = Attributes(None if self.has_cache else model)
         given = settings.generate.stop if settings.generate else None
         default = model.stop_tokens if self.has_cache else []
         self.stop_tokens: list[int] = default if given is None else [given] if isinstance(given, int) else given

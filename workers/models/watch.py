@@ -71,19 +71,24 @@ def no_bidirectional_steps(model: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def no_attribute_changes(model: Any) -> Iterator[None]:
-    before = dict(_attributes(model, "self", set()))
-    yield
-    after = dict(_attributes(model, "self", set()))
-    for path in (*after, *before):
-        if path not in before or path not in after or not _same(before[path], after[path]):
-            name = path.removeprefix("self.")
-            raise ModelError(
-                f"the model changes self.{name} as it runs. Queries would share it, and a CUDA graph would freeze it. "
-                "Keep it in the state that step returns, or make it a tensor of one row and list it under state:. "
-                "If it is a constant, compute it in the constructor"
-            )
+class Attributes:
+    """A model's attributes as they were before its first step, against which every later trial is checked."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._before = dict(_attributes(model, "self", set()))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        yield
+        before, after = self._before, dict(_attributes(self._model, "self", set()))
+        for path in (*after, *before):
+            if path not in before or path not in after or not _same(before[path], after[path]):
+                raise ModelError(
+                    f"the model changes {path} as it runs. Queries would share it, and a CUDA graph would freeze it. "
+                    "Keep it in the state that step returns, or make it a tensor of one row and list it under state:. "
+                    "If it is a constant, compute it in the constructor"
+                )
 
 
 def _attributes(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

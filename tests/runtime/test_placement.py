@@ -1,0 +1,64 @@
+"""Placement and two-GPU logic, with made-up GPUs."""
+
+import pytest
+
+from stepline import SetupError, Stage
+from stepline.config import Config
+from stepline.supervisor.chain import Site
+from stepline.supervisor.placement import divide_cores, place, processes, shares_a_gpu
+
+A, B = "GPU-aaaa-1", "GPU-bbbb-2"
+
+
+def stations(gpus, *settings, placement="processes"):
+    stages = [Stage(**{"model": "m.py:M", **each}).settings for each in settings]
+    return place(Config(stages=stages, placement=placement), gpus)
+
+
+def devices(placed):
+    return [[replica.device for replica in station.replicas] for station in placed]
+
+
+def test_auto_spreads_over_gpus_shares_one_or_takes_the_cpu():
+    assert devices(stations([A, B], {}, {})) == [[A], [B]]
+    assert devices(stations([A, B], {}, {"device": "cuda:0"}, {"replicas": 2})) == [[B], [A], [A, B]]
+    assert devices(stations([A], {}, {})) == [[A], [A]]
+    assert devices(stations([], {}, {})) == [["cpu"], ["cpu"]]
+
+
+def test_mps_is_wanted_only_where_processes_share_a_gpu():
+    assert shares_a_gpu(stations([A], {}, {}))
+    assert not shares_a_gpu(stations([A, B], {}, {}))
+    assert not shares_a_gpu(stations([A], {}, {}, placement="streams"))
+    assert len(processes(stations([A, B], {}, {}, {}, {"device": "cpu"}, placement="streams"))) == 3
+
+
+def test_a_gpu_is_named_by_number_or_uuid():
+    assert devices(stations([A, B], {"device": "cuda:1"}, {"device": "GPU-AAAA"}, {"device": "cuda"})) == [
+        [B],
+        [A],
+        [A],
+    ]
+    with pytest.raises(SetupError, match=rf"M: device is cuda:2, but the visible GPUs are cuda:0 \({A}\)"):
+        stations([A, B], {"device": "cuda:2"})
+
+
+def test_cores_are_divided_among_the_cpu_stages():
+    placed = stations([A], {"device": "cpu"}, {}, {"device": "cpu"})
+    assert list(divide_cores(placed, 8).values()) == [4, 1, 3]
+    assert list(divide_cores(placed, 1).values()) == [1, 1, 1]
+
+
+def test_two_language_models_are_joined_through_text():
+    placed = stations([A], {"model": "hf:one"}, {"model": "hf:two"})
+    assert devices(placed) == [[A], ["cpu"], [A]] and placed[1].between
+
+
+def test_rings_between_gpus_move_to_the_host_once_peer_copies_fail():
+    placed = stations([A, B], {}, {}, {"device": "cuda:1"}, {"device": "cpu"})
+    assert devices(placed) == [[A], [A], [B], ["cpu"]]
+    site, replicas = Site(placed, [A, B], False, []), [station.replicas[0] for station in placed]
+    assert list(map(site.on_gpu, replicas, replicas[1:])) == [True, True, False]
+    site.trusts_peer_copies = False
+    assert list(map(site.on_gpu, replicas, replicas[1:])) == [True, False, False]
+    assert site.visible(B, A) == {"CUDA_VISIBLE_DEVICES": f"{B},{A}"}
