@@ -1,0 +1,1 @@
+"""What runs in a `Feed`'s processes: its tokenizers, and its encoder."""
