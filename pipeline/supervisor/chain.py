@@ -66,11 +66,17 @@ class LoadedChain:
     def __init__(self, config: Config, site: Site, crew: Crew, mps_environment: dict[str, str]) -> None:
         self._config, self._site, self.crew = config, site, crew
         self._spawn(mps_environment)
+        self._codecs_loading: dict[int, str] = {}
+        # An hf: stage is known to have codecs, so their import of transformers need not wait for its weights.
+        last = len(site.stations) - 1
+        self.encoders = self._spawn_codecs("encode", 0) if site.stations[0].settings.hf_name else []
+        self.decoders = self._spawn_codecs("decode", last) if site.stations[last].settings.hf_name else []
         self.loaded: list[list[Loaded]] = self._each(lambda i, r: ("load", self._assignment(i, r)))
         self._rehearse()
-        self._codecs_loading: dict[int, str] = {}
-        self.encoders = self._spawn_codecs("encode", 0) if self.loaded[0][0].encodes else []
-        self.decoders = self._spawn_codecs("decode", len(site.stations) - 1) if self.loaded[-1][0].decodes else []
+        if self.loaded[0][0].encodes and not self.encoders:
+            self.encoders = self._spawn_codecs("encode", 0)
+        if self.loaded[last][0].decodes and not self.decoders:
+            self.decoders = self._spawn_codecs("decode", last)
         self.slots = list(site.slots_limits)
         """What each station was last given."""
         crew.gather(self._codecs_loading)
