@@ -49,7 +49,7 @@ def save_model(folder: Path, seed: int) -> None:
     with torch.device(DEVICE):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, bos_token_id=None, eos_token_id=None))
     # With plain random weights, rounding would part any two runs within a few tokens. Here a token is mostly followed
-    # by the next id, and the context overrules that once in about fifty steps, so outputs can be compared.
+    # by the next id, and the context overrules that once in a hundred steps or so, so outputs can be compared.
     with torch.no_grad():
         model.lm_head.weight.copy_(model.model.embed_tokens.weight.roll(1, 0))
         model.model.embed_tokens.weight *= 14
