@@ -1,0 +1,1 @@
+"""The commands that help to set a job up: `init`, `check`, `verify` and `profile`."""

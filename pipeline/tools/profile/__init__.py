@@ -1,0 +1,1 @@
+"""`stepline profile`: where a chain's time goes."""

@@ -1,0 +1,1 @@
+"""`stepline verify`: the pipeline against the plain loop."""

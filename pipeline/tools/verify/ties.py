@@ -1,0 +1,115 @@
+"""Finding the choices of a model that rounding could tip, and tipping them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_CHOICES = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}
+_THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "sign"}
+_CASTS = {"to", "type", "long", "int", "short"}
+_RIVALS = 3
+_SHIFTS = [2.0**-power for power in range(10, -1, -1)]
+_MOST_PER_CALL = 256
+
+_Option = tuple[float, list[int], Tensor, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Tie:
+    """Another result that one call could have had."""
+
+    step: int
+    """The outputs that the stage had given by then."""
+    call: int
+    closeness: float
+    """The shift that it takes, as a share of the tolerance."""
+    places: list[int]
+    values: Tensor
+    story: str
+
+
+class Ties(TorchFunctionMode):
+    """Watches each call that turns floats into a choice. It notes the near ties, and takes the `tipped` ones."""
+
+    def __init__(self, tolerance: float, tipped: Sequence[Tie], outputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.found: list[Tie] = []
+        self._tolerance, self._tipped, self._outputs = tolerance, tipped, outputs
+        self._calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].numel()):
+            return result
+        x, *rest = args
+        decided: Any = getattr(result, "indices", None) if isinstance(result, tuple) else result
+        if name in _CHOICES and not decided.is_floating_point():
+            options = self._rivals(name, x, kwargs.get("dim", rest[0] if rest else None), decided)
+        elif (name in _THRESHOLDS and result is not x) or (name in _CASTS and _is_discrete(result)):
+            at_zero = name == "sign" or any(not isinstance(other, Tensor) and other == 0 for other in rest)
+            options = self._crossings(name, x, lambda shifted: func(shifted, *rest, **kwargs), decided, at_zero)
+        else:
+            return result
+        self._calls += 1
+        self.found += [Tie(len(self._outputs), self._calls, *option) for option in options]
+        for tie in self._tipped:
+            if tie.call == self._calls:
+                decided.put_(torch.tensor(tie.places, device=decided.device), tie.values.to(decided))
+        return result
+
+    def _rivals(self, name: str, x: Tensor, dim: int | None, chosen: Tensor) -> Iterator[_Option]:
+        rows = x.reshape(1, -1) if dim is None else x.movedim(dim, -1).reshape(-1, x.shape[dim])
+        scores, winners = rows.cpu().double(), chosen.cpu().reshape(-1, 1)
+        margins = _CHOICES[name] * (scores.gather(1, winners) - scores)
+        margins, rivals = margins.scatter(1, winners, torch.inf).topk(min(_RIVALS, scores.shape[1]), largest=False)
+        closeness = margins / (self._tolerance * _size(scores, 1)[:, None]).clamp(min=1e-30)
+        for row, rank in (closeness <= 1).nonzero().tolist():
+            winner, rival = int(winners[row]), int(rivals[row, rank])
+            story = choice_story(name, scores[row], winner, rival)
+            yield float(closeness[row, rank]), [row], rivals[row, rank : rank + 1], story
+
+    def _crossings(
+        self, name: str, x: Tensor, decide: Callable[[Tensor], Tensor], decided: Tensor, at_zero: bool
+    ) -> Iterator[_Option]:
+        x = x.double()
+        if torch.equal(x, x.round()):
+            return  # Masks and counters are exact.
+        # Next to zero, a value's own size says nothing of the terms that cancelled in it.
+        reach = self._tolerance * max(float(_size(x.flatten(), 0)), float(at_zero))
+        for sign in (1, -1):
+            crossed: set[int] = set()
+            for share in _SHIFTS if (decide(x + sign * reach) != decided).any() else ():
+                shifted = decide(x + sign * share * reach).flatten()
+                places = (shifted != decided.flatten()).nonzero().flatten().tolist()
+                new = [place for place in places if place not in crossed]
+                # A draw that has passed all of a cumulative sum would be an index out of range.
+                if (
+                    not new
+                    or len(places) > _MOST_PER_CALL
+                    or (len(shifted) > 1 and shifted.dtype == torch.bool and shifted.all())
+                ):
+                    continue
+                crossed.update(new)
+                story = f"{name} was within {share * reach:.1e} of another result"
+                # Together for a draw, which crosses every class on its way, and alone for independent values.
+                for group in [places, *([place] for place in new if len(places) > 1)]:
+                    yield share, group, shifted[group], story
+
+
+def choice_story(name: str, scores: Tensor, winner: int, rival: int) -> str:
+    return f"{name} chose {rival} (score {float(scores[rival]):.7g}) over {winner} (score {float(scores[winner]):.7g})"
+
+
+def _size(x: Tensor, dim: int) -> Tensor:
+    """The largest magnitude, leaving out what stands for minus infinity in a mask."""
+    return x.abs().where(x.abs() < 1e4, 0).amax(dim)
+
+
+def _is_discrete(result: Any) -> bool:
+    return isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
