@@ -1,7 +1,10 @@
 """What the supervisor and a worker tell each other. The supervisor imports this, so it needs no torch."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import LinkPlan
@@ -92,6 +95,32 @@ class Usage(NamedTuple):
     """The steps that full batches would have taken."""
     memory_bytes: int
     fused: list[str]
+
+
+class Activity(IntEnum):
+    BUSY = 0
+    STARVED = 1
+    """No query has enough input."""
+    BLOCKED = 2
+    """The next stage has no room."""
+    OVERHEAD = 3
+    """There is work, and the host is still handing batches in or out."""
+
+
+class Recording(NamedTuple):
+    """One replica's batches. Times are `time.monotonic`'s, and the arrays have one entry a batch."""
+
+    launched: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    rows: np.ndarray
+    work_seconds: float
+    changes: list[tuple[float, Activity]]
+    """From each time on, why the device is idle whenever it has no batch."""
+    waits_on_device: bool
+    """Input is announced before it is computed, so a launched batch may yet wait for it."""
+    steps: int
+    slot_steps: int
 
 
 class Request(NamedTuple):

@@ -1,6 +1,7 @@
 """One replica of a stage, brought up in the order that the supervisor calls: load, probe, build, connect, accept."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from stepline.workers.engine import pool
 from stepline.workers.engine.batch import Batcher
 from stepline.workers.engine.engine import Engine
 from stepline.workers.engine.querying import QueryBatcher
+from stepline.workers.engine.recorder import Recorder
 from stepline.workers.engine.runner import GraphRunner
 from stepline.workers.engine.seats import Seats
 from stepline.workers.engine.stepping import StepBatcher
@@ -30,7 +32,7 @@ from stepline.workers.models.compare import row_distances, tolerance
 from stepline.workers.models.load import load_model, place
 from stepline.workers.models.probe import BATCH_SIZES, Probed, guess_takes, probe
 from stepline.workers.models.program import Program
-from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Traits, Usage
+from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Recording, Traits, Usage
 from stepline.workers.values import dtype_name, tensors, unpack
 
 
@@ -121,6 +123,14 @@ class Stage:
 
     def tapped(self) -> dict[int | None, np.ndarray]:
         return self.engine.tap.rows() if self.engine and self.engine.tap else {}
+
+    def start_recording(self, turns: Path | None) -> None:
+        if self.engine:
+            burst = self._probed.traits.burst
+            self.engine.recorder = Recorder(self.device.stream, self._batcher, self._table, self._plan, burst, turns)
+
+    def recording(self) -> Recording | None:
+        return self.engine.recorder.recording() if self.engine and self.engine.recorder else None
 
     def close(self) -> None:
         """Let the device finish, and give up other processes' memory."""

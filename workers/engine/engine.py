@@ -10,6 +10,7 @@ from stepline.ipc.link import Inlet, Outlet
 from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
 from stepline.workers.device import Device, Fence
 from stepline.workers.engine.batch import Batch, Batcher
+from stepline.workers.engine.recorder import Recorder
 from stepline.workers.engine.seats import Seats
 from stepline.workers.engine.tap import Tap
 
@@ -38,6 +39,7 @@ class Engine:
         self._table, self._batcher, self._max_input = table, batcher, max_input
         self._flights: deque[Flight] = deque()
         self.tap: Tap | None = None
+        self.recorder: Recorder | None = None
         self._changed = False
         self._moved_at = time.monotonic()
 
@@ -105,8 +107,10 @@ class Engine:
 
     def _launch(self) -> bool:
         if len(self._flights) >= _QUEUED_BATCHES + self._small_flights() or not self._outlet.has_entry:
+            if self.recorder:
+                self.recorder.hold_back(self._outlet)
             return False
-        batch = self._batcher.launch(self._outlet, busy=bool(self._flights))
+        batch = (self.recorder or self._batcher).launch(self._outlet, busy=bool(self._flights))
         if batch is None:
             return False
         if batch.steps is not None:
