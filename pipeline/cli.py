@@ -180,3 +180,17 @@ def serve(config: "Config", console: "Console", signals: Signals, host: str, por
     from stepline.serve import Server
 
     Server(config, console.note, host, port, max_streams).run(signals)
+
+
+@command
+@with_config
+@with_input
+@click.option("--queries", type=click.IntRange(1), help="The size of the sample.  [default: 4 x what runs at once]")
+@click.option(
+    "-o", "--output", "folder", default="stepline-profile", metavar="DIR", help="Write the trace and the picture here."
+)
+def profile(config: "Config", console: "Console", signals: Signals, queries: int | None, folder: str) -> None:
+    """Time each stage and the pipeline, and name the bottleneck."""
+    from stepline.tools.profile.command import profile_config
+
+    profile_config(config, queries, Path(folder), console, signals)

@@ -1,9 +1,10 @@
-"""Models that act otherwise in a worker than in the process `home`, where the plain loop runs.
+"""Models that act otherwise in a worker than in the process `home`, where the plain loop runs, and some slow ones.
 
 They differ only on the token ODD, which the start-up checks never give them.
 """
 
 import os
+import time
 
 import torch
 from torch import nn
@@ -67,3 +68,21 @@ class Picky(Odd):
         if self.by and (x == ODD).any():
             raise ValueError("not here")
         return x, state
+
+
+class SlowReader(nn.Module):
+    def encode(self, value):
+        time.sleep(0.02)
+        return torch.tensor(value)
+
+    def forward(self, x):
+        return x
+
+
+class SlowWriter(nn.Module):
+    def decode(self, steps):
+        time.sleep(0.02)
+        return len(steps)
+
+    def forward(self, x):
+        return x
