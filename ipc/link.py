@@ -99,7 +99,7 @@ class Outlet:
         for writer in self._writers:
             writer.write(entry, block)
         self._loaded += 1
-        self._unannounced.append((entry, len(block)))
+        self._unannounced.append((entry, block.shape[0]))
 
     def announce(self, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
         """Hand on the oldest loaded block, with the markers queued so far."""

@@ -20,7 +20,8 @@ class Mailbox:
     """
 
     def __init__(self, folder: Path, name: str, wake_on: Sequence[int] = ()) -> None:
-        self._folder = folder
+        self._folder, self._name = folder, name
+        self._to_self: list[Any] = []
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.SNDHWM, 0)
@@ -31,6 +32,10 @@ class Mailbox:
         self._peers: dict[str, zmq.Socket[bytes]] = {}
         self._watched: list[Any] = [(source, _POLLIN) for source in (self._inbox, *wake_on)]
 
+    @property
+    def has_own_mail(self) -> bool:
+        return bool(self._to_self)
+
     def connect(self, name: str) -> zmq.Socket[bytes]:
         if name not in self._peers:
             self._peers[name] = self._context.socket(zmq.PUSH)
@@ -38,17 +43,20 @@ class Mailbox:
         return self._peers[name]
 
     def send(self, name: str, message: Any) -> None:
-        self.connect(name).send(pack(message))
+        if name == self._name:  # between two stages of one process
+            self._to_self.append(message)
+        else:
+            self.connect(name).send(pack(message))
 
     def wait(self, timeout: float) -> None:
         """Wait up to `timeout` seconds for a message, or for a `wake_on` descriptor."""
-        if timeout > 0:
+        if timeout > 0 and not self.has_own_mail:
             zmq.zmq_poll(self._watched, math.ceil(timeout * 1000))
 
     def receive(self, timeout: float) -> list[Any]:
         """All that has arrived by the end of `wait`."""
         self.wait(timeout)
-        messages = []
+        messages, self._to_self = self._to_self, []
         while self._inbox.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             messages.append(unpack(self._inbox.recv()))
         return messages

@@ -14,11 +14,9 @@ from timing import hardware, timed
 from stepline.config import Config
 from stepline.console import Console
 from stepline.formats import Source
-from stepline.job import Job
 from stepline.job.journal import Journal
 from stepline.job.loop import Loop, Trial
 from stepline.runtime import Runtime
-from stepline.signals import Signals
 from stepline.workers.settings import StageSettings
 
 
@@ -43,38 +41,28 @@ def disk_speed(folder: Path) -> float:
     return 64 * len(block) / timed(write)[0]
 
 
-def measure(folder: Path, count: int, repeats: int, keep: str, **settings: Any) -> None:
-    first, second = {"tokens": workloads.TOKENS}, {"outputs": workloads.FEATURES}
-    width = settings.pop("width")
-    model = f"{workloads.__file__}:Stack"
-    stages = [
-        StageSettings(model=model, args={"width": width, **first}, **settings),
-        StageSettings(model=model, args={"width": width, **second}, keep=keep, **settings),
-    ]
-    config = Config(stages=stages, input=folder / "queries.jsonl", output=folder / f"{keep}.parquet", folder=folder)
-    console, times = Console(), {Journal: [], NoJournal: []}
-    with Signals() as signals:
-        job = Job(config, console, signals).run(lambda: Runtime(config, console.note), overwrite=True)
-    with Runtime(config, console.note) as runtime:
+def compare(config: Config, count: int, repeats: int) -> None:
+    """Runs with and without the journal take turns on one set of workers. The final write is left out."""
+    path, times = config.folder / "journal", {Journal: [], NoJournal: []}
+    with Runtime(config, Console().note) as runtime:
         runtime.start([query.tolist() for query in workloads.token_queries(64)])
-        for kind in [Journal, NoJournal] * repeats:
-            (folder / "journal").unlink(missing_ok=True)
-            journal = kind(folder / "journal", range(count))
+        for kind in [NoJournal, Journal] * (repeats + 1):
+            path.unlink(missing_ok=True)
+            journal = kind(path, range(count))
 
             def run(journal: Journal = journal) -> None:
                 with journal.appending():
                     Loop(Source(config), runtime, journal, Trial(journal)).run(lambda: None)
 
             times[kind].append(timed(run)[0])
-            if journal.succeeded != count or job.succeeded != count:
+            if journal.succeeded != count:
                 raise click.ClickException("some queries failed")
-            if kind is Journal:
-                size = (folder / "journal").stat().st_size
-    with_journal, without = (statistics.median(each) for each in times.values())
+    print(f"{hardware()}; the disk writes {disk_speed(config.folder) / 1e6:.0f} MB/s")
+    for kind, name in ((NoJournal, "without"), (Journal, "with")):
+        print(f"{name} a journal: {', '.join(f'{seconds:.3f}' for seconds in times[kind])} s, the first a warm-up")
+    with_journal, without = (statistics.median(each[1:]) for each in times.values())
     print(
-        f"keep: {keep}: {without:.3f} s without a journal, {with_journal:.3f} s with "
-        f"({with_journal / without - 1:+.1%}), {size / with_journal / 1e6:.0f} MB/s; the whole job: {job.seconds:.2f} s, "
-        f"then {job.write_seconds:.2f} s to write {config.output.stat().st_size / 1e6:.0f} MB of Parquet"
+        f"the journal costs {with_journal / without - 1:+.1%}, at {path.stat().st_size / with_journal / 1e6:.0f} MB/s"
     )
 
 
@@ -83,15 +71,19 @@ def measure(folder: Path, count: int, repeats: int, keep: str, **settings: Any) 
 @click.option("--dtype", default="bfloat16", show_default=True)
 @click.option("--slots", default=64, show_default=True)
 @click.option("--width", default=1024, show_default=True)
-@click.option("--repeats", default=3, show_default=True)
-def main(queries: int, repeats: int, **settings: Any) -> None:
+@click.option("--keep", default="all", show_default=True)
+@click.option("--repeats", default=5, show_default=True)
+def main(queries: int, width: int, keep: Any, repeats: int, **settings: Any) -> None:
+    model = f"{workloads.__file__}:Stack"
+    stages = [
+        StageSettings(model=model, args={"width": width, "tokens": workloads.TOKENS}, **settings),
+        StageSettings(model=model, args={"width": width, "outputs": workloads.FEATURES}, keep=keep, **settings),
+    ]
     with tempfile.TemporaryDirectory(dir=".") as name:
         folder = Path(name).absolute()
         lines = (json.dumps({"input": query.tolist()}) + "\n" for query in workloads.token_queries(queries))
         (folder / "queries.jsonl").write_text("".join(lines))
-        print(f"{hardware()}; the disk writes {disk_speed(folder) / 1e6:.0f} MB/s")
-        for keep in ("all", "last"):
-            measure(folder, queries, repeats, keep, **settings)
+        compare(Config(stages=stages, input=folder / "queries.jsonl", folder=folder), queries, repeats)
 
 
 if __name__ == "__main__":

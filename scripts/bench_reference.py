@@ -6,6 +6,7 @@ in to the last result on the host, and every output is checked.
 
 import copy
 import statistics
+import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -86,11 +87,13 @@ class Table:
         with self.pipeline("ours") as pipe:
             list(pipe.map(self.queries[: 4 * self.slots]))
             report, total = pipe.report(), free - torch.cuda.mem_get_info()[0]
+            query = ["nvidia-smi", "--query-compute-apps=pid,name,used_memory", "--format=csv,noheader"]
+            by_process = subprocess.run(query, capture_output=True, text=True, check=True).stdout
         weights = sum(p.numel() for m in self.pair for p in m.parameters()) * getattr(torch, self.dtype).itemsize
         held = ", ".join(f"{stage.memory_bytes / 2**30:.2f}" for stage in report.stages)
         print(
             f"\nStart-up {report.startup_seconds:.1f} s. GPU memory {total / 2**30:.2f} GiB for both processes and the "
-            f"MPS server, of which {held} in torch; the weights are {weights / 2**30:.2f}."
+            f"MPS server, of which {held} in torch; the weights are {weights / 2**30:.2f}.\n{by_process}"
         )
 
     def repeat(self, work: Callable[[], list[Tensor]], expected: list[Tensor]) -> tuple[list[float], float]:

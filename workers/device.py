@@ -50,6 +50,9 @@ class Cpu:
         """`data` on the device. It may share memory with `data`."""
         return torch.as_tensor(data)
 
+    def copy(self, target: Tensor, data: np.ndarray | Tensor) -> None:
+        target.copy_(torch.as_tensor(data))
+
     def download(self, tensor: Tensor) -> np.ndarray:
         """An array that holds the values once the next fence has passed."""
         return tensor.numpy()
@@ -99,6 +102,9 @@ class Gpu(Cpu):
         if isinstance(data, Tensor):
             return data
         return sendable(data).to(self.torch_device, non_blocking=True)
+
+    def copy(self, target: Tensor, data: np.ndarray | Tensor) -> None:
+        target.copy_(data if isinstance(data, Tensor) else sendable(data), non_blocking=True)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         return tensor.to("cpu", non_blocking=True).numpy()

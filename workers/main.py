@@ -68,7 +68,7 @@ class Worker:
                     self._answer(message)
                 elif engine := self._stages[message.to].engine:
                     engine.receive(message)
-            more = any([engine.tick() for engine in engines])  # noqa: C419
+            more = any([engine.tick() for engine in engines]) or self._mailbox.has_own_mail  # noqa: C419
 
     def _expects_live_input(self, heard_at: float) -> bool:
         return self._due_at - heard_at < _LIVE_SPIN_SECONDS and any(

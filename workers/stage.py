@@ -96,6 +96,7 @@ class Stage:
                 unroller = Unroller(program, probed, probed.trial, probed.idle, stage, plan.checks_tokens)
                 self._batcher = batcher = StepBatcher(program, probed, unroller, plan, self._table, stage)
                 graphs = self.device.stream is not None and self._use_graphs(batcher, self.device.stream)
+        torch.cuda.empty_cache()  # What loading and the trials needed is of more use to the neighbours.
         readers = [(CudaReader if on_gpu else HostReader)(plan.inlet.ring) for on_gpu in plan.gpu_lanes]
         self._inlet = Inlet(plan.inlet, self._assignment.replica, self._mailbox, readers)
         return Built(self._inlet.offers(), graphs, probed.notes)
@@ -103,9 +104,9 @@ class Stage:
     def connect(self, offers: list[Any]) -> list[Any]:
         writers = [self.device.writer(offer) for offer in offers]
         self._outlet = Outlet(self._plan.outlet, self._assignment.replica, self._mailbox, writers)
-        max_input = self._max_input or 2**62
+        max_input = self._max_input
         if self._probed.traits.whole_input:
-            max_input = min(max_input, MAX_QUERY_BYTES // self._probed.traits.takes.row_bytes)
+            max_input = min(max_input or MAX_QUERY_BYTES, MAX_QUERY_BYTES // self._probed.traits.takes.row_bytes)
         label = self._settings.label
         self.engine = Engine(label, self.device, self._inlet, self._outlet, self._table, self._batcher, max_input)
         return [writer.answer() for writer in writers]
@@ -129,8 +130,11 @@ class Stage:
             burst = self._probed.traits.burst
             self.engine.recorder = Recorder(self.device.stream, self._batcher, self._table, self._plan, burst, turns)
 
-    def recording(self) -> Recording | None:
-        return self.engine.recorder.recording() if self.engine and self.engine.recorder else None
+    def stop_recording(self) -> Recording | None:
+        if not (self.engine and self.engine.recorder):
+            return None
+        recorder, self.engine.recorder = self.engine.recorder, None
+        return recorder.recording()
 
     def close(self) -> None:
         """Let the device finish, and give up other processes' memory."""
@@ -171,7 +175,8 @@ class Stage:
 
     def _sample_chunk(self, batcher: StepBatcher, runner: Any) -> list[torch.Tensor]:
         plan = batcher.idle_plan()
-        plan[TARGET], plan[COUNT] = pool.RESERVED, self._plan.chunk
+        # One real step only: the idle state is known to be good for one, and more could run a counter off its table.
+        plan[TARGET], plan[COUNT] = pool.RESERVED, 1
         block, _ = runner.run(plan, False)
         state = batcher.pool.gather(self.device.upload(np.array([pool.RESERVED])))
         outputs = [] if block is None else tensors(unpack(block.clone(), self._probed.traits.gives, (1, len(block))))

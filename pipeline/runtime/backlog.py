@@ -47,16 +47,16 @@ class Ticket:
 
 
 class Backlog:
-    """Long queries go first, so that a job does not end on a thin batch of them.
+    """First come, first served, until the queries stop coming. Then the longest go first, so as not to end thinly.
 
-    Waiting queries are sorted a round at a time, and a round is emptied before the next, so a short one is
-    overtaken only by those that were waiting with it. Replays and streams go ahead of any round.
+    Sorting all along would send the short ones through together, faster than the host can turn them round. A sorted
+    round is emptied before any later arrival, so no query waits for ever. Replays and streams go ahead of the rest.
     """
 
     def __init__(self) -> None:
         self._urgent: deque[Ticket] = deque()
-        self._round: list[Ticket] = []
-        self._arrivals: list[Ticket] = []
+        self._round: deque[Ticket] = deque()
+        self._arrivals: deque[Ticket] = deque()
         self._waiting: dict[Ticket, None] = {}
         self.length = 0
         """The sum of the waiting queries' lengths."""
@@ -76,23 +76,23 @@ class Backlog:
             (self._urgent if ticket.query.stream else self._arrivals).append(ticket)
 
     def remove(self, ticket: Ticket) -> None:
-        """Its place in the queues is skipped when it comes up."""
+        """A place further back in the queues is skipped when it comes up."""
+        for queue in (self._urgent, self._round, self._arrivals):
+            if queue and queue[0] is ticket:
+                queue.popleft()
         if ticket in self._waiting:
             del self._waiting[ticket]
             self.length -= ticket.length
 
-    def peek(self) -> Ticket | None:
-        while self._urgent or self._round or self._arrivals:
-            if not self._urgent and not self._round:
-                self._round, self._arrivals = sorted(self._arrivals[::-1], key=lambda ticket: ticket.length), []
-            ticket = self._urgent[0] if self._urgent else self._round[-1]
-            if ticket in self._waiting:
-                return ticket
-            _ = self._urgent.popleft() if self._urgent else self._round.pop()
+    def peek(self, dwindling: bool) -> Ticket | None:
+        """The next to admit. It stays until it is removed."""
+        for queue in (self._urgent, self._round, self._arrivals):
+            while queue and queue[0] not in self._waiting:
+                queue.popleft()
+            if queue is self._arrivals and dwindling and queue:
+                self._round = deque(sorted(queue, key=lambda ticket: -ticket.length))
+                queue.clear()
+                return self.peek(False)
+            if queue:
+                return queue[0]
         return None
-
-    def pop(self) -> Ticket:
-        """Take the ticket that `peek` gave."""
-        ticket = self._urgent.popleft() if self._urgent else self._round.pop()
-        self.remove(ticket)
-        return ticket

@@ -234,8 +234,10 @@ class Runtime:
             self._record(waiting[0], Finished(waiting[0].query, error=str(error), refused=True))
 
     def _dispatch(self, traffic: Traffic) -> None:
+        # A client with more to give keeps the backlog nearly full.
+        dwindling = self.room > self.capacity // 6
         for _ in range(_ADMISSIONS_AT_ONCE):
-            ticket = self._backlog.peek()
+            ticket = self._backlog.peek(dwindling)
             if ticket is None or not traffic.has_seat:
                 break
             running = len(traffic.riders)
@@ -243,7 +245,7 @@ class Runtime:
                 break
             if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
                 break
-            self._backlog.pop()
+            self._backlog.remove(ticket)
             if ticket.crashes > 1:
                 self._suspects.add(ticket)
             traffic.admit(ticket)

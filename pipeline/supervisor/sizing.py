@@ -15,6 +15,8 @@ _SHORTEST_CHUNK, _LONGEST_CHUNK = 4, 16
 # A chunk of this many operations hides its hand-off. A longer one only adds latency and capture time.
 _OPERATIONS_PER_CHUNK = 2048
 _CHUNK_BYTES_PER_SLOT = 2**18
+# Narrow batches are quick, so the supervisor's pauses cost more of them.
+_SPARE_SEATS = 256
 _SPOOL_ENTRY_BYTES = 2**20
 _WIDE_WINDOW_BYTES, _WIDE_WINDOW = 2**25, 1024
 # Small entries are cheap, and more of them ride out a pause and can be returned several at a time.
@@ -75,9 +77,9 @@ def default_slots(station: Station) -> int:
 
 
 def capacity(stages: list[Sized]) -> int:
-    """The queries to admit: a batch for every stage, and one more for those on their way between them."""
+    """The queries to admit: a batch for every stage, and more for those on their way between them and back."""
     widths = [stage.slots * len(stage.station.replicas) for stage in stages]
-    return max(sum(widths) + max(widths), 8)
+    return sum(widths) + max(max(widths), min(2 * max(widths), _SPARE_SEATS), 8)
 
 
 def plan_links(stages: list[Sized], seats: int) -> list[LinkPlan]:

@@ -35,7 +35,7 @@ def test_map_reads_a_bounded_way_into_an_endless_input(pipe):
     numbers = itertools.count()
     outputs = pipe.map(([number % 50] for number in numbers), speaker=[0, 0])
     assert [output.item() for output in itertools.islice(outputs, 3000)] == [n % 50 + 2 for n in range(3000)]
-    assert next(numbers) < 4000
+    assert next(numbers) < 5000
 
 
 def test_map_goes_on_after_a_failed_query(pipe):

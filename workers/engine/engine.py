@@ -33,7 +33,14 @@ class Engine:
     """Never waits: `tick` does what can be done now, and reads a batch's masks only once the device is past it."""
 
     def __init__(
-        self, label: str, device: Device, inlet: Inlet, outlet: Outlet, table: Seats, batcher: Batcher, max_input: int
+        self,
+        label: str,
+        device: Device,
+        inlet: Inlet,
+        outlet: Outlet,
+        table: Seats,
+        batcher: Batcher,
+        max_input: int | None,
     ) -> None:
         self._label, self._device, self._inlet, self._outlet = label, device, inlet, outlet
         self._table, self._batcher, self._max_input = table, batcher, max_input
@@ -86,16 +93,16 @@ class Engine:
     def _accept(self, parcel: Parcel) -> None:
         table, seats, counts = self._table, parcel.seats, parcel.counts
         table.received[seats] += counts
-        for seat in seats[table.running[seats] & (table.received[seats] > self._max_input)].tolist():
-            reason = f"{self._label}: its input is over max_input, {self._max_input} steps"
-            self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
+        if self._max_input is not None:
+            for seat in seats[table.running[seats] & (table.received[seats] > self._max_input)].tolist():
+                reason = f"{self._label}: its input is over max_input, {self._max_input} steps"
+                self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
         wanted = table.running[seats]
         with self._inlet.block(parcel) as block:
-            rows = self._device.upload(block)
-            self._batcher.inbox.accept(parcel, rows, wanted)
+            self._batcher.inbox.accept(parcel, block, wanted)
             if self.tap:
-                self.tap.copy(parcel, rows)
-        if not wanted.all():
+                self.tap.copy(parcel, self._device.upload(block))
+        if np.count_nonzero(wanted) < len(wanted):
             self._inlet.consumed(seats[~wanted], counts[~wanted])
 
     def _end_input(self, ending: Ending) -> None:
@@ -150,7 +157,7 @@ class Engine:
             counts, positions = real.sum(1), real.ravel().nonzero()[0]
             self._batcher.settle(batch.seats[current], counts[current], batch.report[current, -1])
             self._end_queries(behind=flight)
-        elif batch.block is not None and counts.sum() < len(batch.block):
+        elif batch.block is not None and counts.sum() < batch.block.shape[0]:
             if batch.columns is None:
                 positions = current.repeat(batch.counts).nonzero()[0]
             else:

@@ -29,11 +29,14 @@ class WindowInbox:
         self.idle_index = self._trash + 1
         word = _word(link.ring.row_bytes)
         self._rows = idle_row.new_empty(self.idle_index + 1, link.ring.row_bytes // word.itemsize, dtype=word)
-        self._rows[self.idle_index] = idle_row.view(word)[0]
+        self._bytes = self._rows.view(torch.uint8)
+        self._bytes[self.idle_index] = idle_row[0]
 
-    def accept(self, parcel: Parcel, block: Tensor, wanted: np.ndarray) -> None:
+    def accept(self, parcel: Parcel, block: np.ndarray | Tensor, wanted: np.ndarray) -> None:
         """Copy in the rows of the parcel's seats that are `wanted`."""
         seats, counts = parcel.seats, parcel.counts
+        if len(seats) == 1 and parcel.positions is None and wanted[0] and self._append(int(seats[0]), block):
+            return
         first_rows = counts.cumsum() - counts
         steps = np.arange(counts.sum()) + (self._head[seats] + self.available[seats] - first_rows).repeat(counts)
         targets = self._base[seats].repeat(counts) + steps % self._window
@@ -42,8 +45,18 @@ class WindowInbox:
         if parcel.positions is not None:
             real, targets = targets, np.full(parcel.size, self._trash)
             targets[parcel.positions] = real
-        self._rows.index_copy_(0, self._device.upload(targets), block.view(self._rows.dtype))
+        self._rows.index_copy_(0, self._device.upload(targets), self._device.upload(block).view(self._rows.dtype))
         self.available[seats] += counts * wanted
+
+    def _append(self, seat: int, block: np.ndarray | Tensor) -> bool:
+        """A lone query's rows take one plain copy, unless they wrap round. Its latency is all launches."""
+        start, count = (self._head.item(seat) + self.available.item(seat)) % self._window, block.shape[0]
+        if start + count > self._window:
+            return False
+        start += self._base.item(seat)
+        self._device.copy(self._bytes[start : start + count], block)
+        self.available[seat] += count
+        return True
 
     def indices(self, seats: np.ndarray, counts: np.ndarray, steps: int) -> np.ndarray:
         """`[steps, len(seats)]` for `gather`. Steps past a seat's count get a row that is valid for the model."""
@@ -72,8 +85,9 @@ class WholeInbox:
         self._nothing = torch.empty(0, takes.row_bytes, dtype=torch.uint8, device=device.torch_device)
         self._pieces: dict[int, list[Tensor]] = {}
 
-    def accept(self, parcel: Parcel, block: Tensor, wanted: np.ndarray) -> None:
-        rows = block.clone() if parcel.positions is None else block[self._device.upload(parcel.positions.copy())]
+    def accept(self, parcel: Parcel, block: np.ndarray | Tensor, wanted: np.ndarray) -> None:
+        rows = self._device.upload(block)
+        rows = rows.clone() if parcel.positions is None else rows[self._device.upload(parcel.positions.copy())]
         for seat, piece, keep in zip(parcel.seats.tolist(), rows.split(parcel.counts.tolist()), wanted, strict=True):
             if keep:
                 pieces = self._pieces.setdefault(seat, [])
