@@ -51,13 +51,13 @@ class Evidence:
         self._encodes, self._decodes = bool(chain.encoders), bool(chain.decoders)
         self._devices = [stage.devices[0] for stage in session.runtime.report().stages]
         self._finished: dict[Query, Finished] = {}
-        self._outputs: dict[Query, list[Value]] = {query: [] for query in queries}
+        self.outputs: dict[Query, list[Value]] = {query: [] for query in queries}
         session.ask("start_tap")
         for event in session.run(queries):
             if isinstance(event, Finished):
                 self._finished[event.query] = event
             else:
-                self._outputs[event.query] += as_steps(event.output)
+                self.outputs[event.query] += as_steps(event.output)
         self._inputs = [{key: rows for tap in taps for key, rows in tap.items()} for taps in session.ask("tapped")]
 
     def outcome(self, query: Query) -> Outcome:
@@ -67,7 +67,7 @@ class Evidence:
         plain = self._plain
         try:
             expected = plain.run(query)
-            decoded = plain.decoder.decode(self._pack(self._outputs[query])) if plain.decoder else None
+            decoded = plain.decoder.decode(self._pack(self.outputs[query])) if plain.decoder else None
         except Exception as error:
             if is_out_of_memory(error):
                 raise SetupError(
@@ -76,7 +76,7 @@ class Evidence:
             return Outcome(Verdict.MISMATCH, [f"only the plain loop fails: {summary(error)}"])
         if repr(decoded) != repr(finished.output):  # As text, NaN equals NaN.
             return Outcome(Verdict.MISMATCH, [f"decode gave {finished.output!r:.200}, and then {decoded!r:.200}"])
-        difference = Difference(self._outputs[query], expected.steps, plain.tolerance)
+        difference = Difference(self.outputs[query], expected.steps, plain.tolerance)
         if difference.step is None and expected.truncated == finished.truncated:
             return Outcome(Verdict.MATCH, largest=difference.largest)
         return self._judge_stages(query, difference)
@@ -116,7 +116,7 @@ class Evidence:
             as_steps(stage.takes.unpack(taps[key])) if key in taps else []
             for stage, taps in zip(plain.stages, self._inputs, strict=True)
         ]
-        links = [plain.encode(query), *between[1:], self._outputs[query]]
+        links = [plain.encode(query), *between[1:], self.outputs[query]]
         outcome = Outcome(Verdict.ROUNDING, [] if overall.step is None else [f"output step {overall.step}: {overall}"])
         truncated, explained = False, False
         for stage, xs, actual in zip(plain.stages, links, links[1:], strict=False):
@@ -156,13 +156,15 @@ def verify_config(config: Config, count: int, console: Console, signals: Signals
     with started(config, console, signals) as session:
         evidence = Evidence(config, session, queries)
     outcomes: list[Outcome] = []
+    steps = 0
     # The models load as they do in a worker, where paths start from the config's folder.
     with contextlib.chdir(config.folder), console.progress(len(queries), 0) as progress:
         for query in queries:
             outcomes.append(evidence.outcome(query))
             if signals.received:  # Its exception may have passed for the model's own.
                 raise Interrupted
-            progress.show(len(outcomes), 0, 0)
+            steps += len(evidence.outputs[query])
+            progress.show(len(outcomes), 0, steps)
     return _conclude(queries, outcomes, evidence, console)
 
 

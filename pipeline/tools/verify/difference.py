@@ -50,18 +50,27 @@ class Difference:
             return (float("inf"),)
         return (self.step, *self._first_value()) if self.step < min(self._lengths) else (self.step,)
 
+    @property
+    def change(self) -> tuple[Any, Any] | None:
+        """The first divergent value: the plain loop's, then the pipeline's. None if only the lengths differ."""
+        if self.step is None or self.step == min(self._lengths):
+            return None
+        number, place = self._first_value()
+        _, ours, theirs, _ = self._fields[number]
+        return theirs[self.step].flatten()[place].item(), ours[self.step].flatten()[place].item()
+
     def at(self, step: int) -> float:
         return float(self.distances[step]) if step < len(self.distances) else 0.0
 
     def __str__(self) -> str:
         if self.step is None:
             return f"the largest difference is {self.largest:.1e}"
-        if self.step == min(self._lengths):
+        if self.change is None:
             return "the pipeline gave {} steps and the plain loop {}".format(*self._lengths)
         number, place = self._first_value()
-        name, ours, theirs, _ = self._fields[number]
+        name, ours, *_ = self._fields[number]
         index = [int(i) for i in torch.unravel_index(torch.tensor(place), ours.shape[1:])] if ours.dim() > 1 else []
-        given, due = (_show(values[self.step].flatten()[place].item()) for values in (ours, theirs))
+        due, given = map(_show, self.change)
         where = f" in {name or 'y'}{index or ''}" if name or index else ""
         return f"the pipeline gave {given} and the plain loop {due}{where}"
 

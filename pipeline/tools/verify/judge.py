@@ -64,13 +64,15 @@ class _Search:
         return run, Difference(self._actual, run.steps, self._stage.tolerance), ties.found
 
     def _tip_one(self, step: int) -> bool:
-        def likelihood(tie: Tie) -> tuple[bool, float]:
-            # A per-query stage makes all its choices before its first output, usually one for each step.
-            is_at_step = tie.places == [step] if self._stage.settings.per == "query" else tie.step == step
-            return not is_at_step, tie.closeness
-
         taken = {(tie.call, *tie.places) for tie in self._tipped}
         earlier = [tie for tie in self._near if tie.step <= step and (tie.call, *tie.places) not in taken]
+        latest, change = max((tie.step for tie in earlier), default=0), self._difference.change
+
+        def likelihood(tie: Tie) -> tuple[bool, bool, float]:
+            # A per-query stage makes all its choices before its first output, usually one for each step.
+            is_at_step = tie.places == [step] if self._stage.settings.per == "query" else tie.step == latest
+            return not is_at_step, tie.change != change, tie.closeness
+
         for tie in sorted(earlier, key=likelihood)[:_TRIES_PER_TIE]:
             try:
                 run, difference, near = self._replay([*self._tipped, tie])

@@ -13,9 +13,9 @@ _THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "sign"}
 _CASTS = {"to", "type", "long", "int", "short"}
 _RIVALS = 3
 _SHIFTS = [2.0**-power for power in range(10, -1, -1)]
-_MOST_PER_CALL = 256
+_MOST_PER_SHIFT = 256
 
-_Option = tuple[float, list[int], Tensor, str]
+_Option = tuple[float, list[int], Tensor, tuple[Any, Any], str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,8 @@ class Tie:
     """The shift that it takes, as a share of the tolerance."""
     places: list[int]
     values: Tensor
+    change: tuple[Any, Any]
+    """The result, and what it would become."""
     story: str
 
 
@@ -53,7 +55,9 @@ class Ties(TorchFunctionMode):
             options = self._rivals(name, x, kwargs.get("dim", rest[0] if rest else None), decided)
         elif (name in _THRESHOLDS and result is not x) or (name in _CASTS and _is_discrete(result)):
             at_zero = name == "sign" or any(not isinstance(other, Tensor) and other == 0 for other in rest)
-            options = self._crossings(name, x, lambda shifted: func(shifted, *rest, **kwargs), decided, at_zero)
+            options = self._crossings(
+                name, x, lambda shift: func(x.double() + shift, *rest, **kwargs), decided, at_zero
+            )
         else:
             return result
         self._calls += 1
@@ -72,34 +76,33 @@ class Ties(TorchFunctionMode):
         for row, rank in (closeness <= 1).nonzero().tolist():
             winner, rival = int(winners[row]), int(rivals[row, rank])
             story = choice_story(name, scores[row], winner, rival)
-            yield float(closeness[row, rank]), [row], rivals[row, rank : rank + 1], story
+            yield float(closeness[row, rank]), [row], rivals[row, rank : rank + 1], (winner, rival), story
 
     def _crossings(
-        self, name: str, x: Tensor, decide: Callable[[Tensor], Tensor], decided: Tensor, at_zero: bool
+        self, name: str, x: Tensor, decide: Callable[[float], Tensor], decided: Tensor, at_zero: bool
     ) -> Iterator[_Option]:
         x = x.double()
         if torch.equal(x, x.round()):
             return  # Masks and counters are exact.
         # Next to zero, a value's own size says nothing of the terms that cancelled in it.
         reach = self._tolerance * max(float(_size(x.flatten(), 0)), float(at_zero))
+        before = decided.flatten().cpu()
+        # A draw counts the classes of a cumulative sum that lie below it, so its results move together.
+        is_draw = before.dtype == torch.bool and len(before) > 1 and x.numel() == len(before)
+        is_draw = is_draw and bool((x.flatten().diff() >= 0).all())
         for sign in (1, -1):
             crossed: set[int] = set()
-            for share in _SHIFTS if (decide(x + sign * reach) != decided).any() else ():
-                shifted = decide(x + sign * share * reach).flatten()
-                places = (shifted != decided.flatten()).nonzero().flatten().tolist()
+            for share in _SHIFTS if (decide(sign * reach) != decided).any() else ():
+                after = decide(sign * share * reach).flatten().cpu()
+                places = (after != before).nonzero().flatten().tolist()
                 new = [place for place in places if place not in crossed]
-                # A draw that has passed all of a cumulative sum would be an index out of range.
-                if (
-                    not new
-                    or len(places) > _MOST_PER_CALL
-                    or (len(shifted) > 1 and shifted.dtype == torch.bool and shifted.all())
-                ):
-                    continue
                 crossed.update(new)
-                story = f"{name} was within {share * reach:.1e} of another result"
-                # Together for a draw, which crosses every class on its way, and alone for independent values.
-                for group in [places, *([place] for place in new if len(places) > 1)]:
-                    yield share, group, shifted[group], story
+                story = f"{'a draw' if is_draw else name} was within {share * reach:.1e} of another result"
+                if not is_draw:
+                    for place in new[:_MOST_PER_SHIFT]:
+                        yield share, [place], after[[place]], (before[place].item(), after[place].item()), story
+                elif new and not after.all():  # Past the last class lies an index out of range.
+                    yield share, places, after[places], (int(before.sum()), int(after.sum())), story
 
 
 def choice_story(name: str, scores: Tensor, winner: int, rival: int) -> str:
