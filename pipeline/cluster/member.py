@@ -12,6 +12,9 @@ from stepline.cluster.places import Place
 from stepline.config import Config
 from stepline.runtime import Finished, Query, Report
 
+# A thread each for an exchange, a report and the closing.
+_RemoteHost: Any = ray.remote(max_concurrency=3)(Host)
+
 
 class Order(NamedTuple):
     """A query, and its form for the journey."""
@@ -31,16 +34,11 @@ class Member:
         self.window = 0
         """The most orders that it should hold; 0 until it has started."""
         self.report: Report | None = None
-        self.actor: Any = (
-            ray.remote(Host)
-            .options(
-                num_cpus=place.cores,
-                num_gpus=place.gpus,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(place.node, soft=False),
-                max_concurrency=3,
-            )
-            .remote(config, place.cores)
-        )
+        self.actor = _RemoteHost.options(
+            num_cpus=place.cores,
+            num_gpus=place.gpus,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(place.node, soft=False),
+        ).remote(config, place.cores)
         self.call = self.actor.start.remote(samples, digests)
 
     def send(self, orders: list[Order]) -> None:

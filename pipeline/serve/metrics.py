@@ -58,9 +58,7 @@ class _Moment(Collector):
         yield CounterMetricFamily("stepline_restarts", "Times the workers were replaced.", self._report.restarts)
         labels = ["index", "stage"]  # Two stages may share a name.
         steps = CounterMetricFamily("stepline_steps", "Steps of single queries.", labels=labels)
-        occupancy = GaugeMetricFamily(
-            "stepline_occupancy", "The share of slots in use, since the start.", labels=labels
-        )
+        occupancy = GaugeMetricFamily("stepline_occupancy", "Share of slots in use, since the start.", labels=labels)
         for index, stage in enumerate(self._report.stages):
             steps.add_metric([str(index), stage.name], stage.steps)
             occupancy.add_metric([str(index), stage.name], stage.occupancy)

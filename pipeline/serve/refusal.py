@@ -1,5 +1,6 @@
 """Turning a request down."""
 
+import asyncio
 from http import HTTPStatus
 
 from aiohttp import web
@@ -36,3 +37,8 @@ async def explain_refusals(request: web.Request, handler: Handler) -> web.Stream
         error.content_type = "application/json"
         error.body = to_json({"error": "this server has POST /run, POST /stream, GET /health and GET /metrics"})
         raise
+    except (ConnectionError, TimeoutError):
+        # The client has left, or stopped reading. aiohttp logs any other way out as a fault of the server.
+        if request.transport:
+            request.transport.abort()
+        raise asyncio.CancelledError from None

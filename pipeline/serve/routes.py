@@ -1,8 +1,7 @@
 """The endpoints."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from aiohttp import WSMsgType, web
@@ -49,7 +48,7 @@ class Routes:
             event = await visit.next()
             response = json_response(event_json(event), status_of(event))
             # Sent while the visit lasts, so that answers which nobody reads count against the queue.
-            async with _sending(request):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
                 await response.prepare(request)
                 await response.write_eof()
             return response
@@ -62,9 +61,8 @@ class Routes:
             if status_of(first) != HTTPStatus.OK:
                 return json_response(event_json(first), status_of(first))
             response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
-            async with _sending(request):
-                await response.prepare(request)
-            await _relay(request, visit, lambda data: response.write(data + b"\n"), first)
+            await response.prepare(request)
+            await _relay(visit, lambda data: response.write(data + b"\n"), first)
             return response
 
     async def _live(self, request: web.Request) -> web.StreamResponse:
@@ -75,7 +73,7 @@ class Routes:
             await socket.prepare(request)
             tasks = [
                 asyncio.create_task(self._listen(socket, visit)),
-                asyncio.create_task(_relay(request, visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
+                asyncio.create_task(_relay(visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
             ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -83,10 +81,9 @@ class Routes:
                 for task in tasks:
                     task.cancel()
             try:
-                for task in done:
-                    task.result()
+                await asyncio.gather(*done)
             except Refusal as refusal:
-                async with _sending(request):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
                     await socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT)
         await socket.close()
         return socket
@@ -121,13 +118,13 @@ async def _feed(visit: Visit, value: object) -> None:
 
 
 async def _read(request: web.Request, visit: Visit) -> bytearray:
-    body, announced = bytearray(), request.content_length or 0
-    visit.hold(announced)
+    body = bytearray()
+    visit.hold(request.content_length or 0)
     try:
         while not request.content.at_eof():
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 body += await request.content.readany()
-            visit.hold(max(len(body), announced))  # A chunked or compressed body does not announce its size.
+            visit.hold(len(body))  # A chunked or compressed body does not announce its size.
     except TimeoutError:
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {_PATIENCE_SECONDS} s") from None
     except web.RequestPayloadError:
@@ -136,10 +133,7 @@ async def _read(request: web.Request, visit: Visit) -> bytearray:
 
 
 async def _relay(
-    request: web.Request,
-    visit: Visit,
-    send: Callable[[bytes], Awaitable[None]],
-    event: Finished | Progress | None = None,
+    visit: Visit, send: Callable[[bytes], Awaitable[None]], event: Finished | Progress | None = None
 ) -> None:
     """Send the query's events, from `event` if one was taken already, to its last."""
     is_last = False
@@ -149,17 +143,5 @@ async def _relay(
             data, is_last, event = event_json(event), isinstance(event, Finished), None
         except Refusal as refusal:  # It is too late for a status.
             data, is_last = to_json({"error": str(refusal)}), True
-        async with _sending(request):
-            await send(data)
-
-
-@asynccontextmanager
-async def _sending(request: web.Request) -> AsyncIterator[None]:
-    """A client that has left or stopped reading is cut off, and that cancels its handler."""
-    try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            yield
-    except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
-        await asyncio.sleep(0)
+            await send(data)

@@ -5,6 +5,7 @@ import os
 import resource
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 from aiohttp import web
 
@@ -45,7 +46,7 @@ class Server:
             with signals.calling(lambda: loop.call_soon_threadsafe(stop.set)):
                 runner.run(self._serve(runtime, asyncio.ensure_future(stop.wait(), loop=loop)))
 
-    async def _serve(self, runtime: Runtime, stop: asyncio.Future[bool]) -> None:
+    async def _serve(self, runtime: Runtime, stop: asyncio.Future[Any]) -> None:
         desk = Desk(Metrics(), self._max_streams)
         site = await self._listen(desk)
         try:
@@ -84,7 +85,7 @@ class Server:
         if not runtime.is_running:
             self._notify("The first query will set the input's type. To check the models now, give the type as takes:")
 
-    async def _answer(self, desk: Desk, driver: Driver, stop: asyncio.Future[bool]) -> None:
+    async def _answer(self, desk: Desk, driver: Driver, stop: asyncio.Future[Any]) -> None:
         stopped = asyncio.wrap_future(driver.stopped)
         try:
             await asyncio.wait([stopped, stop], return_when=asyncio.FIRST_COMPLETED)
