@@ -43,7 +43,7 @@ class LinkPlan:
     ring: RingShape
     window: int | None
     least_credit: int
-    """Steps that a seat consumes before they are worth a message. The window must have this much to spare."""
+    """Steps that a seat consumes before credit is worth a message. The window must have this much to spare."""
     consumer_slots: int
     consumer_chunk: int
 
@@ -165,7 +165,8 @@ class Inlet:
             self._has_consumed = True
 
     def flush(self) -> None:
-        seats = (self._owed_steps >= self.plan.least_credit).nonzero()[0] if self._has_consumed else NO_ROWS
+        is_due = self._has_consumed and self._owed_steps.max() >= self.plan.least_credit
+        seats = self._owed_steps.nonzero()[0] if is_due else NO_ROWS
         self._has_consumed, lanes = False, len(self._readers)
         for lane, peer in enumerate(self.plan.producers):
             mine, entries = seats if lanes == 1 else seats[seats % lanes == lane], self._owed_entries[lane]

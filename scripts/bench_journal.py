@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +51,18 @@ def compare(config: Config, count: int, repeats: int) -> None:
             path.unlink(missing_ok=True)
             journal = kind(path, range(count))
 
-            def run(journal: Journal = journal) -> None:
-                with journal.appending():
-                    Loop(Source(config), runtime, journal, Trial(journal)).run(lambda: None)
-
-            times[kind].append(timed(run)[0])
+            loop = Loop(Source(config), runtime, journal, Trial(journal))
+            with journal.appending():
+                seconds, _ = timed(lambda loop=loop: loop.run(lambda: None))
+                ended = time.perf_counter()
+            times[kind].append(seconds)
+            last_sync = time.perf_counter() - ended
             if journal.succeeded != count:
                 raise click.ClickException("some queries failed")
     print(f"{hardware()}; the disk writes {disk_speed(config.folder) / 1e6:.0f} MB/s")
     for kind, name in ((NoJournal, "without"), (Journal, "with")):
         print(f"{name} a journal: {', '.join(f'{seconds:.3f}' for seconds in times[kind])} s, the first a warm-up")
+    print(f"the last write and sync then take {last_sync * 1e3:.0f} ms")
     with_journal, without = (statistics.median(each[1:]) for each in times.values())
     print(
         f"the journal costs {with_journal / without - 1:+.1%}, at {path.stat().st_size / with_journal / 1e6:.0f} MB/s"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,13 +90,14 @@ def to_arrays(value: Any) -> Any:
         return {name: to_arrays(part) for name, part in value.items()}
     if not isinstance(value, Tensor):
         return value
-    value = value.detach().to("cpu", copy=True)
-    return value.view(torch.int16).numpy().view("bfloat16") if value.dtype == torch.bfloat16 else value.numpy()
+    if value.dtype == torch.bfloat16:
+        return to_arrays(value.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return value.numpy(force=True).copy()
 
 
 def to_tensors(steps: Steps) -> Value:
     if isinstance(steps, dict):
         return {name: torch.as_tensor(to_tensors(part)) for name, part in steps.items()}
     if steps.dtype.type is ml_dtypes.bfloat16:
-        return torch.from_numpy(steps.view("int16")).view(torch.bfloat16)
+        return torch.from_numpy(steps.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(steps)

@@ -57,10 +57,9 @@ class Pipeline:
     def submit(self, sequence: Any, id: Any = None, **fields: Any) -> Result:
         """Start one query; waits only while the backlog is full. `fields` are `context` values and `max_steps`."""
         driver = self._started()
-        result = Result()
-        query = self._query(self._snapshot(sequence), id, fields, tag=result)
+        query = self._query(self._snapshot(sequence, driver), id, fields)
+        result = Result(driver, query)
         driver.submit(query)
-        result.watch_for_cancel(driver, query)
         return result
 
     def map(self, sequences: Iterable[Any], **fields: Any) -> Iterator[Any]:
@@ -74,8 +73,12 @@ class Pipeline:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
         driver = self._started()
         if isinstance(sequence, Iterator):
-            return Stream(driver, self._query(None, id, fields, stream=True, live=True), map(self._snapshot, sequence))
-        return Stream(driver, self._query(self._snapshot(sequence), id, fields, stream=True), None)
+            return Stream(
+                driver,
+                self._query(None, id, fields, stream=True, live=True),
+                (self._snapshot(x, driver) for x in sequence),
+            )
+        return Stream(driver, self._query(self._snapshot(sequence, driver), id, fields, stream=True), None)
 
     def report(self) -> Report:
         """Devices, MPS, graphs, fusion and the steps run so far."""
@@ -108,9 +111,10 @@ class Pipeline:
         number = next(self._ids)
         return Query(value, number if id is None else id, _copy(fields), **options)
 
-    def _snapshot(self, value: Any) -> Any:
+    @staticmethod
+    def _snapshot(value: Any, driver: Driver) -> Any:
         """The caller may reuse its buffer at once. Tensors stay tensors for `encode`."""
-        if isinstance(value, Tensor) and self._started().runtime.encodes:
+        if isinstance(value, Tensor) and driver.runtime.encodes:
             return value.detach().to("cpu", copy=True)
         return _copy(value)
 

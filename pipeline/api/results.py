@@ -31,17 +31,20 @@ class Result(Future[Any]):
     truncated = False
     """Whether generation was cut at `max_steps`."""
 
-    def watch_for_cancel(self, driver: Driver, query: Query) -> None:
-        # A future keeps its callbacks, which must not keep the query's input.
-        held = [query]
+    def __init__(self, driver: Driver, query: Query) -> None:
+        super().__init__()
+        self._driver = driver
+        self._query: Query | None = query
+        query.tag = self
 
-        def release(future: Future[Any]) -> None:
-            query = held.pop()
-            if future.cancelled():
-                driver.cancel(query)
-                future.set_running_or_notify_cancel()  # concurrent.futures.wait counts it as done only after this.
-
-        self.add_done_callback(release)
+    def cancel(self) -> bool:
+        with self._condition:
+            query, self._query = self._query, None
+        cancelled = super().cancel()
+        if cancelled and query:
+            self._driver.cancel(query)
+            self.set_running_or_notify_cancel()  # concurrent.futures.wait counts it as done only after this.
+        return cancelled
 
     def hear(self, event: Finished | Progress) -> None:
         if isinstance(event, Finished):
@@ -51,6 +54,7 @@ class Result(Future[Any]):
                     self.set_result(_as_tensors(event.output))
                 else:
                     self.set_exception(QueryError(event.error))
+            self._query = None  # A finished future must not keep its input.
 
     def abandon(self, error: PipelineError) -> None:
         with suppress(InvalidStateError):

@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,7 @@ class Ticket:
 
     query: Query
     length: int
-    pieces: deque[Any] = field(default_factory=deque)
+    pieces: list[Any] = field(default_factory=list)
     """Live input that has not been sent yet."""
     input_is_open: bool = False
     delivered: bool = False
@@ -30,7 +29,7 @@ class Ticket:
 
     @classmethod
     def of(cls, query: Query) -> "Ticket":
-        value: Any = next(iter(query.input.values()), None) if isinstance(query.input, Mapping) else query.input
+        value: Any = next(iter(query.input.values()), None) if isinstance(query.input, dict) else query.input
         try:
             length = len(value)
         except TypeError:

@@ -11,7 +11,8 @@ from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.runtime import Runtime
 
 # Each change of thread costs as much as a query does.
-_ROOM_WORTH_WAKING_FOR = 32
+_ROOM_WORTH_WAKING_FOR = 48
+_FILLING_SECONDS = 0.005
 
 
 class Listener(Protocol):
@@ -30,7 +31,8 @@ class Driver:
         self.stopped = Future[PipelineError]()
         """Why the workers are gone, once they are."""
         lock = threading.RLock()
-        self._turn, self._room = threading.Condition(lock), threading.Condition(lock)
+        self._turn, self._room, self._filled = (threading.Condition(lock) for _ in range(3))
+        self._wants_room = False
         self._unfinished: set[Query] = set()
         self._posted: deque[tuple[Query, bool]] = deque()
         self._reports: list[Future[Report]] = []
@@ -43,7 +45,10 @@ class Driver:
         """Waits while the backlog is full, except in a callback, which the backlog would be waiting for."""
         with self._turn:
             if threading.current_thread() is not self._thread and not query.live:
-                self._room.wait_for(lambda: self._error or self.runtime.room > 0)
+                while not self._error and self.runtime.room <= 0:
+                    self._wants_room = True
+                    self._filled.notify()
+                    self._room.wait()
             if self._error:
                 raise PipelineError(str(self._error))
             self._unfinished.add(query)
@@ -95,10 +100,10 @@ class Driver:
                     self._unfinished.difference_update(event.query for event in events if isinstance(event, Finished))
                     self._answer_reports()
                     self._turn.notify_all()
-                    if self.runtime.room >= _ROOM_WORTH_WAKING_FOR:
-                        self._room.notify_all()
                 for event in events:
                     event.query.tag.hear(event)
+                if self._wants_room:
+                    self._let_submitters_in()
                 self.runtime.wait(1)
         except Interrupted:
             self._stop(PipelineError("the pipeline is closed"))
@@ -106,6 +111,14 @@ class Driver:
             self._stop(PipelineError(str(error) if isinstance(error, PipelineError) else repr(error)))
             if not isinstance(error, PipelineError):
                 raise
+
+    def _let_submitters_in(self) -> None:
+        """Stand still while they fill the backlog. Passing the GIL back and forth would cost more than their work."""
+        with self._turn:
+            if self.runtime.room >= _ROOM_WORTH_WAKING_FOR:
+                self._wants_room = False
+                self._room.notify_all()
+                self._filled.wait(_FILLING_SECONDS)
 
     def _take_posted(self) -> None:
         """Submissions and cancels in the order they came: a cancel may free the seat that the next query needs."""

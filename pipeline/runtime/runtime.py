@@ -236,12 +236,15 @@ class Runtime:
     def _dispatch(self, traffic: Traffic) -> None:
         # A client with more to give keeps the backlog nearly full.
         dwindling = self.room > self.capacity // 6
+        # A nearly full chain waits until it can take several queries in one parcel.
+        capacity = traffic.chain.capacity
+        limit = capacity if len(traffic.riders) - self._live <= capacity * 7 // 8 else 0
         for _ in range(_ADMISSIONS_AT_ONCE):
             ticket = self._backlog.peek(dwindling)
             if ticket is None or not traffic.has_seat:
                 break
             running = len(traffic.riders)
-            if not ticket.query.live and running - self._live >= traffic.chain.capacity:
+            if not ticket.query.live and running - self._live >= limit:
                 break
             if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
                 break

@@ -3,7 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from stepline.ipc.spool import Spool
 from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
 from stepline.runtime.inputs import InputError
-from stepline.runtime.output import OutputBuffer
+from stepline.runtime.outputs import Outputs
 from stepline.runtime.records import Finished, Progress
 from stepline.supervisor.chain import ReadyChain
 from stepline.workers.plans import Reply
@@ -25,8 +25,6 @@ _LIVE_STEPS_AHEAD = 256
 class _Rider:
     ticket: Ticket
     seat: int
-    keeps_output: bool
-    output: OutputBuffer = field(default_factory=OutputBuffer)
     encoding: int = 0
     """Pieces that are with the encoder."""
     truncated: bool = False
@@ -39,6 +37,9 @@ class Traffic:
         self.chain, self._seed, self._report = chain, seed, report
         self._first, self._last = chain.stages[0], chain.stages[-1]
         self._spool = Spool(chain.source.plan)
+        self._outputs = Outputs(chain.source.plan.seats)
+        self._keeps_output = np.zeros(chain.source.plan.seats, bool)
+        self._streaming: dict[int, _Rider] = {}
         self._free = deque(range(chain.source.plan.seats))
         self._seated: dict[int, _Rider] = {}
         self.riders: dict[Ticket, _Rider] = {}
@@ -65,21 +66,23 @@ class Traffic:
             stage = error.stage or self._first.station.settings.label
             self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
             return
-        keeps_output = not query.stream or bool(self.chain.decoders and not query.live)
-        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft(), keeps_output)
+        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
         self._seated[rider.seat] = rider
+        self._keeps_output[rider.seat] = not query.stream or bool(self.chain.decoders and not query.live)
+        if query.stream:
+            self._streaming[rider.seat] = rider
         self.chain.source.open(
             Opening(rider.seat, inputs.query_key(self._seed, query.id), max_steps, query.live, context)
         )
         if not query.live:
-            ticket.pieces = deque([query.input])
+            ticket.pieces = [query.input]
         self.feed(ticket)
 
     def feed(self, ticket: Ticket) -> None:
         """Take the ticket's new input, and note whether that was the last."""
         rider, encoders = self.riders[ticket], self.chain.encoders
         while ticket.pieces and not rider.aborted:
-            piece = ticket.pieces.popleft()
+            piece = ticket.pieces.pop(0)
             if not encoders:
                 self._spool_input(rider, piece, is_step=ticket.query.live)
                 continue
@@ -97,8 +100,9 @@ class Traffic:
 
     def abort(self, ticket: Ticket) -> None:
         rider = self.riders.pop(ticket)
-        rider.aborted, rider.keeps_output, rider.output = True, False, OutputBuffer()
+        rider.aborted = True
         if self._seated.get(rider.seat) is rider:
+            self._take_output(rider.seat)
             self._spool.drop(rider.seat)
             self._ending.discard(rider.seat)
             self.chain.source.end(Ending(rider.seat, Outcome.CANCELLED))
@@ -137,7 +141,7 @@ class Traffic:
             self._refuse(rider, str(error))
         else:
             self._spool.add(rider.seat, rows)
-            rider.output.expect(len(rows) * self._output_bytes_per_step)
+            self._outputs.expect(rider.seat, len(rows) * self._output_bytes_per_step)
 
     def _end_inputs(self) -> None:
         if not self._ending:
@@ -155,14 +159,22 @@ class Traffic:
                 block = block.take(parcel.positions, 0)
             elif parcel.positions is not None:  # Only padding lies between the seats' runs of rows.
                 starts = parcel.positions[starts]
-            rows, width = block.reshape(-1).data, gives.row_bytes
-            for seat, start, count in zip(parcel.seats.tolist(), starts.tolist(), counts.tolist(), strict=True):
-                rider, piece = self._seated[seat], rows[start * width : (start + count) * width]
-                if rider.keeps_output:
-                    rider.output.append(piece)
-                if rider.ticket.query.stream and not rider.aborted:
-                    rider.ticket.delivered = True
-                    self._report(rider.ticket, Progress(rider.ticket.query, gives.unpack(np.array(piece))))
+            seats, starts, sizes = parcel.seats, starts * gives.row_bytes, counts * gives.row_bytes
+            flat, kept = block.reshape(-1), self._keeps_output[seats]
+            if kept.any():
+                self._outputs.add(seats[kept], flat.data, starts[kept], sizes[kept])
+            if self._streaming:
+                for seat, start, size in zip(seats.tolist(), starts.tolist(), sizes.tolist(), strict=True):
+                    if rider := self._streaming.get(seat):
+                        rider.ticket.delivered = True
+                        steps = gives.unpack(flat[start : start + size].copy())
+                        self._report(rider.ticket, Progress(rider.ticket.query, steps))
+
+    def _take_output(self, seat: int) -> np.ndarray:
+        """Whatever still arrives for the seat is dropped."""
+        self._keeps_output[seat] = False
+        self._streaming.pop(seat, None)
+        return self._outputs.take(seat)
 
     def _end_output(self, ending: Ending) -> None:
         rider = self._seated[ending.seat]
@@ -177,12 +189,12 @@ class Traffic:
 
     def _complete(self, rider: _Rider) -> None:
         query, decoders = rider.ticket.query, self.chain.decoders
-        steps = self._last.traits.gives.unpack(rider.output.bytes())
+        steps = self._last.traits.gives.unpack(output := self._take_output(rider.seat))
         if decoders and not query.live:
             self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
         elif query.stream:
             self._finish(rider, None)
-        elif self._last.station.settings.keep == "last" and rider.output.size:
+        elif self._last.station.settings.keep == "last" and len(output):
             self._finish(rider, {k: v[0, ...] for k, v in steps.items()} if isinstance(steps, dict) else steps[0, ...])
         else:
             self._finish(rider, steps)
