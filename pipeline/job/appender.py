@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 from stepline.job.frames import Frame, checksum
 
 _WRITE_SECONDS = 0.02
-_SYNC_SECONDS = 0.5
+# A sync is due after this long or this much, so that the last one is short.
+_SYNC_SECONDS, _SYNC_BYTES = 0.5, 16 << 20
 _MAX_UNWRITTEN = 64 << 20
 # What a stop must wait for.
 _MAX_UNSYNCED = 512 << 20
@@ -30,11 +32,12 @@ class Appender:
         self._waiting: deque[Frame] = deque()
         # Offsets in the file. One thread sets each.
         self.end = self._written = self._synced = start
+        self._synced_at = time.monotonic()
         self._error: BaseException | None = None
         self._closing = threading.Event()
         self._threads = [
-            threading.Thread(target=self._repeat, args=task, daemon=True)
-            for task in ((self._write, _WRITE_SECONDS), (self._sync, _SYNC_SECONDS))
+            threading.Thread(target=self._repeat, args=(task,), daemon=True)
+            for task in (self._write, self._sync_if_due)
         ]
         for thread in self._threads:
             thread.start()
@@ -60,8 +63,8 @@ class Appender:
         os.close(self._fd)
         self.keeps_up()
 
-    def _repeat(self, task: Callable[[], None], seconds: float) -> None:
-        while not self._closing.wait(seconds):
+    def _repeat(self, task: Callable[[], None]) -> None:
+        while not self._closing.wait(_WRITE_SECONDS):
             self._attempt(task)
 
     def _attempt(self, task: Callable[[], None]) -> None:
@@ -85,7 +88,12 @@ class Appender:
                     rest = rest[os.write(self._fd, rest) :]
             self._written += size
 
+    def _sync_if_due(self) -> None:
+        if self._written - self._synced >= _SYNC_BYTES or time.monotonic() - self._synced_at >= _SYNC_SECONDS:
+            self._sync()
+
     def _sync(self) -> None:
+        self._synced_at = time.monotonic()
         if (written := self._written) > self._synced:
             os.fdatasync(self._fd)
             self._synced = written
