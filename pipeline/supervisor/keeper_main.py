@@ -129,7 +129,7 @@ def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
         os.setpgid(0, 0)
         os.environ.update(order.environment)
         os.chdir(order.working_folder)
-        sys.path += [entry for entry in order.import_path if entry not in sys.path]
+        sys.path += [entry for entry in (*order.import_path, str(order.working_folder)) if entry not in sys.path]
         torch.set_num_threads(order.threads)
         worker = Worker(order.mailboxes, order.name)
         signal.signal(_STOP, _raise_stop)
