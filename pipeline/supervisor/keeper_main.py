@@ -109,8 +109,10 @@ class KeeperProcess:
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG)):
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)  # whatever the model started
-                for leftover in Path("/dev/shm").glob(f"cuda.shm.{os.getuid():x}.{pid:x}.*"):
-                    leftover.unlink(missing_ok=True)  # CUDA's own files for interprocess events
+                for leftover in Path("/dev/shm").glob(f"cuda.shm.*.{pid:x}.*"):  # CUDA's, for interprocess events
+                    with suppress(OSError):
+                        if leftover.stat().st_uid == os.getuid():
+                            leftover.unlink()
                 exits.append(Exited(self._workers.pop(pid).name, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
         return exits
 

@@ -73,9 +73,10 @@ def test_a_dropped_stream_frees_its_place_and_one_too_many_is_refused(pipe):
     for _ in range(5):
         assert len(next(pipe.stream(itertools.repeat(1), speaker=SPEAKER)))
         pipe.submit([], speaker=SPEAKER).result()
-    with pipe.stream(itertools.repeat(1), speaker=SPEAKER), pipe.stream(itertools.repeat(1), speaker=SPEAKER):
-        with pytest.raises(QueryError, match="raise max_streams"):
-            next(pipe.stream(iter([1]), speaker=SPEAKER))
+    streams = [pipe.stream(itertools.repeat(1), speaker=SPEAKER) for _ in range(3)]
+    with pytest.raises(QueryError, match="raise max_streams"):
+        next(streams[2])
+    del streams
     pipe.submit([], speaker=SPEAKER).result()
 
 

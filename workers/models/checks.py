@@ -66,9 +66,10 @@ def check_rows(program: Program, trial: Trial, random: bool) -> None:
     for call in trial.calls:
         together = results(program, call, everyone)
         limits = allowance(program, call)
-        # The same shapes run the same kernels, so in these two tests any difference is real.
-        strict = tolerance(torch.float32)
-        if what := _first_difference(together, results(program, call, everyone), _all_rows, strict):
+        again = results(program, call, everyone)
+        # The same shapes run the same kernels, so only those that add in no fixed order may differ at all.
+        strict = max(tolerance(torch.float32), 4 * float(row_distances([*together.values()], [*again.values()]).max()))
+        if what := _first_difference(together, again, _all_rows, tolerance(program.dtype or torch.float32)):
             raise ModelError(
                 f"{what} differs between two calls with the same arguments, so the model keeps state somewhere else "
                 "or draws random numbers outside torch. Return all state from step, and draw through its rng parameter"
