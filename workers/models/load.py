@@ -34,7 +34,10 @@ def load_model(settings: StageSettings, seed: int) -> Any:
         model = target(**settings.args) if _is_factory(target, settings) else _bind(target, settings.args)
     if settings.weights:
         _load_weights(model, settings.weights)
-    return model.eval().requires_grad_(False) if isinstance(model, nn.Module) else model
+    if isinstance(model, nn.Module):
+        for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.
+            weight.requires_grad_(False)
+    return model
 
 
 def place(model: Any, device: torch.device, dtype_name: str | None) -> torch.dtype | None:

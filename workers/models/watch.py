@@ -19,6 +19,11 @@ _MODULE_MACHINERY = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} -
 _DEPTH = 24
 
 
+def _version(tensor: Tensor) -> int:
+    """Counts in-place changes, except to what a step makes under `inference_mode`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class Tracer(TorchFunctionMode):
     """Counts a step's operations, and finds the tables that its inputs index.
 
@@ -30,7 +35,7 @@ class Tracer(TorchFunctionMode):
         self.operations = 0
         self.bounds: dict[int, tuple[int, int]] = {}
         """The half-open range of valid values, by the input's number."""
-        self._traced = [(x, x._version, i) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
+        self._traced = [(x, _version(x), i) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -43,11 +48,11 @@ class Tracer(TorchFunctionMode):
         elif name == "__getitem__" and isinstance(args[1], Tensor):
             self._bound(args[1], -len(args[0]), len(args[0]))
         elif name in _KEEPS_VALUES and args and isinstance(result, Tensor) and result.numel() == args[0].numel():
-            self._traced += [(result, result._version, i) for i in self._sources(args[0])]
+            self._traced += [(result, _version(result), i) for i in self._sources(args[0])]
         return result
 
     def _sources(self, tensor: Any) -> list[int]:
-        return [i for traced, version, i in self._traced if traced is tensor and version == tensor._version]
+        return [i for traced, version, i in self._traced if traced is tensor and version == _version(tensor)]
 
     def _bound(self, index: Any, low: int, high: int) -> None:
         for i in self._sources(index):
@@ -93,7 +98,7 @@ class Attributes:
 
 def _attributes(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor):
-        yield path, (value, value._version)
+        yield path, (value, _version(value))
     elif isinstance(value, np.ndarray):
         yield path, hash(value.tobytes())
     elif isinstance(value, int | float | complex | str | bytes | np.generic | None):
