@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stepline.workers.device import Gpu, sendable
+from stepline.workers.device import Gpu
 from stepline.workers.errors import ModelError, is_out_of_memory
 from stepline.workers.feed.frozen import Frozen
 from stepline.workers.feed.groups import MASK, SCRATCH, TARGET, Grouping
@@ -37,7 +37,7 @@ class GraphRunner:
             self._frozen.write(self._device.upload(block), self._window)
         else:
             graph, inputs = self._graphs[width]
-            inputs.copy_(sendable(self._filled(block)), non_blocking=True)
+            self._device.copy(inputs, self._filled(block))
             graph.replay()
 
     def _filled(self, block: np.ndarray) -> np.ndarray:
