@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Installs what the tests need into .venv, then runs ruff, mypy and pytest. Arguments go to pytest.
+# Without any, it also tries the ways of installing.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh" test
 scripts/lint.sh
+[ $# -gt 0 ] || scripts/test_install.sh
 pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet "$@"

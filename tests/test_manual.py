@@ -1,0 +1,48 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stepline.config import load_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(language, is_whole):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+        if is_whole(code)
+    ]
+
+
+@pytest.mark.parametrize("code", examples("python", lambda code: code.startswith("import torch")))
+def test_a_whole_program_runs(code, tmp_path):
+    (tmp_path / "example.py").write_text(code)
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("text", examples("yaml", lambda text: re.search("^stages:", text, re.M)))
+def test_a_whole_config_loads(text, tmp_path):
+    for name in re.findall(r"[\w/]+\.(?:py|pt|safetensors)\b", text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "job.yaml").write_text(text)
+    assert len(load_config(str(tmp_path / "job.yaml"), ()).stages) == text.count("model:")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#.*", text, re.M)
+        ]
+        assert not anchor or anchor in headings
