@@ -63,16 +63,18 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def oldest(self) -> list[Ticket]:
-        return list(self._waiting)
+    def telling(self, count: int) -> list[Ticket]:
+        """The oldest queries that can show the input's type, any empty ones last."""
+        with_input = [ticket for ticket in self._waiting if ticket.pieces or not ticket.input_is_open]
+        return sorted(with_input, key=lambda ticket: not (ticket.length or ticket.pieces))[:count]
 
     def add(self, ticket: Ticket, replay: bool = False) -> None:
         self._waiting[ticket] = None
         self.length += ticket.length
-        if replay:
+        if replay or ticket.query.live:
             self._urgent.appendleft(ticket)
         else:
-            (self._urgent if ticket.query.stream else self._arrivals).append(ticket)
+            (self._urgent if ticket.query.stream and not ticket.query.in_turn else self._arrivals).append(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         """A place further back in the queues is skipped when it comes up."""

@@ -21,6 +21,8 @@ class Query:
     """The input arrives in pieces, through `Runtime.feed`."""
     tag: Any = None
     """The client's own handle, such as a row number or a future."""
+    in_turn: bool = False
+    """A stream waits behind earlier queries, which an endless supply of streams would otherwise starve."""
 
 
 class Progress(NamedTuple):

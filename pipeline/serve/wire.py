@@ -42,7 +42,7 @@ class Records:
         if not _is_short(query_id):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
         fields = {name: each for name, each in record.items() if name not in (Wanted.ID, Wanted.INPUT, END)}
-        return Query(value, query_id, fields, stream, live)
+        return Query(value, query_id, fields, stream, live, in_turn=not live)
 
 
 def has_input(record: dict[str, Any]) -> bool:

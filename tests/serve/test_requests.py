@@ -163,6 +163,20 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(server, 
     assert metric(server, 'steps_total{index="0",stage="first"}') < steps + 5000
 
 
+def test_streams_do_not_starve_the_queries_that_came_before_them(server, folder):
+    with held(folder):
+        first = [send(server, "/stream", {"input": [1] * 40}) for _ in range(30)]
+        run = send(server, "/run", {"input": [1] * 40})
+        assert wait_until(lambda: metric(server, "open_requests") == 31, 30)
+        later = [send(server, "/stream", {"input": [1] * 400}) for _ in range(200)]
+        assert wait_until(lambda: metric(server, "open_requests") == 231, 30)
+        started = metric(server, "first_output_seconds_count")
+    assert answer(run)[0] == 200
+    assert metric(server, "first_output_seconds_count") - started < 200
+    for client in first + later:
+        client.close()
+
+
 def test_live_input_is_answered_step_by_step(server):
     tokens = [7, 8, 9, 10, 11]
 
