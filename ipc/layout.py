@@ -62,6 +62,13 @@ class Layout:
     def is_dict(self) -> bool:
         return self.fields[0].name is not None
 
+    @property
+    def float_fields(self) -> int:
+        return sum(field.is_float for field in self.fields)
+
+    def as_integers(self) -> "Layout":
+        return Layout(tuple(field._replace(dtype="int64") for field in self.fields))
+
     @cached_property
     def record(self) -> np.dtype[Any]:
         return np.dtype([(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)], align=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +13,7 @@ from stepline.workers.plans import MAX_QUERY_BYTES
 from stepline.workers.settings import StageSettings
 
 _INTEGER = Layout.parse("int64")
+_SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
 _MOST_DIMENSIONS = 32
 
@@ -95,21 +96,18 @@ def as_sequence(step: Any, layout: Layout | None) -> Any:
 
 
 def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], float | None]:
-    """The types that most samples could have, the likeliest first, and their mean length."""
-    seen = [found for value in samples if (found := _describe(value, model_dtype))]
-    if not seen:
-        return [], None
-
-    def form(layout: Layout) -> frozenset[Any]:
-        return frozenset((field.name, field.shape) for field in layout.fields)
-
-    common = Counter(form(layout) for layout, _ in seen).most_common(1)[0][0]
-    layouts = Counter(layout for layout, _ in seen if form(layout) == common)
-    # A model of floats also takes whole numbers, so any fraction makes floats the first try.
-    candidates = sorted(layouts, key=lambda layout: (-sum(f.is_float for f in layout.fields), -layouts[layout]))
-    floats = Layout(tuple(f if f.is_float else f._replace(dtype=_float(model_dtype)) for f in candidates[0].fields))
-    integers = Layout(tuple(f._replace(dtype="int64") for f in candidates[0].fields))
-    return list(dict.fromkeys([*candidates, floats, integers])), float(np.mean([length for _, length in seen]))
+    """The types that the samples could have, the likeliest first, and their mean length."""
+    seen = [described for value in samples if (described := _describe(value, model_dtype))]
+    by_shape: dict[frozenset[Any], Counter[Layout]] = defaultdict(Counter)
+    for layout, _ in seen:
+        by_shape[frozenset((field.name, field.shape) for field in layout.fields)][layout] += 1
+    candidates = []
+    for layouts in sorted(by_shape.values(), key=lambda layouts: -layouts.total())[:_SHAPES_TRIED]:
+        # A model of floats also takes whole numbers, so any fraction makes floats the first try.
+        found = sorted((layout for layout, _ in layouts.most_common()), key=lambda each: -each.float_fields)
+        floats = Layout(tuple(f if f.is_float else f._replace(dtype=_float(model_dtype)) for f in found[0].fields))
+        candidates += [*found, floats, found[0].as_integers()]
+    return list(dict.fromkeys(candidates)), float(np.mean([length for _, length in seen])) if seen else None
 
 
 def _float(model_dtype: str | None) -> str:

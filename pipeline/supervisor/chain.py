@@ -1,6 +1,7 @@
 """Bringing a chain up. A `LoadedChain` has its models; given an input type, it becomes a `ReadyChain`."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,15 +84,7 @@ class LoadedChain:
 
     def probe(self, candidates: list[Layout]) -> list[Traits]:
         """Check each stage on what the one before it gives. The first stage gets the first type that it accepts."""
-        errors = []
-        for takes in candidates:
-            try:
-                traits = [self._probe(0, takes)]
-                break
-            except SetupError as error:
-                errors.append(error)
-        else:
-            raise errors[0]
+        traits = [self._probe_first(candidates)]
         for i in range(1, len(self._site.stations)):
             try:
                 traits.append(self._probe(i, traits[-1].gives))
@@ -147,6 +140,20 @@ class LoadedChain:
             return SetupError(f"the stages cannot be linked: {reason}")
         site.trusts_peer_copies = False
         return BrokenPeerCopy(f"copies between the GPUs go through pinned memory, because {reason.splitlines()[0]}")
+
+    def _probe_first(self, candidates: list[Layout]) -> Traits:
+        guess, errors = self.loaded[0][0].takes_guess, []
+        for takes in candidates:
+            # A model that looks its input up in a table may also swallow floats, and round them into token ids.
+            if takes.float_fields and guess and not guess.float_fields and takes.as_integers() in candidates:
+                with suppress(SetupError):
+                    if len((traits := self._probe(0, takes.as_integers())).bounds) == len(takes.fields):
+                        return traits
+            try:
+                return self._probe(0, takes)
+            except SetupError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _probe(self, i: int, takes: Layout) -> Traits:
         station = self._site.stations[i]
@@ -204,7 +211,6 @@ class LoadedChain:
             self.crew.spawn(
                 peer.mailbox, settings.label, settings.timeout, self._config.folder, self._site.visible(), 1
             )
-            self._codecs_loading[self.crew.ask(peer, "load", replace(self._assignment(i, 0), codec=True))] = (
-                settings.label
-            )
+            request = self.crew.ask(peer, "load", replace(self._assignment(i, 0), codec=True))
+            self._codecs_loading[request] = settings.label
         return peers

@@ -106,6 +106,17 @@ def test_a_bad_or_empty_first_query_does_not_fix_the_input_type():
         assert pipe.submit([[0.75, 1.0]]).result().tolist() == [1.25]
 
 
+def test_bad_queries_among_the_first_neither_decide_the_type_nor_fail_the_good():
+    class Forgiving(zoo.Lookup):
+        def forward(self, x):
+            return super().forward(x.long().reshape(len(x)))
+
+    with Pipeline([Stage(Forgiving(400), device="cpu")]) as pipe:
+        good, fraction, *wide = (pipe.submit(each) for each in ([399], [1.5], *[[[1, 2]]] * 5))
+        assert good.result().tolist() == [399]
+        assert "holds 1.5" in str(fraction.exception()) and all("shape" in str(each.exception()) for each in wide)
+
+
 def test_encode_and_decode_run_beside_the_steps_and_fail_alone(tmp_path):
     gate = tmp_path / "gate"
 
