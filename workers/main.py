@@ -29,9 +29,8 @@ class Worker:
         self._folder, self._name = folder, name
         self._mailbox = Mailbox(folder, name)
         self._stages: dict[str, Stage] = {}
-        self._codec: Codec | None = None
         self._guest: Any = None
-        """What a `host` request has built, in place of stages. It answers all later requests, and has a `close`."""
+        """A codec, or what a `host` request has built, in place of stages. It answers all later requests."""
         self._due_at = time.monotonic()
         """When the loop should have come round again."""
 
@@ -48,7 +47,7 @@ class Worker:
     def close(self) -> None:
         for stage in self._stages.values():
             stage.close()
-        if self._guest:
+        if hasattr(self._guest, "close"):
             self._guest.close()
 
     def _loop(self) -> None:
@@ -89,23 +88,21 @@ class Worker:
             gc.freeze()  # A full collection walks all of torch's objects, for longer than several chunks last.
 
     def _call(self, request: Request) -> Any:
-        args = request.args
-        if request.method == "host":
+        method, args = request.method, request.args
+        if self._guest:
+            return getattr(self._guest, method)(*args)
+        if method == "host":
             self._guest = args[0](*args[1:])
             return None
-        if self._guest:
-            return getattr(self._guest, request.method)(*args)
-        if request.method == "load":
+        if method == "load":
             assignment: Assignment = args[0]
             if assignment.codec:
-                self._codec = Codec(assignment.settings, assignment.seed)
+                self._guest = Codec(assignment.settings, assignment.seed)
                 return None
             self._stages[request.target], args = Stage(assignment, self._mailbox), ()
-        if self._codec:
-            return getattr(self._codec, request.method)(*args)
         stage = self._stages[request.target]
         stage.device.activate()
-        return getattr(stage, request.method)(*args)
+        return getattr(stage, method)(*args)
 
     def _pulse(self) -> None:
         mailbox = Mailbox(self._folder, f"{self._name}-pulse")

@@ -1,4 +1,4 @@
-"""Admitting queries to a chain, and replacing the chain when it breaks."""
+"""What clients call: it moves their queries through a chain, and replaces the chain when it breaks."""
 
 import os
 import time
@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.runtime.backlog import Backlog, Ticket
+from stepline.runtime.admission import Admission
+from stepline.runtime.backlog import Ticket
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.tally import Tally
@@ -19,9 +20,6 @@ from stepline.supervisor.keeper import Crash
 from stepline.supervisor.supervisor import Supervisor
 
 _FRUITLESS_RESTARTS = 20
-_SMALLEST_BACKLOG = 256
-_BACKLOG_BYTES = 2**28
-_ADMISSIONS_AT_ONCE = 256
 _SAMPLES = 64
 
 
@@ -44,11 +42,7 @@ class Runtime:
 
         self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
         self._launcher = Launcher(config, self._supervisor, notify_once, max_streams)
-        self._traffic: Traffic | None = None
-        self._tickets: dict[Query, Ticket] = {}
-        self._backlog = Backlog()
-        self._suspects: set[Ticket] = set()
-        self._live = 0
+        self._admission = Admission()
         self._events: list[Finished | Progress] = []
         self._tally = Tally(config.placement)
         self._fruitless_restarts = 0
@@ -73,7 +67,7 @@ class Runtime:
     @property
     def chain(self) -> ReadyChain | None:
         """The workers that are running now."""
-        return self._traffic.chain if self._traffic else None
+        return traffic.chain if (traffic := self._admission.traffic) else None
 
     @property
     def encodes(self) -> bool:
@@ -82,7 +76,7 @@ class Runtime:
     @property
     def is_running(self) -> bool:
         """False while the workers are being replaced, and while they wait for a query to show the input's type."""
-        return self._traffic is not None
+        return self._admission.traffic is not None
 
     @property
     def is_recovering(self) -> bool:
@@ -91,20 +85,17 @@ class Runtime:
     @property
     def seats(self) -> int:
         """How many queries run at once."""
-        return traffic.chain.capacity if (traffic := self._traffic) else 0
+        return self._admission.seats
 
     @property
     def capacity(self) -> int:
         """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
-        return self.seats + max(2 * self.seats, _SMALLEST_BACKLOG)
+        return self._admission.capacity
 
     @property
     def room(self) -> int:
         """How many more queries are wanted now."""
-        row_bytes = self._traffic.chain.source.plan.ring.row_bytes if self._traffic else 8
-        if self._backlog.length * row_bytes > _BACKLOG_BYTES:
-            return 0
-        return max(0, self.capacity - len(self._tickets) + self._live)
+        return self._admission.room
 
     @property
     def steps(self) -> int:
@@ -112,41 +103,37 @@ class Runtime:
 
     def submit(self, query: Query) -> None:
         """Never blocks. A bad input comes back from `poll`, as that query's error."""
-        if query.stream or not self._backlog:  # Otherwise it waits for a seat, which only a message can free.
+        if query.stream or not self._admission.backlog:  # Otherwise it waits for a seat, which only a message can free.
             self.wake()
-        if query.live and self._live >= self._max_streams:
+        if query.live and self._admission.live >= self._max_streams:
             error = f"{self._max_streams} live streams are open already; close one, or raise max_streams"
             self._events.append(Finished(query, error=error))
             return
-        self._live += query.live
-        ticket = self._tickets[query] = Ticket.of(query)
-        self._backlog.add(ticket)
-        self._has_better_sample |= self._launcher.could_learn_from(ticket)
+        self._has_better_sample |= self._launcher.could_learn_from(self._admission.enter(query))
 
     def feed(self, query: Query, *pieces: Any, last: bool = False) -> None:
         """Add to a live query's input, and send it on at once."""
-        if ticket := self._tickets.get(query):
+        if ticket := self._admission.tickets.get(query):
             ticket.pieces += pieces
             ticket.input_is_open = not last
-            if self._traffic and ticket in self._traffic.riders:
-                self._traffic.feed(ticket)
-                self._traffic.send()
-            if self._events or not self._traffic:
+            if traffic := self._admission.carrying(ticket):
+                traffic.feed(ticket)
+                traffic.send()
+            if self._events or not self.is_running:
                 self.wake()
 
     def is_backed_up(self, query: Query) -> bool:
         """Whether a live query has enough input waiting."""
-        if (ticket := self._tickets.get(query)) is None:
+        if (ticket := self._admission.tickets.get(query)) is None:
             return False
-        if self._traffic and ticket in self._traffic.riders:
-            return self._traffic.is_backed_up(ticket)
-        return bool(ticket.pieces)
+        traffic = self._admission.carrying(ticket)
+        return traffic.is_backed_up(ticket) if traffic else bool(ticket.pieces)
 
     def cancel(self, query: Query) -> None:
-        if ticket := self._tickets.get(query):
-            self._forget(ticket)
-            if self._traffic and ticket in self._traffic.riders:
-                self._traffic.abort(ticket)
+        if ticket := self._admission.tickets.get(query):
+            self._admission.forget(ticket)
+            if traffic := self._admission.carrying(ticket):
+                traffic.abort(ticket)
 
     def poll(self, timeout: float) -> list[Any]:
         """Do what can be done, waiting up to `timeout` seconds for it, and return `Finished` and `Progress` events.
@@ -156,12 +143,12 @@ class Runtime:
         try:
             if self._has_better_sample:
                 self._has_better_sample = False
-                for ticket in self._take_back():
-                    self._backlog.add(ticket, replay=True)
+                for ticket in self._admission.take_back():
+                    self._admission.backlog.add(ticket, replay=True)
                 self._launcher.forget_guess()
-            if self._traffic is None:
+            if not self.is_running:
                 self._restart()
-            if traffic := self._traffic:
+            if traffic := self._admission.traffic:
                 if timeout > 0:
                     self._dispatch(traffic)
                     self.wait(timeout)
@@ -194,7 +181,7 @@ class Runtime:
 
     def report(self, exact: bool = True) -> Report:
         """Unless `exact`, the counts are those of the last heartbeats, and any thread may ask."""
-        if exact and self._traffic and not self._closed:
+        if exact and self.is_running and not self._closed:
             with suppress(Crash, Interrupted):
                 self._tally.refresh()
         return self._tally.report(self._supervisor.mps)
@@ -209,7 +196,7 @@ class Runtime:
 
     def _bring_up(self, samples: Sequence[Any] | None) -> None:
         if chain := self._launcher.launch(samples):
-            self._traffic = Traffic(chain, self._config.seed, self._record)
+            self._admission.traffic = Traffic(chain, self._config.seed, self._record)
             self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])
 
     def _restart(self) -> None:
@@ -220,8 +207,7 @@ class Runtime:
             except SetupError as error:
                 raise PipelineError(f"the workers could not be replaced: {error}") from None
             return
-        waiting = [ticket for ticket in self._backlog.oldest() if ticket.pieces or not ticket.input_is_open]
-        waiting = sorted(waiting, key=lambda ticket: not (ticket.length or ticket.pieces))[:_SAMPLES]
+        waiting = self._admission.backlog.telling(_SAMPLES)
         if 0 < len(waiting) < _SAMPLES and not self._waited_for_samples:
             self._waited_for_samples = True  # More may be right behind them, and the next poll is a moment away.
             return
@@ -234,50 +220,20 @@ class Runtime:
             self._record(waiting[0], Finished(waiting[0].query, error=str(error), refused=True))
 
     def _dispatch(self, traffic: Traffic) -> None:
-        # A client with more to give keeps the backlog nearly full.
-        dwindling = self.room > self.capacity // 6
-        # A nearly full chain waits until it can take several queries in one parcel.
-        capacity = traffic.chain.capacity
-        limit = capacity if len(traffic.riders) - self._live <= capacity * 7 // 8 else 0
-        for _ in range(_ADMISSIONS_AT_ONCE):
-            ticket = self._backlog.peek(dwindling)
-            if ticket is None or not traffic.has_seat:
-                break
-            running = len(traffic.riders)
-            if not ticket.query.live and running - self._live >= limit:
-                break
-            if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
-                break
-            self._backlog.remove(ticket)
-            if ticket.crashes > 1:
-                self._suspects.add(ticket)
-            traffic.admit(ticket)
-        else:
+        if self._admission.admit(traffic):
             self.wake()
         traffic.send()
 
     def _record(self, ticket: Ticket, event: Finished | Progress) -> None:
         self._events.append(event)
         if isinstance(event, Finished):
-            self._forget(ticket)
+            self._admission.forget(ticket)
             if event.error is None:
                 self._fruitless_restarts = 0
 
-    def _forget(self, ticket: Ticket) -> None:
-        del self._tickets[ticket.query]
-        self._backlog.remove(ticket)
-        self._suspects.discard(ticket)
-        self._live -= ticket.query.live
-
-    def _take_back(self) -> list[Ticket]:
-        running = list(self._traffic.riders) if self._traffic else []
-        self._traffic = None
-        self._suspects.clear()
-        return running
-
     def _recover(self, crash: Crash) -> None:
         """Put the running queries back, to start again from their first step."""
-        running = self._take_back()
+        running = self._admission.take_back()
         self._launcher.abandon(crash)
         self._tally.restarts += 1
         self._fruitless_restarts += bool(running)
@@ -287,10 +243,10 @@ class Runtime:
             )
         reason = str(crash).partition("\n")[0]
         self._notify(f"{reason}; replacing the workers")
-        for ticket in reversed(running):
+        for ticket in running:
             if ticket.query.live or ticket.delivered:
                 self._record(ticket, Finished(ticket.query, error=f"{reason}, and a stream cannot be replayed"))
             elif not crash.out_of_memory and ticket.witness_crash(len(running)):
                 self._record(ticket, Finished(ticket.query, error=f"{reason}, twice, while this query ran alone"))
             else:
-                self._backlog.add(ticket, replay=True)
+                self._admission.backlog.add(ticket, replay=True)

@@ -1,0 +1,75 @@
+"""Every unfinished query, and when each one may run."""
+
+from stepline.runtime.backlog import Backlog, Ticket
+from stepline.runtime.records import Query
+from stepline.runtime.traffic import Traffic
+
+_SMALLEST_BACKLOG = 256
+_BACKLOG_BYTES = 2**28
+_AT_ONCE = 256
+
+
+class Admission:
+    def __init__(self) -> None:
+        self.tickets: dict[Query, Ticket] = {}
+        self.backlog = Backlog()
+        self.live = 0
+        """Live queries have seats of their own, and count against no other limit."""
+        self.traffic: Traffic | None = None
+        self._suspects: set[Ticket] = set()
+
+    @property
+    def seats(self) -> int:
+        return traffic.chain.capacity if (traffic := self.traffic) else 0
+
+    @property
+    def capacity(self) -> int:
+        return self.seats + max(2 * self.seats, _SMALLEST_BACKLOG)
+
+    @property
+    def room(self) -> int:
+        row_bytes = self.traffic.chain.source.plan.ring.row_bytes if self.traffic else 8
+        if self.backlog.length * row_bytes > _BACKLOG_BYTES:
+            return 0
+        return max(0, self.capacity - len(self.tickets) + self.live)
+
+    def enter(self, query: Query) -> Ticket:
+        self.live += query.live
+        ticket = self.tickets[query] = Ticket.of(query)
+        self.backlog.add(ticket)
+        return ticket
+
+    def forget(self, ticket: Ticket) -> None:
+        del self.tickets[ticket.query]
+        self.backlog.remove(ticket)
+        self._suspects.discard(ticket)
+        self.live -= ticket.query.live
+
+    def carrying(self, ticket: Ticket) -> Traffic | None:
+        """The traffic, if the query has been admitted to it."""
+        return self.traffic if self.traffic and ticket in self.traffic.riders else None
+
+    def admit(self, traffic: Traffic) -> bool:
+        """Returns whether it stopped short, so as not to keep the chain's messages waiting."""
+        # A client with more to give keeps the backlog nearly full.
+        dwindling = self.room > self.capacity // 6
+        # A nearly full chain waits until it can take several queries in one parcel.
+        limit = self.seats if len(traffic.riders) - self.live <= self.seats * 7 // 8 else 0
+        for _ in range(_AT_ONCE):
+            ticket, running = self.backlog.peek(dwindling), len(traffic.riders)
+            if ticket is None or not traffic.has_seat or (not ticket.query.live and running - self.live >= limit):
+                return False
+            if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
+                return False
+            self.backlog.remove(ticket)
+            if ticket.crashes > 1:
+                self._suspects.add(ticket)
+            traffic.admit(ticket)
+        return True
+
+    def take_back(self) -> list[Ticket]:
+        """Give the chain up. Returns the queries that were in it, the newest first."""
+        running = list(self.traffic.riders)[::-1] if self.traffic else []
+        self.traffic = None
+        self._suspects.clear()
+        return running
