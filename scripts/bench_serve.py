@@ -24,7 +24,7 @@ from timing import check
 from workloads import FEATURES, TOKENS, chain, token_queries
 
 SCRIPTS = Path(__file__).resolve().parent
-PEERS = ("replicas:16", "replicas:32", "compiled:32", "stages:32", "threads:64")
+PEERS = ("replicas:32", "stages:32", "threads:64", "compiled:32")
 WARM_UP_SECONDS = 3
 QUERIES, CHECKED = 1024, 32
 
@@ -42,8 +42,7 @@ class Load:
         self._bodies = [orjson.dumps({"input": query.tolist()}) for query in self._queries]
         self._expected = eager(chain((2, 2), 256), self._queries[:CHECKED], CHECKED)
 
-    def measure(self, name: str, url: str) -> float:
-        """Prints a row, and returns the queries per second."""
+    def measure(self, name: str, url: str) -> None:
         answers, bodies = asyncio.run(self._apply(url))
         outputs = [_steps(body) for _, body in bodies]
         check(name, outputs, [self._expected[number] for number, _ in bodies], "float32")
@@ -51,7 +50,6 @@ class Load:
         times = [*np.percentile(last, [50, 99]), *np.percentile(first, [50, 99])]
         rates = len(answers) / self._seconds, steps.sum() / self._seconds
         print(f"{name:22}{rates[0]:10.1f}{rates[1]:10,.0f}" + "".join(f"{1e3 * t:10.0f}" for t in times), flush=True)
-        return rates[0]
 
     async def _apply(self, url: str) -> tuple[list[Answer], list[tuple[int, bytes]]]:
         answers, bodies, sent = [], [], 0
@@ -87,12 +85,13 @@ def _steps(body: bytes) -> torch.Tensor:
 
 
 @contextmanager
-def stepline(overrides: tuple[str, ...]) -> Iterator[str]:
+def stepline(overrides: tuple[str, ...], compiled: bool) -> Iterator[str]:
     stages = [{"takes": "int64", "args": {"tokens": TOKENS}}, {"args": {"outputs": FEATURES}}]
+    source, fuse = ("serve_models.py:CompiledStack", "off") if compiled else ("workloads.py:Stack", "auto")
     with tempfile.TemporaryDirectory() as folder:
         for index, (stage, model) in enumerate(zip(stages, chain((2, 2), 256), strict=True)):
             save_file(model.state_dict(), Path(folder, f"{index}.safetensors"))
-            stage.update(model=f"{SCRIPTS}/workloads.py:Stack", weights=f"{index}.safetensors", device="cpu")
+            stage.update(model=f"{SCRIPTS}/{source}", fuse=fuse, weights=f"{index}.safetensors", device="cpu")
             stage["args"].update(width=256, layers=2)
         with Served(Path(folder), {"stages": stages}, *(f"--set={each}" for each in overrides)) as server:
             server.wait_for("Ready")
@@ -133,14 +132,14 @@ def main(clients: int, seconds: float, lengths: tuple[int, int], peers: list[str
     load = Load(clients, seconds, lengths)
     header = "queries/s", "steps/s", "p50 ms", "p99 ms", "first p50", "first p99"
     print(" " * 22 + "".join(f"{title:>10}" for title in header))
-    with stepline(overrides) as url:
-        ours = load.measure("stepline /run", f"{url}/run")
+    with stepline(overrides, compiled=False) as url:
+        load.measure("stepline /run", f"{url}/run")
         load.measure("stepline /stream", f"{url}/stream")
-    best = 0.0
+    with stepline(overrides, compiled=True) as url:
+        load.measure("stepline compiled", f"{url}/run")
     for peer in peers:
         with mosec(*peer.split(":")) as url:
-            best = max(best, load.measure(f"mosec {peer}", f"{url}/run"))
-    print(f"stepline answers {ours / best:.2f}x as many queries as the best mosec.")
+            load.measure(f"mosec {peer}", f"{url}/run")
 
 
 if __name__ == "__main__":

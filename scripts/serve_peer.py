@@ -6,6 +6,7 @@ from typing import Any
 import mosec
 import orjson
 import torch
+from serve_models import compile_step
 from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence
 from workloads import chain
@@ -23,10 +24,9 @@ class Chain(mosec.Worker):
         super().__init__()
         torch.set_num_threads(CORES if LAYOUT == "threads" else 1)
         self._models = chain((2, 2), 256)[self.part]
-        self._steps = [model.step for model in self._models]
         if LAYOUT == "compiled":
-            # Freezing lets Inductor pack the weights.
-            self._steps = [torch.compile(step, dynamic=True, options={"freezing": True}) for step in self._steps]
+            for model in self._models:
+                compile_step(model)
             self.forward([list(range(length)) for length in range(2, BATCH + 2)])
 
     def deserialize(self, data: bytes) -> Any:
@@ -41,8 +41,8 @@ class Chain(mosec.Worker):
         widths = packed.batch_sizes.tolist()
         xs = packed.data.split(widths)
         # One model at a time, so that its weights stay in the cache.
-        for model, step in zip(self._models, self._steps, strict=True):
-            xs = _run(step, model.initial_state(widths[0]), xs)
+        for model in self._models:
+            xs = _run(model.step, model.initial_state(widths[0]), xs)
         rows, starts = torch.cat(xs), packed.batch_sizes.cumsum(0) - packed.batch_sizes
         places = zip(queries, packed.unsorted_indices.tolist(), strict=True)
         return [rows[starts[: len(query)] + place].numpy() for query, place in places]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 from stepline.cluster.connection import Connection
 from stepline.cluster.host import digests
@@ -26,7 +26,7 @@ _SURVEY_SECONDS = 1.0
 _LATECOMER_SECONDS = 3.0
 _WAITING_NOTE_SECONDS = 30.0
 _NO_NODE_SECONDS = 120.0
-_CLOSE_SECONDS = 15.0
+_CLOSE_SECONDS = 5.0
 _DEATHS_TO_GIVE_UP = 3
 
 
@@ -98,20 +98,24 @@ class Cluster:
     def report(self) -> Report:
         """The first pipeline's settings, with every pipeline's devices and counts."""
         if not self._interrupted:
-            for member in self._members.values():
-                if member.report:
-                    with suppress(RayError):
-                        member.report = ray.get(member.actor.report.remote(), timeout=_CLOSE_SECONDS)
+            for member, call in self._ask_all("report"):
+                with suppress(RayError):
+                    member.report = ray.get(call)
         return _summed(self._reports(), self._startup_seconds, self._deaths.total())
 
     def close(self) -> None:
         try:
             # Ray would kill the actors' children, and leave their sockets and MPS daemons behind.
-            if calls := [member.actor.close.remote() for member in self._members.values() if member.window]:
-                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
+            self._ask_all("close")
         finally:
             self._members.clear()
             self._connection.close()
+
+    def _ask_all(self, method: str) -> list[tuple[Member, Any]]:
+        """The running pipelines that answered in time, each with its finished call."""
+        calls = {getattr(each.actor, method).remote(): each for each in self._members.values() if each.window}
+        done = ray.wait(list(calls), num_returns=len(calls), timeout=_CLOSE_SECONDS)[0] if calls else []
+        return [(calls[call], call) for call in done]
 
     def _check_interrupt(self) -> None:
         if self._interrupted:
@@ -163,7 +167,7 @@ class Cluster:
         try:
             answer = ray.get(member.call)
         except RayError as error:
-            self._lose(member, str(error) if isinstance(error, RayTaskError) else " ".join(str(error).split()))
+            self._lose(member, str(error))
             return
         self._finished += member.receive(answer, self._notify)
         if answer.failure is not None:
@@ -189,7 +193,7 @@ class Cluster:
         self._waiting.extendleft(reversed(member.orders.values()))
         self._former += [member.report] if member.report else []
         moved = f", and its {len(member.orders):,} queries will run again" if member.orders else ""
-        self._notify(f"Lost the pipeline on {member.place}{moved}: {reason.splitlines()[0]:.300}")
+        self._notify(f"Lost the pipeline on {member.place}{moved}: {reason.splitlines()[0]}")
 
 
 def _living_nodes() -> Nodes:

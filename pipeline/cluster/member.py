@@ -12,8 +12,7 @@ from stepline.cluster.places import Place
 from stepline.config import Config
 from stepline.runtime import Finished, Query, Report
 
-# A thread each for an exchange, a report and the closing.
-_RemoteHost: Any = ray.remote(max_concurrency=3)(Host)
+_RemoteHost: Any = ray.remote(Host)
 
 
 class Order(NamedTuple):
@@ -38,6 +37,7 @@ class Member:
             num_cpus=place.cores,
             num_gpus=place.gpus,
             scheduling_strategy=NodeAffinitySchedulingStrategy(place.node, soft=False),
+            max_concurrency=3,  # A thread each for an exchange, a report and the closing.
         ).remote(config, place.cores)
         self.call = self.actor.start.remote(samples, digests)
 

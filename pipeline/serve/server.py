@@ -23,7 +23,7 @@ from stepline.serve.wire import Records
 from stepline.signals import Signals
 
 # Kubernetes and Slurm kill a process 30 s after asking it to stop.
-_DRAIN_SECONDS = 25
+_DRAIN_SECONDS = 20
 _LAST_WORDS_SECONDS = 1
 _LISTEN_BACKLOG = 4096
 

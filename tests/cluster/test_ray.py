@@ -93,7 +93,7 @@ def test_a_private_ray_stays_on_loopback_and_its_job_resumes_without_it(harness,
             addresses |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
     assert {ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses} == {True}
     assert ("raylet" in commands, "dashboard.py" in commands) == (True, False)
-    job.terminate()
+    os.killpg(job.pid, signal.SIGTERM)  # As Slurm does, to Ray's processes too.
     status, log = harness.finish(job)
     assert (status, harness.report()["status"]) == (128 + signal.SIGTERM, "stopped"), log
 
