@@ -91,7 +91,7 @@ class Backlog:
             while queue and queue[0] not in self._waiting:
                 queue.popleft()
             if queue is self._arrivals and dwindling and queue:
-                self._round = deque(sorted(queue, key=lambda ticket: -ticket.length))
+                self._round = deque(sorted(queue, key=lambda each: 0 if each.query.in_turn else -each.length))
                 queue.clear()
                 return self.peek(False)
             if queue:

@@ -22,7 +22,7 @@ class Query:
     tag: Any = None
     """The client's own handle, such as a row number or a future."""
     in_turn: bool = False
-    """A stream waits behind earlier queries, which an endless supply of streams would otherwise starve."""
+    """It overtakes no earlier query, even if it is a stream or longer: each of a server's clients is waiting."""
 
 
 class Progress(NamedTuple):
