@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from socket import IPPROTO_TCP, TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL
 
 from aiohttp import WSMsgType, web
 
@@ -66,27 +67,33 @@ class Routes:
             return response
 
     async def _live(self, request: web.Request) -> web.StreamResponse:
-        socket = web.WebSocketResponse(heartbeat=_PATIENCE_SECONDS, max_msg_size=MAX_RECORD_BYTES, compress=False)
+        socket = web.WebSocketResponse(max_msg_size=MAX_RECORD_BYTES, compress=False)
         if not socket.can_prepare(request):
             raise Refusal(HTTPStatus.BAD_REQUEST, "POST a record to /stream, or open it as a WebSocket")
         with self._desk.admit(live=True) as visit:
+            _watch_for_vanishing(request)
             await socket.prepare(request)
-            tasks = [
-                asyncio.create_task(self._listen(socket, visit)),
-                asyncio.create_task(_relay(visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
-            ]
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-            try:
-                await asyncio.gather(*done)
+                await self._converse(socket, visit)
             except Refusal as refusal:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT)
-        await socket.close()
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await socket.close()
         return socket
+
+    async def _converse(self, socket: web.WebSocketResponse, visit: Visit) -> None:
+        """Listen and answer at once, until either ends."""
+        tasks = [
+            asyncio.create_task(self._listen(socket, visit)),
+            asyncio.create_task(_relay(visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        await asyncio.gather(*done)
 
     async def _listen(self, socket: web.WebSocketResponse, visit: Visit) -> None:
         """Feeds the client's messages to one query. Returns when the client leaves."""
@@ -107,6 +114,16 @@ class Routes:
             if ended:
                 await visit.feed([], last=True)
             visit.hold(0)
+
+
+def _watch_for_vanishing(request: web.Request) -> None:
+    """A silent stream whose machine is gone would keep its seat for hours.
+
+    The kernel probes it, because aiohttp's own heartbeat keeps each closed socket in memory until its next beat.
+    """
+    if connection := request.get_extra_info("socket"):
+        for option, value in ((TCP_KEEPIDLE, _PATIENCE_SECONDS), (TCP_KEEPINTVL, 10), (TCP_KEEPCNT, 3)):
+            connection.setsockopt(IPPROTO_TCP, option, value)
 
 
 async def _feed(visit: Visit, value: object) -> None:
