@@ -110,15 +110,16 @@ class Speaker(Hash):
 class Counter(nn.Module):
     """Fails on a step past `limit`, as a position table does."""
 
-    def __init__(self, limit):
+    def __init__(self, limit, dtype=torch.long):
         super().__init__()
+        self.counts_in = dtype
         self.register_buffer("table", torch.arange(limit) * 7)
 
     def initial_state(self, n):
-        return torch.zeros(n, dtype=torch.long)
+        return torch.zeros(n, dtype=self.counts_in)
 
     def step(self, x, state):
-        return mix(self.table[state], x), state + 1
+        return mix(self.table[state.long()], x), state + 1
 
 
 class Lookup(nn.Module):

@@ -56,7 +56,10 @@ def test_a_nan_stays_in_its_own_query(device):
 
 
 def test_idle_steps_never_run_a_counter_past_its_table(device):
-    chain = [(zoo.Counter(10), {"chunk": 8}), (zoo.Counter(13), {"chunk": 16, "generate": {"max_steps": 4}})]
+    chain = [
+        (zoo.Counter(10), {"chunk": 8}),
+        (zoo.Counter(13, torch.float32), {"chunk": 16, "generate": {"max_steps": 4}}),
+    ]
     sequences = [tokens(length) for length in (10, 9, 1, 10)]
     with Pipeline(stages(chain, device, slots=3)) as pipe:
         for sequence, output in zip(sequences, pipe.map(sequences), strict=True):

@@ -59,6 +59,9 @@ class Unroller:
     def __init__(self, program: Program, probed: Probed, trial: Trial, idle: Call, stage: int, check: bool) -> None:
         self._program, self._traits, self._stage = program, probed.traits, stage
         self._idle = idle
+        self._counters = {
+            path for path, leaf in idle.state.items() if not leaf.is_floating_point() or leaf.numel() == 1
+        }
         self._idle_x = each(lambda x: x[0], idle.x)
         self._y_like = each(lambda y: y[:1], trial.last.y)
         self._bounds = probed.traits.bounds if check else {}
@@ -136,10 +139,10 @@ class Unroller:
 
     def _steps(self, plan: Tensor, xs: Any, state: State, masked: bool) -> list[Stepped]:
         outputs = []
-        needs_mask = masked or self.has_emit or any(not leaf.is_floating_point() for leaf in self._idle.state.values())
+        needs_mask = masked or self.has_emit or bool(self._counters)
         has_input = self._has_input(plan) if needs_mask else None
         for t, draws in enumerate(self._draws(plan, len(plan) - INPUTS)):
-            given = state if has_input is None else self._parked(state, has_input[t], floats_too=masked)
+            given = state if has_input is None else self._parked(state, has_input[t], whole=masked)
             y, new, emit = self._program.step(each(lambda x, t=t: x[t], xs), given, draws)
             if has_input is not None:
                 emit = None if emit is None else _where(has_input[t], emit, emit.new_zeros(()))
@@ -170,15 +173,15 @@ class Unroller:
             x = each(lambda own, idle, running=running: _where(running, own, idle), program.cast(fed), self._idle_x)
             if xs is not None:
                 x = each(lambda own, prompt, t=t: _where(past_prompt[t], own, prompt[t]), x, xs)
-            y, new, _ = program.step(x, self._parked(state, running, floats_too=False), draws)
+            y, new, _ = program.step(x, self._parked(state, running, whole=False), draws)
             state.update(new)
         state.update(flatten(y, "y"), status=status)
         return outputs
 
-    def _parked(self, state: State, busy: Tensor, floats_too: bool) -> State:
+    def _parked(self, state: State, busy: Tensor, whole: bool) -> State:
         """A row with no work keeps stepping, and a counter left to run on would index past its table."""
         return {
-            path: _where(busy, state[path], idle) if floats_too or not idle.is_floating_point() else state[path]
+            path: _where(busy, state[path], idle) if whole or path in self._counters else state[path]
             for path, idle in self._idle.state.items()
         }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from stepline.ipc.layout import Layout
 from stepline.workers.errors import ModelError
@@ -71,45 +72,41 @@ class Trial:
         self.calls: list[Call] = []
         self.changes_in_place = False
         device = program.device.torch_device
-        keys, everyone = torch.arange(n, device=device), list(range(n))
+        keys = torch.arange(n, device=device)
         length = min(STEPS, program.settings.max_input or STEPS)
         xs = program.cast(sample(takes, n, length, device))
-        state = self.fresh = self._check_fresh(program.start(n, sample_context(program, n)))
-        y: Any = None
-        for t in range(2 if program.prefills else length):
-            draws = Draws(keys, torch.full_like(keys, t))
-            if program.prefills and t == 0:
-                sizes = [max(1, length - row % 3) for row in everyone]
-                real = torch.arange(length, device=device) < torch.tensor(sizes, device=device)[:, None]
-                call = Call(
-                    each(lambda x, real=real: x * real.view(*real.shape, *[1] * (x.dim() - 2)), xs), state, draws, sizes
-                )
-            else:
-                call = Call(
-                    program.cast(program.fed(y)) if program.prefills else each(lambda x, t=t: x[:, t], xs), state, draws
-                )
-            self.calls.append(call)
-            self.last = self._run(call.rows(everyone), first=t == 0)
-            y, state = self.last.y, self.last.state
+        self.fresh = self._check_fresh(program.start(n, sample_context(program, n)))
+
+        def draws(t: int) -> Draws:
+            return Draws(keys, torch.full_like(keys, t))
+
+        if program.prefills:
+            sizes = [max(1, length - row % 3) for row in range(n)]
+            prompts = each(lambda x: pad_sequence([x[row, :size] for row, size in enumerate(sizes)], True), xs)
+            self._take(Call(prompts, self.fresh, draws(0), sizes))
+            self._take(Call(program.cast(program.fed(self.last.y)), self.last.state, draws(1)))
+        else:
+            for t in range(length):
+                self._take(Call(each(lambda x, t=t: x[:, t], xs), self.last.state if t else self.fresh, draws(t)))
         self.flush_width = 0
         if program.flushes:
-            flushed = program.flush({path: leaf.clone() for path, leaf in state.items()})
+            flushed = program.flush({path: leaf.clone() for path, leaf in self.last.state.items()})
             gives, self.flush_width = self._check_output(flushed)
             if set(gives.fields) != set(self.gives.fields):
                 raise ModelError(f"flush gives {gives}, but step gives {self.gives}; they must agree")
         if program.generates:
             self._check_generation(layout_of(self.calls[-1].x, (n,)))
 
-    def _run(self, call: Call, first: bool) -> Stepped:
+    def _take(self, call: Call) -> None:
+        first = not self.calls
+        self.calls.append(call)
+        call = call.rows(list(range(self.n)))
         arguments = [*tensors(call.x), *call.state.values()]
         versions = [tensor._version for tensor in arguments]
-        if call.sizes is None:
-            with no_bidirectional_steps(self._program.model), Tracer(tensors(call.x)) as tracer:
-                stepped = call.run(self._program)
-            self.operations = tracer.operations
-        else:
-            with Tracer(tensors(call.x)) as tracer:
-                stepped = call.run(self._program)
+        stepping = self._program.model if call.sizes is None else None
+        with no_bidirectional_steps(stepping), Tracer(tensors(call.x)) as tracer:
+            stepped = call.run(self._program)
+        self.operations = tracer.operations
         self.changes_in_place |= versions != [tensor._version for tensor in arguments]
         gives, self.burst = self._check_output(stepped)
         if first:
@@ -118,7 +115,7 @@ class Trial:
             raise ModelError(f"the output's type changes from {self.gives} to {gives}; it must stay the same")
         self.gives: Layout = gives
         self._check_state(stepped.state)
-        return stepped
+        self.last: Stepped = stepped
 
     def _check_fresh(self, state: State) -> State:
         for path, leaf in state.items():
