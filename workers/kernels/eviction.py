@@ -42,10 +42,12 @@ def declare_weight_policy(kept: tl.tensor) -> None:
 @functools.cache
 def with_weight_policy(ptx: str) -> str | None:
     """The path of a copy of `ptx` whose loads through its first parameter, a descriptor, follow the declared policy."""
-    descriptor = re.search(r"mov\.b64\s+(%\w+), \w+_param_0;.*?cvta\.param\.u64\s+(%\w+), \1;", ptx, re.DOTALL)
-    if descriptor is None:
-        return None
-    load = rf"(cp\.async\.bulk\.tensor\S+complete_tx::bytes)( \[%\w+\], \[{descriptor[2]}, .*\]);"
+    # The parameter's address is moved to a register, widened in some Triton releases, and made generic.
+    descriptor = r"\w+_param_0"
+    for instruction in (r"mov\.b(?:32|64)", r"cvt\.u64\.u32", r"cvta\.param\.u64"):
+        if found := re.search(rf"{instruction}\s+(%\w+), {descriptor};", ptx):
+            descriptor = found[1]
+    load = rf"(cp\.async\.bulk\.tensor\S+complete_tx::bytes)( \[%\w+\], \[{descriptor}, .*\]);"
     hinted, count = re.subn(load, r"\1.L2::cache_hint\2, weight_policy;", ptx)
     if not count:
         return None
