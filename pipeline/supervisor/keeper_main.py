@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -18,14 +17,12 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from stepline.supervisor import mps
+from stepline.supervisor import mps, private_folder
 from stepline.supervisor.children import die_with
 from stepline.supervisor.keeper import Exited, Spawn
 
 _WATCH_SECONDS = 0.02
 _STOP_SECONDS = 1.5
-# A socket's path ends at 107 bytes, and the names inside the folder need the rest.
-_LONGEST_TMPDIR = 56
 _STOP = signal.SIGUSR1
 
 
@@ -62,11 +59,7 @@ class KeeperProcess:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def make_folder(self) -> Path:
-        """Only its owner may enter it, which is what keeps the sockets private."""
-        parent = tempfile.gettempdir()
-        self._folder = Path(
-            tempfile.mkdtemp(prefix="stepline-", dir=parent if len(parent) <= _LONGEST_TMPDIR else "/tmp")
-        )
+        self._folder = private_folder.make()
         return self._folder
 
     def start_mps(self, folder: Path, environment: dict[str, str]) -> None:
