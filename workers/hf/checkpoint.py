@@ -115,7 +115,7 @@ def _loading(settings: StageSettings) -> Iterator[ModuleType]:
     try:
         import transformers
     except ImportError as error:
-        raise ModelError("hf: models need transformers; install it with: pip install 'stepline[hf]'") from error
+        raise ModelError("hf: models need transformers; install it with `pip install transformers`") from error
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
