@@ -150,8 +150,12 @@ def _parse(text: str) -> Any:
     bare = not text.lstrip().startswith(("[", "{"))
     if bare and "," in text and any(len(part.split()) > 1 for part in text.split(",")):
         raise InputError(f"{text[:40]!r} has both spaces and commas between numbers; write decimals with a point")
+    if bare and "," in text and not all(part.strip() for part in text.split(",")[:-1]):
+        raise InputError(f"{text[:40]!r} lacks a number before a comma")
     try:
-        return json.loads(f"[{','.join(text.replace(',', ' ').split())}]" if bare else text)
+        if not bare:
+            return json.loads(text)
+        return [int(word) if word.lstrip("+-").isdigit() else float(word) for word in text.replace(",", " ").split()]
     except (ValueError, RecursionError):
         raise InputError(
             f"{text[:40]!r} is not numbers, and the first stage has no encode method to read text"

@@ -98,5 +98,5 @@ def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
 
 def test_missing_transformers_names_the_install_command(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ModelError, match=r"pip install 'stepline\[hf\]'"):
+    with pytest.raises(ModelError, match="pip install transformers"):
         load(llama)

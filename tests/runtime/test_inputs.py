@@ -10,7 +10,9 @@ def convert(value, takes):
     return layout.unpack(to_rows(value, layout, {}))
 
 
-@pytest.mark.parametrize("value", [[1, 2], [1.0, 2.0], "1 2", "1, 2", "[1, 2]", " 1\t2 ", np.array([1, 2], np.uint8)])
+@pytest.mark.parametrize(
+    "value", [[1, 2], [1.0, 2.0], "1 2", "01 +2.", "1, 2", "[1, 2]", " 1\t2 ", np.array([1, 2], np.uint8)]
+)
 def test_tokens_read_the_same_in_any_spelling(value):
     assert convert(value, "int64").tolist() == [1, 2]
 
@@ -29,6 +31,7 @@ def test_tokens_read_the_same_in_any_spelling(value):
         ([[1, 2], [3]], "float32[2]", "differ in shape"),
         ([[1, 2, 3]], "float32[2]", r"shape \[1, 3\]"),
         (5, "int64", r"shape \[\]"),
+        ("1,,2", "int64", "lacks a number"),
         ("hello", "int64", "no encode"),
         ("1,5 2,5", "float32", "decimals with a point"),
         ({"a": [1]}, "int64", "not of objects"),
