@@ -1,6 +1,7 @@
 """A server's life: listen, load the models, answer, drain."""
 
 import asyncio
+import ctypes
 import os
 import resource
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from stepline.signals import Signals
 _DRAIN_SECONDS = 20
 _LAST_WORDS_SECONDS = 1
 _LISTEN_BACKLOG = 4096
+_M_MMAP_THRESHOLD = -3
 
 
 class Server:
@@ -40,6 +42,9 @@ class Server:
         # The usual limit of 1024 open files is less than one GPU's batch of clients.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        # asyncio reads into a new 256 KB block each time. Left to itself, glibc soon carves those from the heap, which
+        # then fragments and grows for as long as the server runs.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
         stop = asyncio.Event()
         with closing(Runtime(self._config, self._notify, self._max_streams)) as runtime, asyncio.Runner() as runner:
             loop = runner.get_loop()
