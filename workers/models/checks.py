@@ -38,8 +38,8 @@ def _named(label: str, y: Value, emit: Tensor | None) -> State:
     return named if emit is None else {**named, f"the emit mask of {label}": emit}
 
 
-def allowance(program: Program, call: Call) -> Tensor:
-    """How far each row's results may move through rounding alone.
+def allowance(program: Program, call: Call, found: State) -> Tensor:
+    """How far each row of `found`, the results of `call`, may move through rounding alone.
 
     A step that samples in a loop turns one rounded bit into a different output, so this is measured:
     the call is repeated with its floats nudged by a few bits.
@@ -50,7 +50,7 @@ def allowance(program: Program, call: Call) -> Tensor:
 
     everyone = list(range(len(call.draws.keys)))
     nudged = replace(call, x=each(nudge, call.x), state={path: nudge(leaf) for path, leaf in call.state.items()})
-    plain = list(results(program, call, everyone).values())
+    plain = list(found.values())
     floats = [tensor.dtype for tensor in (*plain, *tensors(call.x)) if tensor.is_floating_point()]
     base = max(tolerance(dtype) for dtype in (*floats, program.dtype or torch.float64))
     if torch.backends.cuda.matmul.allow_tf32:
@@ -65,7 +65,7 @@ def check_rows(program: Program, trial: Trial, random: bool) -> None:
     suspects: list[str | None] = []
     for call in trial.calls:
         together = results(program, call, everyone)
-        limits = allowance(program, call)
+        limits = allowance(program, call, together)
         again = results(program, call, everyone)
         # The same shapes run the same kernels, so only those that add in no fixed order may differ at all.
         strict = max(tolerance(torch.float32), 4 * float(row_distances([*together.values()], [*again.values()]).max()))

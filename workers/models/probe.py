@@ -120,7 +120,8 @@ def query_dimensions(y: Any) -> tuple[int, int]:
 def _try_fusing(program: Program, trial: Trial, fuser: Any) -> bool:
     call, everyone = trial.calls[-1], list(range(trial.n))
     with program.scope():
-        plain, limits = results(program, call, everyone), allowance(program, call)
+        plain = results(program, call, everyone)
+        limits = allowance(program, call, plain)
     program.fuser = fuser
     with program.scope(fused=True):
         fused = results(program, call, everyone)
