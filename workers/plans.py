@@ -19,7 +19,6 @@ MAX_QUERY_BYTES = 2**30
 class Assignment:
     """One replica of a stage, for a worker to load."""
 
-    name: str
     settings: StageSettings
     index: int
     replica: int

@@ -179,7 +179,6 @@ class LoadedChain:
         replica = station.replicas[r]
         sharers = Counter(each.device for s in site.stations if not s.between for each in s.replicas)[replica.device]
         return Assignment(
-            name=replica.peer.name,
             settings=station.settings,
             index=station.index,
             replica=r,
