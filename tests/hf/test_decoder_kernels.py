@@ -1,22 +1,17 @@
 """Each Triton kernel against its plain layer. Without a GPU they run in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
 
 from stepline.workers.hf import layers
 from stepline.workers.hf.layers import Attention, Places
 
 kernels = pytest.importorskip("stepline.workers.hf.kernels")
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-on_a_gpu_or_interpreted = (lambda test: test) if INTERPRETED else pytest.mark.gpu
 # The interpreter's bfloat16 products are wrong.
 DTYPES = [torch.float32, torch.float16] if INTERPRETED else [torch.float32, torch.bfloat16]
 
@@ -44,9 +39,7 @@ def assert_near(ours, plain):
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_the_kernels_pass_in_the_interpreter():
-    # Triton reads the variable when it is imported.
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--noconftest", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(__file__)
     assert run.returncode == 0, run.stdout
 
 

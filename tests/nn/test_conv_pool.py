@@ -1,19 +1,12 @@
 """The Triton kernels against torch's layers. Without a GPU they run in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
+from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
 
 kernels = pytest.importorskip("stepline.nn.branches.conv_pool")
 direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-on_a_gpu_or_interpreted = (lambda test: test) if INTERPRETED else pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +23,7 @@ def exact_arithmetic(monkeypatch):
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_the_kernels_pass_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--noconftest", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(__file__)
     assert run.returncode == 0, run.stdout
 
 
