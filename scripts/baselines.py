@@ -1,14 +1,18 @@
 """What stock PyTorch gives for a chain of step models. Each runner maps queries on the host to outputs on the host."""
 
+import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
 
+from stepline.workers.graphs import capture
+
 CHUNK = 16
+_TRIAL_CHUNKS = 3
 
 
 def batches(queries: Sequence[Tensor], size: int, by_length: bool) -> list[list[int]]:
@@ -30,27 +34,46 @@ def eager(models: Sequence[Any], queries: Sequence[Tensor], size: int, by_length
     return [outputs[i] for i in range(len(queries))]
 
 
+def whole_sequences(models: Sequence[Any], queries: Sequence[Tensor], size: int) -> list[Tensor]:
+    """Models that have `steps`, called once on each batch of queries sorted by length. No copy blocks."""
+    outputs, pending, copies = {}, [], torch.cuda.Stream()
+    for batch in batches(queries, size, by_length=True):
+        xs = pad_sequence([queries[i] for i in batch]).pin_memory().to("cuda", non_blocking=True)
+        for model in models:
+            xs, _ = model.steps(xs, model.initial_state(len(batch)))
+        pending.append(xs)  # Its memory must not be reused before the copy.
+        copies.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(copies):
+            padded = xs.to("cpu", non_blocking=True)
+        outputs.update({i: padded[: len(queries[i]), row] for row, i in enumerate(batch)})
+    torch.cuda.synchronize()
+    return [outputs[i] for i in range(len(queries))]
+
+
 class _Graph:
-    """A chunk of one model's steps, from `xs` to `ys`."""
+    """A chunk of one model's steps, from `xs` to `ys`: in one call if the model has `steps`."""
 
     def __init__(self, model: Any, xs: Tensor, stream: torch.cuda.Stream) -> None:
-        self.xs, self.stream, self.graph = xs, stream, torch.cuda.CUDAGraph()
+        self.xs, self.stream = xs, stream
         first = model.initial_state(xs.shape[1])
         self.state = tree_leaves(first)
 
-        def chunk() -> Tensor:
-            state, ys = first, []
+        def one_by_one(xs: Tensor, state: Any) -> tuple[Tensor, Any]:
+            ys = []
             for x in xs:
                 y, state = model.step(x, state)
                 ys.append(y)
+            return torch.stack(ys), state
+
+        def chunk() -> Tensor:
+            ys, state = getattr(model, "steps", one_by_one)(xs, first)
             torch._foreach_copy_(self.state, tree_leaves(state))
-            return torch.stack(ys)
+            return ys
 
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             chunk()
-        with torch.cuda.graph(self.graph, stream=stream):
-            self.ys = chunk()
+        self.graph, self.ys = capture(chunk, stream)
 
 
 class Graphed:
@@ -59,40 +82,60 @@ class Graphed:
     The models' graphs run in series, or with `overlap` on a stream each, a chunk apart.
     """
 
-    def __init__(self, models: Sequence[Any], queries: Sequence[Tensor], size: int, overlap: bool = False) -> None:
-        self._queries, self._size, self._overlap = queries, size, overlap
+    def __init__(
+        self, models: Sequence[Any], queries: Sequence[Tensor], size: int, overlap: bool = False, chunk: int = CHUNK
+    ) -> None:
+        self.size, self.chunk, self._queries, self._overlap = size, chunk, queries, overlap
         self._graphs: list[_Graph] = []
-        xs, stream = queries[0].new_zeros(CHUNK, size, device="cuda"), torch.cuda.Stream()
+        xs, stream = queries[0].new_zeros(chunk, size, device="cuda"), torch.cuda.Stream()
         for model in models:
             self._graphs.append(_Graph(model, xs, torch.cuda.Stream() if overlap else stream))
             xs = torch.zeros_like(self._graphs[-1].ys) if overlap else self._graphs[-1].ys
         self._copies = torch.cuda.Stream()
-        self._chunks = [-(-len(queries[batch[0]]) // CHUNK) for batch in batches(queries, size, True)]
-        last = self._graphs[-1].ys
-        self._staging = [torch.empty_like(last) for _ in range(2)]
-        # Pinning is slow, so it is done here, outside the timing.
-        self._results = torch.empty(sum(self._chunks), *last.shape, dtype=last.dtype, pin_memory=True)
+        self._chunks = [-(-longest // chunk) for longest in sorted((q.numel() for q in queries), reverse=True)[::size]]
+        self._staging = [torch.empty_like(self._graphs[-1].ys) for _ in range(2)]
+        self._taken = [torch.cuda.Event() for _ in self._graphs]
+        self._copied = [torch.cuda.Event() for _ in self._staging]
         torch.cuda.synchronize()
+
+    def estimate(self) -> float:
+        """A whole run's seconds, from a few chunks. Every chunk takes as long."""
+        xs, result = torch.randint_like(self._graphs[0].xs, 2), _pinned(1, self._staging[0])[0]
+
+        def seconds(chunks: int) -> float:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for number in range(chunks):
+                self._chunk(xs, result, number % 2, fresh=False)
+            torch.cuda.synchronize()
+            return time.perf_counter() - start
+
+        seconds(1)
+        # The difference leaves out filling and draining the streams.
+        return (seconds(1 + _TRIAL_CHUNKS) - seconds(1)) / _TRIAL_CHUNKS * sum(self._chunks)
+
+    def prepare(self) -> Self:
+        """Call before a run. Pinning is slow, so it stays outside the timing."""
+        self._inputs = _pinned(sum(self._chunks), self._graphs[0].xs).zero_()
+        self._results = _pinned(sum(self._chunks), self._staging[0])
+        return self
 
     def __call__(self) -> list[Tensor]:
         outputs, done = {}, 0
-        self._taken = [torch.cuda.Event() for _ in self._graphs]
-        self._copied = [torch.cuda.Event() for _ in self._staging]
-        for batch, chunks in zip(batches(self._queries, self._size, True), self._chunks, strict=True):
-            inputs = torch.zeros(chunks * CHUNK, self._size, dtype=torch.int64, pin_memory=True)
-            padded = pad_sequence([self._queries[i] for i in batch])
-            inputs[: len(padded), : len(batch)] = padded
+        for batch, chunks in zip(batches(self._queries, self.size, True), self._chunks, strict=True):
+            inputs, padded = self._inputs[done : done + chunks], pad_sequence([self._queries[i] for i in batch])
+            inputs.flatten(0, 1)[: len(padded), : len(batch)] = padded
             with torch.cuda.stream(self._graphs[0].stream):
                 on_device = inputs.to("cuda", non_blocking=True)
-            for c, xs in enumerate(on_device.split(CHUNK)):
-                self._chunk(xs, done + c, fresh=c == 0)
+            for number, xs in enumerate(on_device, done):
+                self._chunk(xs, self._results[number], number % 2, fresh=number == done)
             results = self._results[done : done + chunks].flatten(0, 1)
-            outputs.update({i: results[: len(self._queries[i]), row] for row, i in enumerate(batch)})
+            outputs.update({i: results[: self._queries[i].numel(), row] for row, i in enumerate(batch)})
             done += chunks
         torch.cuda.synchronize()
         return [outputs[i] for i in range(len(self._queries))]
 
-    def _chunk(self, xs: Tensor, number: int, fresh: bool) -> None:
+    def _chunk(self, xs: Tensor, result: Tensor, side: int, fresh: bool) -> None:
         for m, graph in enumerate(self._graphs):
             with torch.cuda.stream(graph.stream):
                 if m and self._overlap:
@@ -107,11 +150,15 @@ class Graphed:
                     torch._foreach_zero_(graph.state)
                 graph.graph.replay()
             xs = graph.ys
-        stream, side = self._graphs[-1].stream, number % 2
+        stream = self._graphs[-1].stream
         with torch.cuda.stream(stream):
             stream.wait_event(self._copied[side])
             self._staging[side].copy_(xs)
         self._copies.wait_stream(stream)
         with torch.cuda.stream(self._copies):
-            self._results[number].copy_(self._staging[side], non_blocking=True)
+            result.copy_(self._staging[side], non_blocking=True)
             self._copied[side].record()
+
+
+def _pinned(count: int, like: Tensor) -> Tensor:
+    return torch.empty(count, *like.shape, dtype=like.dtype, pin_memory=True)

@@ -9,7 +9,7 @@ import baselines
 import click
 import torch
 import workloads
-from timing import check, hardware, timed
+from timing import check, hardware, timed, verdict
 from torch import Tensor, nn
 
 from stepline import Pipeline, Stage
@@ -22,6 +22,8 @@ CHAINS = {
     "2 x custom 256": {"layers": (2, 2), "width": 256, "cell": "custom"},
 }
 BATCH_SIZES = (64, 256)
+CORES = 2
+OVER_PADDED, OVER_SORTED, OVER_OTHER_HAND_OFFS = 2.0, 1.2, 2.0
 # One step of the hand-off is 64 queries of 1,024 floats: 256 KB.
 ROWS, WIDTH, STEPS = 64, 1024, 4000
 
@@ -30,9 +32,9 @@ def best(work: Callable[[], Any], runs: int = 2) -> tuple[float, Any]:
     return min((timed(work) for _ in range(runs)), key=lambda run: run[0])
 
 
-def chains() -> None:
+def chains(small: bool) -> None:
     """The baselines use every core, at the better of two batch sizes. stepline has its defaults."""
-    queries = workloads.token_queries(1024, 20, 200)
+    queries = workloads.token_queries(16 if small else 1024, 20, 200)
     print("| Models | Padded, s | Sorted, s | stepline, s | x padded | x sorted |\n|---|---|---|---|---|---|")
     for name, shape in CHAINS.items():
         models = workloads.chain(**shape)
@@ -49,7 +51,7 @@ def chains() -> None:
             list(pipe.map(queries[:64]))
             seconds, outputs = timed(lambda pipe=pipe: list(pipe.map(queries)))
         check(name, outputs, expected, "float32")
-        ratios = f"{padded / seconds:.2f} | {by_length / seconds:.2f}"
+        ratios = f"{verdict(padded / seconds, OVER_PADDED)} | {verdict(by_length / seconds, OVER_SORTED)}"
         print(f"| {name} | {padded:.2f} | {by_length:.2f} | {seconds:.2f} | {ratios} |", flush=True)
 
 
@@ -131,9 +133,9 @@ def through_ray(xs: Tensor) -> tuple[float, Tensor]:
             ray.shutdown()
 
 
-def hand_off() -> None:
+def hand_off(small: bool) -> None:
     """Two processes that compute almost nothing. The producer writes every byte, and the consumer reads it."""
-    xs = torch.rand(STEPS, ROWS)
+    xs, times = torch.rand(50 if small else STEPS, ROWS), {}
     expected = torch.stack([Gather()(Spread()(x)) for x in xs])
     ways = {
         "stepline": through_stepline,
@@ -141,9 +143,11 @@ def hand_off() -> None:
         "Ray's compiled graph": through_ray,
     }
     for name, way in ways.items():
-        seconds, outputs = way(xs)
+        times[name], outputs = way(xs)
         check(name, [outputs], [expected], "float32")
-        print(f"{name}: {seconds / STEPS * 1e6:.0f} us a step", flush=True)
+        print(f"{name}: {times[name] / len(xs) * 1e6:.0f} us a step", flush=True)
+    ours = times.pop("stepline")
+    print(f"against the faster of the others: {verdict(min(times.values()) / ours, OVER_OTHER_HAND_OFFS)}")
 
 
 CASES = {"chains": chains, "hand-off": hand_off}
@@ -151,12 +155,14 @@ CASES = {"chains": chains, "hand-off": hand_off}
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
-def main(cases: Sequence[str]) -> None:
+@click.option("--small", is_flag=True, help="A few queries only, to try the script.")
+def main(cases: Sequence[str], small: bool) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     print(f"{hardware()}, {len(os.sched_getaffinity(0))} cores")
     for case in cases or CASES:
-        CASES[case]()
+        CASES[case](small)
 
 
 if __name__ == "__main__":

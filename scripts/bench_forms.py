@@ -88,7 +88,7 @@ def heavy(small: bool) -> None:
     def baseline(chain: Sequence[Any], queries: list[Tensor]) -> Callable[[], list[Tensor]]:
         if DEVICE == "cpu":
             return lambda: baselines.eager(chain, queries, len(queries))
-        return baselines.Graphed(chain, queries, len(queries))
+        return baselines.Graphed(chain, queries, len(queries)).prepare()
 
     stages = [Stage(m, dtype="bfloat16", slots=SLOTS, takes=None if i else "int64") for i, m in enumerate(models)]
     with Pipeline(stages) as pipe:

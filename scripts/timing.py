@@ -1,7 +1,8 @@
 """Timing a run, and checking what it gave."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import click
@@ -31,6 +32,47 @@ def check(name: str, outputs: Sequence[Tensor], expected: Sequence[Tensor], dtyp
             raise click.ClickException(f"{name}: an output is wrong, by {error:.1e}")
         worst = max(worst, error)
     return worst
+
+
+class Expected:
+    """As `check`, for gigabytes of `[steps, features]` outputs: the right ones stay on `device`, in large blocks."""
+
+    _BLOCK = 256
+
+    def __init__(self, outputs: Sequence[Tensor], device: str, tolerance: float) -> None:
+        self._device, self._tolerance = device, tolerance
+        self._shapes, self._blocks = [output.shape for output in outputs], self._join(outputs)
+
+    def check(self, name: str, outputs: Sequence[Tensor], count: int | None = None) -> float:
+        """`count` says that these are the outputs of only the first so many queries."""
+        shapes = self._shapes[:count]
+        if [output.shape for output in outputs] != shapes:
+            raise click.ClickException(f"{name}: the outputs differ in number or in shape")
+        pairs = [(got, want[: len(got)]) for got, want in zip(self._join(outputs), self._blocks, strict=False)]
+        lengths = torch.tensor([shape[0] for shape in shapes], device=self._device)
+
+        def squares(blocks: Iterable[Tensor]) -> Tensor:
+            by_step = torch.cat([block.float().square().sum(1) for block in blocks])
+            return torch.segment_reduce(by_step, "sum", lengths=lengths)
+
+        wrong, size = squares(got - want.float() for got, want in pairs), squares(want for _, want in pairs)
+        error = float((wrong / size).max().sqrt())
+        if not error <= self._tolerance:
+            raise click.ClickException(f"{name}: an output is wrong, by {error:.1e}")
+        return error
+
+    def _join(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        def join(start: int) -> Tensor:
+            return torch.cat(outputs[start : start + self._BLOCK]).to(self._device)
+
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(join, range(0, len(outputs), self._BLOCK)))
+
+
+def verdict(speedup: float, target: float | None) -> str:
+    if target is None:
+        return f"{speedup:.2f}x"
+    return f"{speedup:.2f}x, target {target:.2g}x: {'met' if speedup >= target else 'MISSED'}"
 
 
 def hardware() -> str:

@@ -1,11 +1,15 @@
 """The models and queries that the benchmarks share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 TOKENS, FEATURES = 256, 80
+# As torch initialises them, six LSTM layers pass on less of their input than bfloat16's rounding adds, and no check
+# could tell one query's output from another's.
+LSTM_INPUT_GAIN = 2.5
 
 
 class CustomCell(nn.Module):
@@ -37,6 +41,8 @@ class Stack(nn.Module):
         self.embed = nn.Embedding(tokens, width) if tokens else nn.Identity()
         self.cells = nn.ModuleList(CELLS[cell](width, width) for _ in range(layers))
         self.head = nn.Linear(width, outputs or width)
+        if self.has_memory:
+            _amplify(self.cells)
 
     def initial_state(self, n: int) -> list[Any]:
         zeros = self.head.weight.new_zeros
@@ -54,14 +60,44 @@ class Stack(nn.Module):
         return layer[0] if self.has_memory else layer
 
 
-def chain(layers: tuple[int, ...] = (3, 3), width: int = 1024, cell: str = "lstm") -> list[Stack]:
+class Layered(nn.Module):
+    """An `nn.LSTM` and a linear head, with no feedback, so that cuDNN can take many steps in a call."""
+
+    def __init__(self, width: int = 1024, layers: int = 3, tokens: int = 0, outputs: int = 0) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(tokens, width) if tokens else nn.Identity()
+        self.lstm, self.head = nn.LSTM(width, width, layers), nn.Linear(width, outputs or width)
+        _amplify(self.lstm)
+
+    def initial_state(self, n: int) -> list[Tensor]:
+        return [self.head.weight.new_zeros(n, self.lstm.num_layers, self.lstm.hidden_size) for _ in range(2)]
+
+    def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        ys, state = self.steps(x[None], state)
+        return ys[0], state
+
+    def steps(self, xs: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        ys, new = self.lstm(self.embed(xs), [part.transpose(0, 1).contiguous() for part in state])
+        return self.head(ys), [part.transpose(0, 1) for part in new]
+
+
+def _amplify(lstm: nn.Module) -> None:
+    for name, weight in lstm.named_parameters():
+        if "weight_ih" in name:
+            weight.detach().mul_(LSTM_INPUT_GAIN)
+
+
+def link(index: int, layers: Sequence[int], width: int, cell: str) -> nn.Module:
+    """One model of `chain`, with the same weights in any process."""
+    torch.manual_seed(index)
+    ends = {"tokens": TOKENS * (index == 0), "outputs": FEATURES * (index == len(layers) - 1)}
+    model = Layered(width, layers[index], **ends) if cell == "nn.LSTM" else Stack(width, layers[index], cell, **ends)
+    return model.eval().requires_grad_(False)
+
+
+def chain(layers: Sequence[int] = (3, 3), width: int = 1024, cell: str = "lstm") -> list[Any]:
     """From tokens to 80 floats a step, with this many cells in each model."""
-    torch.manual_seed(0)
-    last = len(layers) - 1
-    return [
-        Stack(width, depth, cell, TOKENS * (i == 0), FEATURES * (i == last)).eval().requires_grad_(False)
-        for i, depth in enumerate(layers)
-    ]
+    return [link(index, layers, width, cell) for index in range(len(layers))]
 
 
 def token_queries(count: int = 4096, shortest: int = 100, longest: int = 1000) -> list[Tensor]:

@@ -1,0 +1,102 @@
+"""The rows of the benchmark matrix: what each runs, beside what, and how much faster it should be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+BASELINES = {
+    "a": "(a) eager, padded batches",
+    "b": "(b) graphs in series",
+    "d": "(d) graphs on two streams",
+    "cudnn": "cuDNN, whole sequences",
+    "cudnn-graphs": "cuDNN, in graphs",
+    "cudnn-streams": "cuDNN, graphs on two streams",
+}
+BEST_CUDNN, BEST_HAND_SET = "the fastest cuDNN", "the best hand-set"
+VARIETY_MEAN = 1.6
+
+
+@dataclass(frozen=True)
+class Row:
+    """The defaults are the reference workload."""
+
+    name: str
+    title: str
+    targets: Mapping[str, float]
+    """The least speed-up over a baseline, or over the best of several."""
+    baselines: tuple[str, ...] = ("b", "d")
+    """The first one's outputs are those that all other runs must give."""
+    layers: tuple[int, ...] = (3, 3)
+    width: int = 1024
+    cell: str = "lstm"
+    dtype: str = "bfloat16"
+    tf32: bool = False
+    queries: int = 4096
+    lengths: tuple[int, int] = (100, 1000)
+    slots: int | None = 64
+    """Also the baselines' batch size. With None, stepline has its defaults and each baseline its best size."""
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Other settings to time stepline with."""
+
+    def shrunk(self) -> "Row":
+        """Small enough for a CPU."""
+        return replace(self, width=self.width // 32, queries=24, lengths=(3, 20))
+
+
+def _variety(name: str, title: str, **shape: Any) -> Row:
+    return Row(f"variety-{name}", title, {"b": 1.0}, **{"baselines": ("b",), "queries": 1024, **shape})
+
+
+def _untuned(name: str, title: str, **shape: Any) -> Row:
+    return Row(f"untuned-{name}", title, {"b": 1.0}, **shape)
+
+
+_REFERENCE = {"b": 2.0, "d": 1.5}
+_CUDNN: dict[str, Any] = {"baselines": ("cudnn", "cudnn-graphs", "cudnn-streams"), "cell": "nn.LSTM", "queries": 1024}
+_LARGE: dict[str, Any] = {"baselines": ("b",), "queries": 32768, "slots": None}
+_GRID = [(512, 32), (1024, 16), (1024, 32), (2048, 16)]
+
+ROWS = [
+    Row("reference-64-bf16", "Reference, 64 slots, bfloat16", _REFERENCE),
+    Row("reference-64-fp32", "Reference, 64 slots, float32", _REFERENCE, dtype="float32"),
+    Row("reference-256-bf16", "Reference, 256 slots, bfloat16", _REFERENCE, slots=256),
+    Row("reference-256-fp32", "Reference, 256 slots, float32", _REFERENCE, slots=256, dtype="float32"),
+    Row("large-bf16", "32,768 queries, defaults, bfloat16", {"b": 1.4}, **_LARGE),
+    Row("large-fp32", "32,768 queries, defaults, float32", {"b": 1.8}, dtype="float32", **_LARGE),
+    Row("cudnn-fp16", "nn.LSTM stacks, float16", {BEST_CUDNN: 1.3}, dtype="float16", **_CUDNN),
+    Row("cudnn-tf32", "nn.LSTM stacks, TF32", {BEST_CUDNN: 1.3}, dtype="float32", tf32=True, **_CUDNN),
+    _variety("gru", "GRU cells", cell="gru"),
+    _variety("200", "Width 200", width=200),
+    _variety("768", "Width 768", width=768),
+    _variety("1000", "Width 1000", width=1000),
+    _variety("imbalance", "Four cells, then one", layers=(4, 1)),
+    _variety("short", "Lengths 5 to 40", lengths=(5, 40), queries=16384),
+    _variety("three", "Three stages", layers=(2, 2, 2)),
+    _variety("custom", "A cell that cannot be fused", cell="custom", dtype="float16", queries=512),
+    Row(
+        "defaults",
+        "Defaults against hand-set sizes",
+        {BEST_HAND_SET: 1 / 1.1},
+        baselines=("b",),
+        slots=None,
+        variants={f"slots {slots}, chunk {chunk}": {"slots": slots, "chunk": chunk} for slots, chunk in _GRID},
+    ),
+    _untuned("gru", "GRU 640, float32, 100 slots", cell="gru", layers=(2, 3), width=640, dtype="float32", slots=100,
+             queries=1500, lengths=(20, 400)),
+    _untuned("wide", "LSTM 1536, float16, 48 slots", layers=(2, 2), width=1536, dtype="float16", slots=48,
+             queries=600, lengths=(50, 600)),
+    _untuned("defaults", "LSTM 896, defaults", layers=(3, 4), width=896, slots=None, queries=6000, lengths=(30, 700)),
+    Row(
+        "parts-pair",
+        "Where the gain comes from",
+        {},
+        baselines=("b", "d", "a"),
+        queries=1024,
+        variants={"placement: streams": {"placement": "streams"}, "fuse: off": {"fuse": "off"}},
+    ),
+    # Here (b) is max(N, M). Model 1 has the head of 80 outputs, or it would be timed copying 1024 a step to the host.
+    Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
+]  # fmt: skip
+
+# These rows have scripts of their own, which print their targets.
+SCRIPTS = {"cpu": "bench_cpu.py"}
