@@ -1,5 +1,6 @@
 """What stock PyTorch gives for a chain of step models. Each runner maps queries on the host to outputs on the host."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from stepline.workers.graphs import capture
 
 CHUNK = 16
-_TRIAL_CHUNKS = 3
+_TRIAL_SECONDS = 0.03
 
 
 def batches(queries: Sequence[Tensor], size: int, by_length: bool) -> list[list[int]]:
@@ -111,8 +112,10 @@ class Graphed:
             return time.perf_counter() - start
 
         seconds(1)
+        one = seconds(1)
+        more = math.ceil(_TRIAL_SECONDS / one)
         # The difference leaves out filling and draining the streams.
-        return (seconds(1 + _TRIAL_CHUNKS) - seconds(1)) / _TRIAL_CHUNKS * sum(self._chunks)
+        return (seconds(1 + more) - one) / more * sum(self._chunks)
 
     def prepare(self) -> Self:
         """Call before a run. Pinning is slow, so it stays outside the timing."""

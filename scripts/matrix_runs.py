@@ -59,6 +59,7 @@ class Bench:
             self._runs[name] = self._time_pipeline(name, pipe)
             yield name, self._runs[name]
         self._expected = None
+        torch.cuda.empty_cache()
 
     def figures(self, ceilings: Ceilings | None) -> dict[str, Any]:
         row, seconds = self.row, {name: run["seconds"] for name, run in self._runs.items()}
