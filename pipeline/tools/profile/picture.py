@@ -1,18 +1,15 @@
 """The run as an SVG: its time beside the stages in series, each stage over the whole run, and a close-up."""
 
-from xml.etree import ElementTree
-
 import numpy as np
 
+from stepline.tools.profile.canvas import COLOURS, FAINT, INK, Canvas
 from stepline.tools.profile.lanes import Lane
 from stepline.tools.profile.measure import Profile, duration
 from stepline.workers.plans import Activity
 
 _WIDTH, _LEFT, _PLOT, _MARGIN = 960, 170, 690, 24
 _BAR, _PITCH = 24, 30
-_STAGE_COLOURS = ("#2f6fb7", "#dd7a1f", "#2e9470", "#8a5cb8", "#b5485d", "#6b7a2a")
 _IDLE_COLOURS = {Activity.OVERHEAD: "#aab2bd", Activity.BLOCKED: "#f4c7c3", Activity.STARVED: "#edeff2"}
-_INK, _FAINT = "#1f2328", "#656d76"
 _BINS, _CLOSE_UP_BATCHES, _NAME_LENGTH = 138, 14, 18
 
 
@@ -20,24 +17,21 @@ def picture(profile: Profile) -> str:
     return _Picture(profile).draw()
 
 
-class _Picture:
+class _Picture(Canvas):
     def __init__(self, profile: Profile) -> None:
+        super().__init__()
         self._profile = profile
-        self._colours = [_STAGE_COLOURS[i % len(_STAGE_COLOURS)] for i in range(len(profile.stages))]
+        self._colours = [COLOURS[i % len(COLOURS)] for i in range(len(profile.stages))]
         self._lanes = [(lane, self._colours[i]) for i, stage in enumerate(profile.stages) for lane in stage.lanes]
         self._longest = max(profile.seconds, profile.series[1])
-        font = {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13"}
-        self._svg = ElementTree.Element("svg", font, xmlns="http://www.w3.org/2000/svg")
         self._y = 0.0
 
     def draw(self) -> str:
-        self._add("rect", width="100%", height="100%", fill="white")
         self._comparison()
         self._whole_run()
         self._close_up()
         self._legend()
-        self._svg.attrib.update(width=str(_WIDTH), height=f"{self._y:g}", viewBox=f"0 0 {_WIDTH} {self._y:g}")
-        return ElementTree.tostring(self._svg, "unicode")
+        return self.finish(_WIDTH, self._y)
 
     def _comparison(self) -> None:
         profile, x = self._profile, float(_LEFT)
@@ -45,12 +39,12 @@ class _Picture:
         self._heading("In series", f"{profile.queries:,} queries on {devices}, each stage timed alone")
         for stage, colour in zip(profile.stages, self._colours, strict=True):
             width = self._length(stage.alone)
-            self._box(x, self._y, width, _BAR, colour)
+            self.box(x, self._y, width, _BAR, colour)
             fitting = [t for t in (f"{stage.letter}: {stage.report.name}", stage.letter) if 8 * len(t) + 8 < width]
             for text in fitting[:1]:
-                self._text(x + width / 2, self._y + 16.5, text, "middle", "white")
+                self.text(x + width / 2, self._y + 16.5, text, "middle", "white")
             x += width
-        self._text(x + 8, self._y + 16.5, duration(profile.series[1]))
+        self.text(x + 8, self._y + 16.5, duration(profile.series[1]))
         self._end_row(profile.series[0])
 
     def _whole_run(self) -> None:
@@ -65,17 +59,17 @@ class _Picture:
                 outline = "".join(
                     f"V{self._y + _BAR * (1 - h):.1f}H{x:.1f}" for h, x in zip(heights, xs[1:], strict=True)
                 )
-                self._add("path", d=f"M{_LEFT} {self._y + _BAR}{outline}V{self._y + _BAR}Z", fill=fill)
+                self.add("path", d=f"M{_LEFT} {self._y + _BAR}{outline}V{self._y + _BAR}Z", fill=fill)
                 heights = heights - np.diff(lane.seconds_until(times, activity)) / times[1]
-            self._text(xs[-1] + 8, self._y + 16.5, f"{lane.share(Activity.BUSY):.0%} busy", fill=_FAINT)
+            self.text(xs[-1] + 8, self._y + 16.5, f"{lane.share(Activity.BUSY):.0%} busy", fill=FAINT)
             self._end_row(lane.name)
         # The shorter time's label runs left of its line and the longer one's right, so they never meet.
         marks = sorted([(profile.ideal[1], profile.ideal[0]), (profile.seconds, "pipeline")])
         for (seconds, name), anchor, shift in zip(marks, ("end", "start"), (-6, 6), strict=True):
             x = _LEFT + self._length(seconds)
             dashes = "none" if name == "pipeline" else "3 3"
-            self._add("path", d=f"M{x:.1f} {top - 4}V{self._y + 14}", stroke=_INK, stroke_dasharray=dashes)
-            self._text(x + shift, self._y + 12, f"{name}: {duration(seconds)}", anchor)
+            self.add("path", d=f"M{x:.1f} {top - 4}V{self._y + 14}", stroke=INK, stroke_dasharray=dashes)
+            self.text(x + shift, self._y + 12, f"{name}: {duration(seconds)}", anchor)
         self._y += 16
 
     def _close_up(self) -> None:
@@ -87,7 +81,7 @@ class _Picture:
                 width = (end - start) * scale
                 if activity == Activity.BUSY:
                     width = max(width - 1, width / 2)  # A hairline parts batches that touch.
-                self._box(_LEFT + (start - since) * scale, self._y, width, _BAR, _IDLE_COLOURS.get(activity, colour))
+                self.box(_LEFT + (start - since) * scale, self._y, width, _BAR, _IDLE_COLOURS.get(activity, colour))
             self._end_row(lane.name)
 
     def _legend(self) -> None:
@@ -98,37 +92,22 @@ class _Picture:
             Activity.OVERHEAD: "overhead: between batches",
         }
         for i, (activity, text) in enumerate(entries.items()):
-            self._box(_LEFT + 200 * i, self._y, 14, 14, _IDLE_COLOURS[activity])
-            self._text(_LEFT + 200 * i + 20, self._y + 12, text, fill=_FAINT)
+            self.box(_LEFT + 200 * i, self._y, 14, 14, _IDLE_COLOURS[activity])
+            self.text(_LEFT + 200 * i + 20, self._y + 12, text, fill=FAINT)
         self._y += 14 + _MARGIN
 
     def _length(self, seconds: float) -> float:
         return (_PLOT - 20) * seconds / self._longest
 
     def _heading(self, title: str, detail: str) -> None:
-        self._text(_MARGIN, self._y + 32, title, font_weight="bold")
-        self._text(_LEFT, self._y + 32, detail, fill=_FAINT)
+        self.text(_MARGIN, self._y + 32, title, font_weight="bold")
+        self.text(_LEFT, self._y + 32, detail, fill=FAINT)
         self._y += 44
 
     def _end_row(self, name: str) -> None:
         short = name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 4]}…{name[-3:]}"
-        self._text(_LEFT - 10, self._y + 16.5, short, "end")
+        self.text(_LEFT - 10, self._y + 16.5, short, "end")
         self._y += _PITCH
-
-    def _box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
-        self._add("rect", x=x, y=y, width=width, height=height, fill=fill)
-
-    def _text(self, x: float, y: float, text: str, anchor: str = "start", fill: str = _INK, **style: str) -> None:
-        # XML has no way to write most control characters.
-        printable = "".join(letter if letter.isprintable() else " " for letter in text)
-        self._add("text", x=x, y=y, text_anchor=anchor, fill=fill, **style).text = printable
-
-    def _add(self, tag: str, **attributes: object) -> ElementTree.Element:
-        written = {
-            name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
-            for name, value in attributes.items()
-        }
-        return ElementTree.SubElement(self._svg, tag, written)
 
 
 def _window(lanes: list[Lane]) -> tuple[float, float]:
