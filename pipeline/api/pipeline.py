@@ -3,19 +3,19 @@
 import itertools
 import logging
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from stepline.api.results import Result, Stream
+from stepline.api.results import InOrder, Result, Stream, output_of
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
 from stepline.errors import PipelineError
-from stepline.runtime import Query, Report, Runtime
+from stepline.runtime import Finished, Query, Report, Runtime
 from stepline.runtime.driver import Driver
 from stepline.workers.values import to_arrays
 
@@ -67,7 +67,7 @@ class Pipeline:
 
         A failed query raises `QueryError` at its turn, and the iterator can go on after it.
         """
-        return map(Result.result, self._submit_ahead(sequences, fields))
+        return map(output_of, self._submit_ahead(sequences, fields))
 
     def stream(self, sequence: Any, id: Any = None, **fields: Any) -> Stream:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
@@ -106,32 +106,30 @@ class Pipeline:
             return self._driver
 
     def _query(self, value: Any, id: Any, fields: dict[str, Any], **options: Any) -> Query:
+        number = next(self._ids)
+        return Query(value, number if id is None else id, self._known(fields), **options)
+
+    def _known(self, fields: dict[str, Any]) -> dict[str, Any]:
         if unknown := fields.keys() - self._field_names:
             raise TypeError(f"no stage has {min(unknown)!r} in its context; the fields are {sorted(self._field_names)}")
-        number = next(self._ids)
-        return Query(value, number if id is None else id, _copy(fields), **options)
+        return _copy(fields)
 
     @staticmethod
     def _snapshot(value: Any, driver: Driver) -> Any:
         """The caller may reuse its buffer at once. Tensors stay tensors for `encode`."""
-        if isinstance(value, Tensor) and driver.runtime.encodes:
-            return value.detach().to("cpu", copy=True)
-        return _copy(value)
+        if not isinstance(value, Tensor):
+            return _copy(value)
+        return value.detach().to("cpu", copy=True) if driver.runtime.encodes else to_arrays(value)
 
-    def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Result]:
-        runtime = self._started().runtime
-        pending: deque[Result] = deque()
-        try:
+    def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Finished | BaseException]:
+        driver, fields = self._started(), self._known(fields)
+        with closing(InOrder(driver)) as pending:
             for number, sequence in enumerate(sequences):
-                pending.append(self.submit(sequence, number, **fields))
+                next(self._ids)
+                pending.submit(Query(self._snapshot(sequence, driver), number, fields))
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
-                while pending and (pending[0].done() or len(pending) >= 2 * runtime.capacity):
-                    yield pending.popleft()
-            while pending:
-                yield pending.popleft()
-        finally:
-            for result in pending:
-                result.cancel()
+                yield from pending.take(leave=2 * driver.runtime.capacity)
+            yield from pending.take(leave=0)
 
 
 def _copy(value: Any) -> Any:

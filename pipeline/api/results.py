@@ -1,8 +1,9 @@
-"""How a query's outputs reach its caller: whole in a future, or piece by piece in a stream."""
+"""How a query's outputs reach its caller: whole in a future or in turn, or piece by piece in a stream."""
 
 import queue
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -62,7 +63,7 @@ class Result(Future[Any]):
 
 
 class _Channel:
-    """A stream's side that the driver holds. It has no reference to the `Stream`, so dropping that can cancel."""
+    """The side that the driver holds. It has no reference to its reader, so dropping that can cancel."""
 
     def __init__(self) -> None:
         self.items: queue.SimpleQueue[Finished | Progress | BaseException | None] = queue.SimpleQueue()
@@ -74,6 +75,49 @@ class _Channel:
 
     def abandon(self, error: BaseException) -> None:
         self.items.put(error)
+
+
+class InOrder:
+    """The queries of one `map`. A future for each would cost more than all its other work, in garbage collection."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._channel = driver, _Channel()
+        self._pending: deque[Query] = deque()
+        self._finished: dict[Query, Finished] = {}
+        self._error: BaseException | None = None
+
+    def submit(self, query: Query) -> None:
+        query.tag = self._channel
+        self._pending.append(query)
+        self._driver.submit(query)
+
+    def take(self, leave: int) -> Iterator[Finished | BaseException]:
+        """The last words that are due, waiting for them while more than `leave` queries are pending."""
+        items, pending, finished = self._channel.items, self._pending, self._finished
+        while pending:
+            if pending[0] in finished:
+                yield finished.pop(pending.popleft())
+            elif self._error:
+                pending.popleft()
+                yield self._error
+            elif items.empty() and len(pending) <= leave:
+                return
+            elif isinstance(item := items.get(), Finished):
+                finished[item.query], item.query.input = item, None
+            elif isinstance(item, BaseException):
+                self._error = item
+
+    def close(self) -> None:
+        for query in self._pending:
+            self._driver.cancel(query)
+
+
+def output_of(word: Finished | BaseException) -> Any:
+    if isinstance(word, BaseException):
+        raise word
+    if word.error is not None:
+        raise QueryError(word.error)
+    return _as_tensors(word.output)
 
 
 class Stream(Iterator[Any]):

@@ -46,6 +46,16 @@ def test_map_goes_on_after_a_failed_query(pipe):
     assert next(outputs).tolist() == [4]
 
 
+def test_dropping_a_map_cancels_its_queries(pipe):
+    outputs = pipe.map([[1], *[tokens(10**6)] * 8], speaker=[0, 0])
+    assert next(outputs).tolist() == [3]
+    del outputs
+    pipe.submit(tokens(1000), speaker=SPEAKER).result()
+    steps = pipe.report().stages[0].steps
+    pipe.submit(tokens(1000), speaker=SPEAKER).result()
+    assert pipe.report().stages[0].steps == steps + 1000
+
+
 def test_a_buffer_may_be_reused_as_soon_as_submit_returns(pipe):
     buffer, futures = torch.zeros(30, dtype=torch.long), []
     for seed in range(100):
@@ -88,8 +98,9 @@ def test_an_error_in_a_live_input_reaches_the_reader(pipe):
 def test_closing_wakes_every_waiter():
     pipe = Pipeline(stages([(zoo.Hash(), {})]))
     future, stream = pipe.submit(tokens(10**7)), pipe.stream(itertools.repeat(1))
+    outputs = pipe.map([tokens(10**7)])
     threading.Timer(1, pipe.close).start()
-    for wait in (future.result, lambda: list(stream), lambda: pipe.submit([1])):
+    for wait in (lambda: next(outputs), future.result, lambda: list(stream), lambda: pipe.submit([1])):
         with pytest.raises(PipelineError, match="closed"):
             wait()
 
