@@ -58,7 +58,7 @@ class Layout:
             return cls((Field.parse(text),))
         return cls(tuple(Field.parse(each, name) for name, each in text.items()))
 
-    @property
+    @cached_property
     def is_dict(self) -> bool:
         return self.fields[0].name is not None
 
@@ -84,7 +84,7 @@ class Layout:
     def pack(self, steps: Steps) -> np.ndarray:
         """Sequences of exactly this type, as `uint8[T, row_bytes]`."""
         if isinstance(steps, np.ndarray):
-            return np.ascontiguousarray(steps).reshape(-1).view(np.uint8).reshape(len(steps), self.row_bytes)
+            return np.ascontiguousarray(steps).reshape(-1, self.row_bytes // steps.itemsize).view(np.uint8)
         records = np.zeros(len(next(iter(steps.values()))), self.record)
         for i, field in enumerate(self.fields):
             records[f"f{i}"] = steps[str(field.name)]

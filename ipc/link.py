@@ -14,8 +14,7 @@ Markers travel in order with the rows and need no credit.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -137,7 +136,7 @@ class Inlet:
     def __init__(self, plan: LinkPlan, replica: int, mailbox: Mailbox, readers: Sequence[Reader]) -> None:
         self.plan = plan
         self._replica, self._mailbox, self._readers = replica, mailbox, readers
-        self._read = [0] * len(readers)
+        self._claimed, self._released = [0] * len(readers), [0] * len(readers)
         self._owed_entries = [0] * len(readers)
         self._owed_steps = np.zeros(plan.seats, np.int64)
         self._has_consumed = False
@@ -150,13 +149,16 @@ class Inlet:
     def accept(self, answers: Sequence[Any]) -> bool:
         return all([reader.accept(answer) for reader, answer in zip(self._readers, answers, strict=True)])  # noqa: C419
 
-    @contextmanager
-    def block(self, parcel: Parcel) -> Iterator[Any]:
-        """The parcel's ring entry, to copy from."""
-        reader, entry = self._readers[parcel.lane], self._read[parcel.lane] % self.plan.ring.depth
-        yield reader.read(entry, parcel.size)
-        reader.release(entry)
-        self._read[parcel.lane] += 1
+    def claim(self, parcel: Parcel) -> tuple[Any, int]:
+        """The reader and the ring entry that hold the parcel's rows."""
+        entry = self._claimed[parcel.lane] % self.plan.ring.depth
+        self._claimed[parcel.lane] += 1
+        return self._readers[parcel.lane], entry
+
+    def release(self, parcel: Parcel) -> None:
+        """The rows have been copied out. Parcels are released in the order they were claimed."""
+        self._readers[parcel.lane].release(self._released[parcel.lane] % self.plan.ring.depth)
+        self._released[parcel.lane] += 1
         self._owed_entries[parcel.lane] += 1
 
     def consumed(self, seats: np.ndarray | int, counts: np.ndarray | int) -> None:

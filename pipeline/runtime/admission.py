@@ -15,23 +15,20 @@ class Admission:
         self.backlog = Backlog()
         self.live = 0
         """Live queries have seats of their own, and count against no other limit."""
-        self.traffic: Traffic | None = None
         self._suspects: set[Ticket] = set()
-
-    @property
-    def seats(self) -> int:
-        return traffic.chain.capacity if (traffic := self.traffic) else 0
-
-    @property
-    def capacity(self) -> int:
-        return self.seats + max(2 * self.seats, _SMALLEST_BACKLOG)
+        self.follow(None)
 
     @property
     def room(self) -> int:
-        row_bytes = self.traffic.chain.source.plan.ring.row_bytes if self.traffic else 8
-        if self.backlog.length * row_bytes > _BACKLOG_BYTES:
+        if self.backlog.length > self._longest_backlog:
             return 0
         return max(0, self.capacity - len(self.tickets) + self.live)
+
+    def follow(self, traffic: Traffic | None) -> None:
+        self.traffic = traffic
+        self.seats = traffic.chain.capacity if traffic else 0
+        self.capacity = self.seats + max(2 * self.seats, _SMALLEST_BACKLOG)
+        self._longest_backlog = _BACKLOG_BYTES // (traffic.chain.source.plan.ring.row_bytes if traffic else 8)
 
     def enter(self, query: Query) -> Ticket:
         self.live += query.live
@@ -59,7 +56,7 @@ class Admission:
             ticket, running = self.backlog.peek(dwindling), len(traffic.riders)
             if ticket is None or not traffic.has_seat or (not ticket.query.live and running - self.live >= limit):
                 return False
-            if running >= ticket.company or any(running >= suspect.company for suspect in self._suspects):
+            if running >= ticket.company or (self._suspects and running >= min(s.company for s in self._suspects)):
                 return False
             self.backlog.remove(ticket)
             if ticket.crashes > 1:
@@ -70,6 +67,6 @@ class Admission:
     def take_back(self) -> list[Ticket]:
         """Give the chain up. Returns the queries that were in it, the newest first."""
         running = list(self.traffic.riders)[::-1] if self.traffic else []
-        self.traffic = None
+        self.follow(None)
         self._suspects.clear()
         return running

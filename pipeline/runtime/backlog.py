@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from stepline.runtime.records import Query
@@ -18,7 +18,7 @@ class Ticket:
 
     query: Query
     length: int
-    pieces: list[Any] = field(default_factory=list)
+    pieces: tuple[Any, ...] = ()
     """Live input that has not been sent yet."""
     input_is_open: bool = False
     delivered: bool = False
@@ -78,22 +78,20 @@ class Backlog:
 
     def remove(self, ticket: Ticket) -> None:
         """A place further back in the queues is skipped when it comes up."""
-        for queue in (self._urgent, self._round, self._arrivals):
-            if queue and queue[0] is ticket:
-                queue.popleft()
         if ticket in self._waiting:
             del self._waiting[ticket]
             self.length -= ticket.length
+            if (queue := self._urgent or self._round or self._arrivals)[0] is ticket:
+                queue.popleft()
 
     def peek(self, dwindling: bool) -> Ticket | None:
         """The next to admit. It stays until it is removed."""
-        for queue in (self._urgent, self._round, self._arrivals):
-            while queue and queue[0] not in self._waiting:
+        while queue := self._urgent or self._round or self._arrivals:
+            if queue[0] not in self._waiting:
                 queue.popleft()
-            if queue is self._arrivals and dwindling and queue:
+            elif dwindling and queue is self._arrivals:
                 self._round = deque(sorted(queue, key=lambda each: 0 if each.query.in_turn else -each.length))
                 queue.clear()
-                return self.peek(False)
-            if queue:
+            else:
                 return queue[0]
         return None

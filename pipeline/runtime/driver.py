@@ -4,10 +4,10 @@ import atexit
 import threading
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 from stepline.errors import Interrupted, PipelineError
-from stepline.runtime.records import Finished, Progress, Query, Report
+from stepline.runtime.records import Finished, Query, Report
 from stepline.runtime.runtime import Runtime
 
 # Each change of thread costs as much as a query does.
@@ -15,23 +15,18 @@ _ROOM_WORTH_WAKING_FOR = 48
 _FILLING_SECONDS = 0.005
 
 
-class Listener(Protocol):
-    """A query's `tag`. Its methods run in the driver's thread, with no lock held."""
-
-    def hear(self, event: Finished | Progress) -> None: ...
-
-    def abandon(self, error: PipelineError) -> None: ...
-
-
 class Driver:
-    """Polls a started runtime in a thread of its own. Other threads call it directly while that one waits."""
+    """Polls a started runtime in a thread of its own. Other threads call it directly while that one waits.
+
+    A query's `tag` has `hear(event)` and `abandon(error)`, which run in the driver's thread with no lock held.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.stopped = Future[PipelineError]()
         """Why the workers are gone, once they are."""
-        lock = threading.RLock()
-        self._turn, self._room, self._filled = (threading.Condition(lock) for _ in range(3))
+        self._lock = threading.RLock()
+        self._turn, self._room, self._filled = (threading.Condition(self._lock) for _ in range(3))
         self._wants_room = False
         self._unfinished: set[Query] = set()
         self._posted: deque[tuple[Query, bool]] = deque()
@@ -43,8 +38,8 @@ class Driver:
 
     def submit(self, query: Query) -> None:
         """Waits while the backlog is full, except in a callback, which the backlog would be waiting for."""
-        with self._turn:
-            if threading.current_thread() is not self._thread and not query.live:
+        with self._lock:
+            if self.runtime.room <= 0 and threading.current_thread() is not self._thread and not query.live:
                 while not self._error and self.runtime.room <= 0:
                     self._wants_room = True
                     self._filled.notify()

@@ -181,10 +181,11 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
         return np.zeros((0, *field.shape), field.dtype)
     if not array.ndim or array.shape[1:] != field.shape:
         raise InputError(f"the input has shape {list(array.shape)}, and the stage takes a sequence of {field}")
-    if len(array) * field.bytes > MAX_QUERY_BYTES:
+    dtype = np.dtype(field.dtype)
+    if array.size * dtype.itemsize > MAX_QUERY_BYTES:
         raise InputError(f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it")
     converted = array
-    if array.dtype != field.dtype:
+    if array.dtype != dtype:
         if array.dtype.kind == "c" and "complex" not in field.dtype:
             raise InputError(f"the input is complex, and the stage takes {field.dtype}")
         with np.errstate(all="ignore"):
@@ -196,7 +197,9 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
         if changed.any():
             hint = "" if inexact else "; if the model takes fractions, say so with takes:"
             raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")
-    if bounds and converted.size and not bounds[0] <= converted.min() <= converted.max() < bounds[1]:
-        outside = converted[(converted < bounds[0]) | (converted >= bounds[1])][0]
-        raise InputError(f"token id {outside} is outside the model's vocabulary, 0 to {bounds[1] - 1}")
+    if bounds and converted.size:
+        # For a short array, `min` and `max` take several times as long.
+        for token in (converted.item(converted.argmin()), converted.item(converted.argmax())):
+            if not bounds[0] <= token < bounds[1]:
+                raise InputError(f"token id {token} is outside the model's vocabulary, 0 to {bounds[1] - 1}")
     return converted

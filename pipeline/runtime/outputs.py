@@ -6,7 +6,7 @@ _NOTHING = memoryview(bytearray())
 
 
 class Outputs:
-    """Sizes are in bytes. Every chunk of every query passes through `add`, so its loop does nothing but copy."""
+    """Sizes are in bytes. Every chunk of every query passes through here, so the loops do nothing but slice."""
 
     def __init__(self, seats: int) -> None:
         self._memory = [_NOTHING] * seats
@@ -18,25 +18,32 @@ class Outputs:
         """With a right guess, each byte is copied once."""
         self._expected[seat] += size
 
-    def add(self, seats: np.ndarray, source: memoryview, starts: np.ndarray, sizes: np.ndarray) -> None:
+    def would_move(self, seats: np.ndarray, sizes: np.ndarray) -> bool:
+        """Whether `extend` would copy what is there already, which must then have arrived."""
+        filled = self._size[seats]
+        return bool(filled[filled + sizes > self._capacity[seats]].any())
+
+    def extend(self, seats: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
+        """The places for each seat's next bytes."""
         filled = self._size[seats]
         self._size[seats] = needed = filled + sizes
-        for i in (needed > self._capacity[seats]).nonzero()[0].tolist():
-            self._grow(seats.item(i), filled.item(i), needed.item(i))
-        memory = self._memory
-        columns = np.array([seats, filled, needed, starts, starts + sizes]).tolist()
-        for seat, here, until, start, end in zip(*columns, strict=True):
-            memory[seat][here:until] = source[start:end]
+        capacities, memory = self._capacity[seats], self._memory
+        if (short := needed > capacities).any():
+            columns = np.array([seats, filled, needed])[:, short].tolist()
+            self._capacity[seats[short]] = list(map(self._grow, *columns))
+        columns = np.array([seats, filled, needed]).tolist()
+        return [memory[seat][start:end] for seat, start, end in zip(*columns, strict=True)]
 
     def take(self, seat: int) -> np.ndarray:
         """The seat's bytes, which leaves it empty for the next query."""
-        taken = np.frombuffer(self._memory[seat], np.uint8, self._size.item(seat))
+        memory, size = self._memory[seat], self._size.item(seat)
         self._memory[seat] = _NOTHING
         self._capacity[seat] = self._size[seat] = self._expected[seat] = 0
-        return taken
+        return memory.obj[:size] if size else np.empty(0, np.uint8)  # type: ignore[index]
 
-    def _grow(self, seat: int, filled: int, needed: int) -> None:
-        self._capacity[seat] = capacity = max(needed, self._expected[seat], 2 * filled)
-        larger = np.empty(capacity, np.uint8).data
-        larger[:filled] = self._memory[seat][:filled]
+    def _grow(self, seat: int, filled: int, needed: int) -> int:
+        larger = np.empty(max(needed, self._expected[seat], 2 * filled), np.uint8).data
+        if filled:
+            larger[:filled] = self._memory[seat][:filled]
         self._memory[seat] = larger
+        return len(larger)

@@ -5,12 +5,14 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.runtime.admission import Admission
 from stepline.runtime.backlog import Ticket
+from stepline.runtime.copiers import Copiers
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.tally import Tally
@@ -43,6 +45,7 @@ class Runtime:
         self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
         self._launcher = Launcher(config, self._supervisor, notify_once, max_streams)
         self._admission = Admission()
+        self._copiers = Copiers(partial(os.eventfd_write, self._wake, 1))
         self._events: list[Finished | Progress] = []
         self._tally = Tally(config.placement)
         self._fruitless_restarts = 0
@@ -154,6 +157,7 @@ class Runtime:
                     self.wait(timeout)
                 for message in traffic.chain.crew.receive(0):
                     traffic.receive(message)
+                traffic.end_outputs()
                 self._dispatch(traffic)
             else:
                 self._launcher.idle(timeout)
@@ -188,6 +192,7 @@ class Runtime:
 
     def close(self) -> None:
         self._closed = True
+        self._copiers.close()
         self._supervisor.close()
 
     def _check_interrupt(self) -> None:
@@ -196,7 +201,7 @@ class Runtime:
 
     def _bring_up(self, samples: Sequence[Any] | None) -> None:
         if chain := self._launcher.launch(samples):
-            self._admission.traffic = Traffic(chain, self._config.seed, self._record)
+            self._admission.follow(Traffic(chain, self._config.seed, self._copiers, self._record))
             self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])
 
     def _restart(self) -> None:

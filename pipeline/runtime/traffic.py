@@ -1,24 +1,28 @@
-"""The queries in one running chain: the source that feeds it, and the sink that drains it."""
+"""The queries in one running chain: their seats, their input, and their last words."""
 
 import pickle
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from stepline.ipc.layout import Steps
 from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
 from stepline.ipc.spool import Spool
 from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
+from stepline.runtime.copiers import Copiers
 from stepline.runtime.inputs import InputError
-from stepline.runtime.outputs import Outputs
 from stepline.runtime.records import Finished, Progress
+from stepline.runtime.sink import Sink
 from stepline.supervisor.chain import ReadyChain
 from stepline.workers.plans import Reply
 
 _LIVE_STEPS_AHEAD = 256
+_NO_CONTEXT: dict[int, dict[str, bytes]] = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -33,13 +37,13 @@ class _Rider:
 
 
 class Traffic:
-    def __init__(self, chain: ReadyChain, seed: int, report: Callable[[Ticket, Finished | Progress], None]) -> None:
+    def __init__(
+        self, chain: ReadyChain, seed: int, copiers: Copiers, report: Callable[[Ticket, Finished | Progress], None]
+    ) -> None:
         self.chain, self._seed, self._report = chain, seed, report
         self._first, self._last = chain.stages[0], chain.stages[-1]
         self._spool = Spool(chain.source.plan)
-        self._outputs = Outputs(chain.source.plan.seats)
-        self._keeps_output = np.zeros(chain.source.plan.seats, bool)
-        self._streaming: dict[int, _Rider] = {}
+        self._sink = Sink(chain.sink, self._last.traits, copiers)
         self._free = deque(range(chain.source.plan.seats))
         self._seated: dict[int, _Rider] = {}
         self.riders: dict[Ticket, _Rider] = {}
@@ -50,6 +54,7 @@ class Traffic:
         self._decoding: dict[int, _Rider] = {}
         self._settings = [stage.station.settings for stage in chain.stages if not stage.station.between]
         self._generates = any(settings.max_steps for settings in self._settings)
+        self._has_context = any(settings.context for settings in self._settings)
         keeps_length = all(stage.keeps_length for stage in chain.stages)
         self._output_bytes_per_step = self._last.traits.gives.row_bytes * keeps_length
 
@@ -60,7 +65,7 @@ class Traffic:
     def admit(self, ticket: Ticket) -> None:
         query = ticket.query
         try:
-            context = inputs.pack_context(query.fields, self._settings)
+            context = inputs.pack_context(query.fields, self._settings) if self._has_context else _NO_CONTEXT
             max_steps = inputs.max_steps(query.fields) if self._generates else None
         except InputError as error:
             stage = error.stage or self._first.station.settings.label
@@ -68,31 +73,24 @@ class Traffic:
             return
         rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
         self._seated[rider.seat] = rider
-        self._keeps_output[rider.seat] = not query.stream or bool(self.chain.decoders and not query.live)
         if query.stream:
-            self._streaming[rider.seat] = rider
+            self._sink.listen(rider.seat, partial(self._deliver, ticket), bool(self.chain.decoders and not query.live))
         self.chain.source.open(
             Opening(rider.seat, inputs.query_key(self._seed, query.id), max_steps, query.live, context)
         )
-        if not query.live:
-            ticket.pieces = [query.input]
-        self.feed(ticket)
+        if query.live:
+            self.feed(ticket)
+        else:
+            self._take_input(rider, query.input)
+            self._note_end(rider)
 
     def feed(self, ticket: Ticket) -> None:
         """Take the ticket's new input, and note whether that was the last."""
-        rider, encoders = self.riders[ticket], self.chain.encoders
-        while ticket.pieces and not rider.aborted:
-            piece = ticket.pieces.pop(0)
-            if not encoders:
-                self._spool_input(rider, piece, is_step=ticket.query.live)
-                continue
-            try:
-                self._encoding[self.chain.crew.ask(encoders[rider.seat % len(encoders)], "encode", piece)] = rider
-                rider.encoding += 1
-            except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-                self._refuse(rider, f"the input cannot be sent to encode: {error}")
-        if not (ticket.input_is_open or rider.encoding or rider.aborted):
-            self._ending.add(rider.seat)
+        rider, pieces, ticket.pieces = self.riders[ticket], ticket.pieces, ()
+        for piece in pieces:
+            if not rider.aborted:
+                self._take_input(rider, piece)
+        self._note_end(rider)
 
     def is_backed_up(self, ticket: Ticket) -> bool:
         rider = self.riders[ticket]
@@ -102,7 +100,7 @@ class Traffic:
         rider = self.riders.pop(ticket)
         rider.aborted = True
         if self._seated.get(rider.seat) is rider:
-            self._take_output(rider.seat)
+            self._sink.mute(rider.seat)
             self._spool.drop(rider.seat)
             self._ending.discard(rider.seat)
             self.chain.source.end(Ending(rider.seat, Outcome.CANCELLED))
@@ -126,10 +124,25 @@ class Traffic:
         elif isinstance(message, Reply):
             self._receive_reply(message)
         else:
-            if message.size:
-                self._collect(message)
-            for fields in message.endings:
-                self._end_output(Ending(*fields))
+            self._sink.receive(message)
+
+    def end_outputs(self) -> None:
+        for fields in self._sink.endings():
+            self._end_output(*fields)
+
+    def _take_input(self, rider: _Rider, piece: Any) -> None:
+        if not (encoders := self.chain.encoders):
+            self._spool_input(rider, piece, is_step=rider.ticket.query.live)
+            return
+        try:
+            self._encoding[self.chain.crew.ask(encoders[rider.seat % len(encoders)], "encode", piece)] = rider
+            rider.encoding += 1
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            self._refuse(rider, f"the input cannot be sent to encode: {error}")
+
+    def _note_end(self, rider: _Rider) -> None:
+        if not (rider.ticket.input_is_open or rider.encoding or rider.aborted):
+            self._ending.add(rider.seat)
 
     def _spool_input(self, rider: _Rider, value: Any, is_step: bool) -> None:
         traits = self._first.traits
@@ -141,7 +154,7 @@ class Traffic:
             self._refuse(rider, str(error))
         else:
             self._spool.add(rider.seat, rows)
-            self._outputs.expect(rider.seat, len(rows) * self._output_bytes_per_step)
+            self._sink.expect(rider.seat, len(rows) * self._output_bytes_per_step)
 
     def _end_inputs(self) -> None:
         if not self._ending:
@@ -151,45 +164,25 @@ class Traffic:
             self._ending.remove(seat)
             self.chain.source.end(Ending(seat, Outcome.DONE))
 
-    def _collect(self, parcel: Parcel) -> None:
-        gives, counts = self._last.traits.gives, parcel.counts
-        with self.chain.sink.block(parcel) as block:
-            starts = counts.cumsum() - counts
-            if parcel.positions is not None and self._last.traits.has_emit:
-                block = block.take(parcel.positions, 0)
-            elif parcel.positions is not None:  # Only padding lies between the seats' runs of rows.
-                starts = parcel.positions[starts]
-            seats, starts, sizes = parcel.seats, starts * gives.row_bytes, counts * gives.row_bytes
-            flat, kept = block.reshape(-1), self._keeps_output[seats]
-            if kept.any():
-                self._outputs.add(seats[kept], flat.data, starts[kept], sizes[kept])
-            if self._streaming:
-                for seat, start, size in zip(seats.tolist(), starts.tolist(), sizes.tolist(), strict=True):
-                    if rider := self._streaming.get(seat):
-                        rider.ticket.delivered = True
-                        steps = gives.unpack(flat[start : start + size].copy())
-                        self._report(rider.ticket, Progress(rider.ticket.query, steps))
+    def _deliver(self, ticket: Ticket, steps: Steps) -> None:
+        ticket.delivered = True
+        self._report(ticket, Progress(ticket.query, steps))
 
-    def _take_output(self, seat: int) -> np.ndarray:
-        """Whatever still arrives for the seat is dropped."""
-        self._keeps_output[seat] = False
-        self._streaming.pop(seat, None)
-        return self._outputs.take(seat)
-
-    def _end_output(self, ending: Ending) -> None:
-        rider = self._seated[ending.seat]
-        if ending.outcome == Outcome.FAILED:
-            self._fail(rider, ending.reason, ending.refused)
-        elif ending.outcome == Outcome.CANCELLED or not rider.aborted:
-            del self._seated[ending.seat]
-            self._free.append(ending.seat)
+    def _end_output(self, seat: int, outcome: int, reason: str, refused: bool) -> None:
+        rider = self._seated[seat]
+        if outcome == Outcome.FAILED:
+            self._fail(rider, reason, refused)
+        elif not rider.aborted or outcome == Outcome.CANCELLED:
+            del self._seated[seat]
+            self._free.append(seat)
+            output = self._sink.take(seat)
             if not rider.aborted:
-                rider.truncated = ending.outcome == Outcome.TRUNCATED
-                self._complete(rider)
+                rider.truncated = outcome == Outcome.TRUNCATED
+                self._complete(rider, output)
 
-    def _complete(self, rider: _Rider) -> None:
+    def _complete(self, rider: _Rider, output: np.ndarray) -> None:
         query, decoders = rider.ticket.query, self.chain.decoders
-        steps = self._last.traits.gives.unpack(output := self._take_output(rider.seat))
+        steps = self._last.traits.gives.unpack(output)
         if decoders and not query.live:
             self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
         elif query.stream:
@@ -206,8 +199,7 @@ class Traffic:
                 self._refuse(rider, f"encode: {reply.error}")
             elif not rider.aborted:
                 self._spool_input(rider, reply.value, is_step=False)
-            if not rider.aborted:
-                self.feed(rider.ticket)
+            self._note_end(rider)
         elif (rider := self._decoding.pop(reply.number, None)) and not rider.aborted:
             if reply.error is not None:
                 self._fail(rider, f"{self._last.station.settings.label}: decode: {reply.error}")

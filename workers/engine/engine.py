@@ -98,10 +98,12 @@ class Engine:
                 reason = f"{self._label}: its input is over max_input, {self._max_input} steps"
                 self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
         wanted = table.running[seats]
-        with self._inlet.block(parcel) as block:
-            self._batcher.inbox.accept(parcel, block, wanted)
-            if self.tap:
-                self.tap.copy(parcel, self._device.upload(block))
+        reader, entry = self._inlet.claim(parcel)
+        block = reader.read(entry, parcel.size)
+        self._batcher.inbox.accept(parcel, block, wanted)
+        if self.tap:
+            self.tap.copy(parcel, self._device.upload(block))
+        self._inlet.release(parcel)
         if np.count_nonzero(wanted) < len(wanted):
             self._inlet.consumed(seats[~wanted], counts[~wanted])
 
