@@ -58,6 +58,10 @@ class Cluster:
     def steps(self) -> int:
         return sum(report.stages[-1].steps for report in self._reports())
 
+    @property
+    def encodes(self) -> bool:
+        return any(member.encodes for member in self._members.values())
+
     def start(self, samples: Sequence[Any] = ()) -> None:
         """Returns once some pipeline runs. Raises `SetupError` if none can."""
         began = time.monotonic()

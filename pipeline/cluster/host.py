@@ -24,6 +24,7 @@ class Answer(NamedTuple):
     """A pickled list of (number, output, truncated, error). Ray would store each small array apart."""
     seats: int
     """How many queries this pipeline runs at once."""
+    encodes: bool
     report: Report
     notes: list[str]
     failure: str | None = None
@@ -93,7 +94,10 @@ class Host:
         finished = [self._finished.popleft() for _ in range(len(self._finished))]
         results = [(self._numbers.pop(each.query), each.output, each.truncated, each.error) for each in finished]
         notes = [self._notes.popleft() for _ in range(len(self._notes))]
-        return Answer(pickle.dumps(results), self._runtime.seats, self._runtime.report(exact=False), notes, failure)
+        runtime = self._runtime
+        return Answer(
+            pickle.dumps(results), runtime.seats, runtime.encodes, runtime.report(exact=False), notes, failure
+        )
 
     def _check_files(self, expected: dict[str, str]) -> None:
         """A stale copy would give other results, and nothing else would show it."""

@@ -32,6 +32,7 @@ class Member:
         """Sent, and not yet answered."""
         self.window = 0
         """The most orders that it should hold; 0 until it has started."""
+        self.encodes = False
         self.report: Report | None = None
         self.actor = _RemoteHost.options(
             num_cpus=place.cores,
@@ -48,6 +49,7 @@ class Member:
     def receive(self, answer: Answer, notify: Callable[[str], None]) -> list[Finished]:
         # One set runs while the next waits. More would leave a slow node with much to do at the end.
         self.window = max(self.window, 2 * answer.seats)
+        self.encodes = answer.encodes
         if answer.report.stages:
             self.report = answer.report
         for note in answer.notes:

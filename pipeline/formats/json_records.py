@@ -22,7 +22,9 @@ _LONG_INTEGER = b" " + b"0" * 19
 
 def parse_json(data: bytes) -> Any:
     """Exact for integers of any length, and takes the NaN and Infinity that Python writes. Raises ValueError."""
-    if _LONG_INTEGER not in data.translate(_DIGITS):  # orjson would round it to a float.
+    digits = data.translate(_DIGITS)
+    # orjson would round a long integer to a float. The first search can skip ahead, and is many times quicker.
+    if _LONG_INTEGER[1:] not in digits or _LONG_INTEGER not in digits:
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:

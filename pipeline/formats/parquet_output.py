@@ -1,7 +1,10 @@
-"""Parquet out: the columns id, output, truncated and error. One pass finds their types, and a second writes them."""
+"""Parquet out: the columns id, output, truncated and error. Their types are found on the way."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -10,34 +13,66 @@ import pyarrow.parquet as pq
 
 from stepline.formats.results import Result, is_array_dict, to_json, widened
 
-_GROUP_BYTES = 32 << 20
-_GROUP_ROWS = 16_384
+_GROUP_BYTES = 8 << 20
+_GROUP_ROWS = 4096
 # Dicts whose keys are data, such as word counts, would need a column for each key.
 _LONGEST_TYPE = 10_000
 
 
 def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
+    """The first group's types nearly always hold all the rest. If not, it sees the rest and starts again."""
     ids, outputs = _Column(holds_ids=True), _Column(holds_ids=False)
-    for group in _groups(results):
-        ids.observe([result.id for result in group])
-        outputs.observe([result.output for result in group])
-    try:
-        _write(file, results, ids, outputs)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # `{}`, or a long integer in a column of floats.
-        file.seek(0)
-        file.truncate()
+
+    def observed(groups: Iterator[list[Result]]) -> Iterator[list[Result]]:
+        for group in groups:
+            ids.observe([result.id for result in group])
+            outputs.observe([result.output for result in group])
+            yield group
+
+    groups = observed(_groups(results))
+    if _write(file, groups, ids, outputs):
+        return
+    deque(groups, maxlen=0)
+    if not _write(file, _groups(results), ids, outputs):
         outputs.make_text()
-        _write(file, results, ids, outputs)
+        _write(file, _groups(results), ids, outputs)
 
 
-def _write(file: IO[bytes], results: Iterable[Result], ids: "_Column", outputs: "_Column") -> None:
+def _write(file: IO[bytes], groups: Iterator[list[Result]], ids: "_Column", outputs: "_Column") -> bool:
+    """Returns whether the columns' types held every group."""
+    file.seek(0)
+    file.truncate()
+    groups = chain(list(islice(groups, 1)), groups)
+    kinds = ids.kind, outputs.kind
     schema = pa.schema({"id": ids.type, "output": outputs.type, "truncated": pa.bool_(), "error": pa.string()})
-    # Dictionaries and statistics of model outputs cost most of the time and save nothing.
-    with pq.ParquetWriter(file, schema, use_dictionary=["error"], write_statistics=["id"]) as writer:
-        for group in _groups(results):
-            group_ids, group_outputs, truncated, errors = map(list, zip(*group, strict=True))
-            columns = [ids.convert(group_ids), outputs.convert(group_outputs), truncated, list(map(_text, errors))]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
+    try:
+        # pyarrow encodes one group, without the GIL, while the next is being read.
+        with pq.ParquetWriter(file, schema, **_options(outputs)) as writer, ThreadPoolExecutor(1) as thread:
+            written = thread.submit(lambda: None)
+            for group in groups:
+                if (ids.kind, outputs.kind) != kinds:
+                    return False
+                group_ids, group_outputs, truncated, errors = map(list, zip(*group, strict=True))
+                columns = [ids.convert(group_ids), outputs.convert(group_outputs), truncated, list(map(_text, errors))]
+                written.result()
+                written = thread.submit(writer.write_batch, pa.record_batch(columns, schema=schema))
+            written.result()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # `{}`, or a long integer in a column of floats.
+        if outputs.is_text:
+            raise
+        return False
+    return True
+
+
+def _options(outputs: "_Column") -> dict[str, Any]:
+    """Dictionaries and statistics of model outputs, and compressing floats, cost most of the time and save little."""
+    compression = "none" if outputs.holds_float_tensors else "snappy"
+    return {
+        "use_dictionary": ["error"],
+        "write_statistics": ["id"],
+        "compression": compression,
+        "write_batch_size": 1 << 14,
+    }
 
 
 def _groups(results: Iterable[Result]) -> Iterator[list[Result]]:
@@ -53,10 +88,10 @@ def _groups(results: Iterable[Result]) -> Iterator[list[Result]]:
 
 
 def _size(output: Any) -> int:
-    if is_array_dict(output):
-        return sum(map(_size, output.values()))
+    if isinstance(output, np.ndarray):
+        return output.nbytes
     # Python's objects take several times the room of their JSON.
-    return output.nbytes if isinstance(output, np.ndarray) else 8 * len(to_json(output))
+    return sum(map(_size, output.values())) if is_array_dict(output) else 8 * len(to_json(output))
 
 
 class _Column:
@@ -64,9 +99,18 @@ class _Column:
 
     def __init__(self, holds_ids: bool) -> None:
         self._holds_ids = holds_ids
-        self._is_text = False
+        self.is_text = False
         self._arrays: Any = None
         self.type: pa.DataType = pa.null()
+
+    @property
+    def kind(self) -> tuple[pa.DataType, bool]:
+        """A column of strings holds them bare, and one of text holds them as JSON."""
+        return self.type, self.is_text and not self._holds_ids
+
+    @property
+    def holds_float_tensors(self) -> bool:
+        return isinstance(self._arrays, np.ndarray) and widened(self._arrays).dtype.kind == "f"
 
     def observe(self, values: list[Any]) -> None:
         arrays = [value for value in values if isinstance(value, np.ndarray) or is_array_dict(value)]
@@ -74,7 +118,7 @@ class _Column:
             # Under `keep: last` only an empty sequence keeps its T, so the largest output shows the shape.
             self._arrays = max(arrays if self._arrays is None else [self._arrays, *arrays], key=_size)
             self.type = _tensors([], self._arrays).type
-        elif not self._is_text:
+        elif not self.is_text:
             try:
                 schemas = [pa.schema({"values": each}) for each in (self.type, pa.array(values).type)]
                 self.type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -86,12 +130,12 @@ class _Column:
                 self.make_text()
 
     def make_text(self) -> None:
-        self._is_text, self._arrays, self.type = True, None, pa.string()
+        self.is_text, self._arrays, self.type = True, None, pa.string()
 
     def convert(self, values: list[Any]) -> pa.Array:
         if self._arrays is not None:
             return _tensors(values, self._arrays)
-        if self._is_text:
+        if self.is_text:
             keep = str | None if self._holds_ids else type(None)
             values = [_text(value) if isinstance(value, keep) else to_json(value).decode() for value in values]
         return pa.array(values, self.type)
@@ -107,11 +151,12 @@ def _tensors(values: list[Any], like: Any) -> pa.Array:
     if isinstance(like, dict):
         children = [_tensors([value and value[name] for value in values], like[name]) for name in like]
         return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
+    arrays = [value.ravel() for value in values if value is not None]
+    flat = widened(np.concatenate([np.empty(0, like.dtype), *arrays])).ravel()
+    sizes = np.zeros(len(values), np.int64)
+    sizes[~missing] = [array.size for array in arrays]
+    sizes *= 1 + (like.dtype.kind == "c")
     like = widened(like)
-    nothing = np.empty(0, like.dtype)
-    arrays = [nothing if value is None else widened(value).reshape(-1) for value in values]
-    sizes = np.array([array.size for array in arrays], np.int64)
-    flat = np.concatenate([nothing, *arrays])
     if like.ndim == 0:
         numbers = np.zeros(len(values), like.dtype)
         numbers[sizes > 0] = flat

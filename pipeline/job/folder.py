@@ -1,19 +1,17 @@
 """`OUTPUT.job/`: the lock, the manifest, and the order of steps that makes a kill harmless at any point."""
 
 import fcntl
-import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from stepline.errors import PipelineError, SetupError
+from stepline.job.draft import write_draft
 from stepline.job.fingerprint import FileMark, Fingerprint
-
-_MAX_UNSYNCED = 256 << 20
 
 
 class Manifest(BaseModel):
@@ -35,6 +33,7 @@ class JobFolder:
         self.path = output.with_name(f"{output.name}.job")
         self.journal = self.path / "journal"
         self.report = self.path / "report.json"
+        self.draft = self._draft_of(output)
         self._manifest = self.path / "manifest.json"
 
     @contextmanager
@@ -52,9 +51,11 @@ class JobFolder:
                 raise SetupError(
                     f"{self.path} is locked: another job is running with this output; wait for it, or choose another"
                 ) from None
-            for draft in self.path.glob("*.part"):
-                draft.unlink()
-            yield
+            self._discard_drafts()
+            try:
+                yield
+            finally:
+                self._discard_drafts()
 
     def load(self, overwrite: bool) -> Manifest | None:
         try:
@@ -73,8 +74,17 @@ class JobFolder:
         self.write(self._manifest, manifest.model_dump_json(indent=2).encode())
 
     def write(self, path: Path, data: bytes) -> None:
-        with self._drafting(path, lambda file: file.write(data)):
-            pass
+        self.draft_for(path, lambda file: file.write(data))
+        self._put_in_place(path)
+
+    def draft_for(self, path: Path, write: Callable[[IO[bytes]], object]) -> str:
+        """Returns the draft's SHA-256."""
+        try:
+            return write_draft(self._draft_of(path), write)
+        except OSError as error:
+            self._draft_of(path).unlink(missing_ok=True)  # The report needs the room.
+            error.filename = error.filename or str(path)
+            raise
 
     def tidy(self, finished: Manifest) -> None:
         if not finished.failed:  # Only --retry-failed reads the journal again, and it is as large as the output.
@@ -89,49 +99,28 @@ class JobFolder:
     def output_digest(self) -> str | None:
         return FileMark.of(self.output).sha256 if self.output.exists() else None
 
-    def publish(self, manifest: Manifest, write: Callable[[IO[bytes]], object]) -> None:
-        """Put the whole output in place."""
-        with self._drafting(self.output, write) as draft:
-            digest = FileMark.of(draft).sha256
-            if self.output_digest() not in (None, *manifest.outputs):
-                raise PipelineError(
-                    f"another file was put at {self.output} while the job ran; move it away and run the command again"
-                )
-            # Noted first, so that a run after a kill knows either file as its own.
-            manifest.outputs.append(digest)
-            self.save(manifest)
+    def publish(self, manifest: Manifest, digest: str) -> None:
+        """Put the output's draft, which has this SHA-256, in place."""
+        if self.output_digest() not in (None, *manifest.outputs):
+            raise PipelineError(
+                f"another file was put at {self.output} while the job ran; move it away and run the command again"
+            )
+        # Noted first, so that a run after a kill knows either file as its own.
+        manifest.outputs.append(digest)
+        self.save(manifest)
+        self._put_in_place(self.output)
         manifest.outputs = [digest]
 
-    @contextmanager
-    def _drafting(self, path: Path, write: Callable[[IO[bytes]], object]) -> Iterator[Path]:
-        """Gives the draft, complete and on the disk. It takes the place of `path` when the block ends well."""
-        draft = self.path / f"{path.name}.part"
-        try:
-            with io.BufferedWriter(_SyncingFile(draft, "w"), 1 << 20) as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            yield draft
-            draft.replace(path)
-        except OSError as error:
-            error.filename = error.filename or str(path)
-            raise
-        finally:
-            draft.unlink(missing_ok=True)
+    def _draft_of(self, path: Path) -> Path:
+        return self.path / f"{path.name}.part"
+
+    def _put_in_place(self, path: Path) -> None:
+        self._draft_of(path).replace(path)
         _sync_folder(path.parent)
 
-
-class _SyncingFile(io.FileIO):
-    """Syncs as it goes: a signal cannot cut a sync short, and one at the end of a large file takes minutes."""
-
-    _unsynced = 0
-
-    def write(self, data: Any) -> int:
-        if self._unsynced > _MAX_UNSYNCED:
-            os.fdatasync(self.fileno())
-            self._unsynced = 0
-        self._unsynced += len(data)
-        return super().write(data)
+    def _discard_drafts(self) -> None:
+        for draft in self.path.glob("*.part"):
+            draft.unlink()
 
 
 def _sync_folder(path: Path) -> None:

@@ -11,6 +11,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import IO, Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -32,7 +33,6 @@ class Encoder:
     def __init__(self) -> None:
         self._arrays: list[np.ndarray] = []
         self._packer = msgpack.Packer(default=self._extend, unicode_errors="surrogatepass")
-        self._names: dict[np.dtype[Any], str] = {}  # `dtype.name` takes longer than all the rest.
 
     def encode(self, row: int, result: Result) -> tuple[Frame, int]:
         """The frame and its size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
@@ -47,9 +47,38 @@ class Encoder:
             return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
         if not isinstance(value, np.ndarray | np.generic):
             raise TypeError(f"{type(value).__name__} is not a type of JSON")
-        name = self._names.get(value.dtype) or self._names.setdefault(value.dtype, value.dtype.name)
         self._arrays.append(value.ravel().view(np.uint8))
-        return msgpack.ExtType(_ARRAY, " ".join([name, *map(str, value.shape)]).encode())
+        return _describe(value.dtype, value.shape)
+
+
+class Decoder:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def decode(self, offset: int) -> Result:
+        self._file.seek(offset)
+        fields = self._file.read(_HEAD.unpack_from(self._file.read(_PREFIX), _CHECKSUM.size)[2])
+        unpacked = msgpack.unpackb(fields, ext_hook=self._extend, strict_map_key=False, unicode_errors="surrogatepass")
+        return Result(*unpacked)
+
+    def _extend(self, code: int, data: bytes) -> Any:
+        if code == _LONG_INTEGER:
+            return int(data)
+        shape, dtype, size = _described(data)
+        return np.ndarray(shape, dtype, self._file.read(size))
+
+
+# Without their caches, these two take longer than all the rest.
+@lru_cache(maxsize=4096)
+def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> msgpack.ExtType:
+    return msgpack.ExtType(_ARRAY, " ".join([dtype.name, *map(str, shape)]).encode())
+
+
+@lru_cache(maxsize=4096)
+def _described(text: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    name, *sizes = text.decode().split()
+    shape, dtype = tuple(map(int, sizes)), np.dtype(name)
+    return shape, dtype, math.prod(shape) * dtype.itemsize
 
 
 def checksum(frame: Frame) -> bytes:
@@ -61,7 +90,7 @@ def checksum(frame: Frame) -> bytes:
 
 def scan(file: IO[bytes]) -> Iterator[tuple[int, bool, int]]:
     """The row, failure and size of each frame, up to the first that is cut short or damaged."""
-    left = os.fstat(file.fileno()).st_size
+    left = os.fstat(file.fileno()).st_size - file.tell()
     while left >= _PREFIX:
         expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
         row, failed, field_bytes, array_bytes = _HEAD.unpack(head)
@@ -70,16 +99,3 @@ def scan(file: IO[bytes]) -> Iterator[tuple[int, bool, int]]:
             return
         left -= size
         yield row, failed, size
-
-
-def decode(file: IO[bytes], offset: int) -> Result:
-    def extend(code: int, data: bytes) -> Any:
-        if code == _LONG_INTEGER:
-            return int(data)
-        name, *sizes = data.decode().split()
-        dtype, shape = np.dtype(name), tuple(map(int, sizes))
-        return np.ndarray(shape, dtype, file.read(math.prod(shape) * dtype.itemsize))
-
-    file.seek(offset + _CHECKSUM.size)
-    fields = file.read(_HEAD.unpack(file.read(_HEAD.size))[2])
-    return Result(*msgpack.unpackb(fields, ext_hook=extend, strict_map_key=False, unicode_errors="surrogatepass"))

@@ -1,9 +1,10 @@
 """Results in the order they finished, and an index that gives them back in the order of the input."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from stepline.formats import Result
 from stepline.job import frames
@@ -14,6 +15,7 @@ class Journal:
     """A later frame for a row replaces an earlier one. All that is held in memory is 8 bytes a row."""
 
     _appender: Appender
+    _encoder: frames.Encoder
 
     def __init__(self, path: Path, rows: range) -> None:
         self._path = path
@@ -22,11 +24,15 @@ class Journal:
         # For each row, 0 without a result; else its frame's offset plus one, negated for a failure.
         self._index = array("q", [0]) * len(rows)
         self._end = 0
-        self._encoder = frames.Encoder()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process's copy can only read."""
+        return {name: value for name, value in vars(self).items() if name not in ("_appender", "_encoder")}
 
     def load(self) -> None:
-        """Index what an earlier run saved, up to a torn tail."""
+        """Index what an earlier run or another process has saved, up to a torn tail."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._end)
             for row, failed, size in frames.scan(file):
                 if row not in self.rows:
                     break
@@ -49,7 +55,7 @@ class Journal:
     @contextmanager
     def appending(self) -> Iterator[None]:
         """Cuts a torn tail first. On the way out, for whatever reason, all that was added is on the disk."""
-        self._appender = Appender(self._path, self._end)
+        self._appender, self._encoder = Appender(self._path, self._end), frames.Encoder()
         try:
             yield
         finally:
@@ -69,16 +75,17 @@ class Journal:
         self._note(row, result.error is not None, size)
 
     def __iter__(self) -> Iterator[Result]:
-        return self._read(mark for mark in self._index if mark)
+        return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark)
 
     def failures(self) -> Iterator[Result]:
-        return self._read(mark for mark in self._index if mark < 0)
+        return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
 
-    def _read(self, marks: Iterator[int]) -> Iterator[Result]:
-        if self._end:
+    def read(self, rows: Iterable[int]) -> Iterator[Result]:
+        if self.rows:  # Or else there is no file.
             with self._path.open("rb") as file:
-                for mark in marks:
-                    yield frames.decode(file, abs(mark) - 1)
+                decoder = frames.Decoder(file)
+                for row in rows:
+                    yield decoder.decode(abs(self._index[row // self.rows.step]) - 1)
 
     def _note(self, row: int, failed: bool, size: int) -> None:
         place = row // self.rows.step

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from stepline.errors import PipelineError
-from stepline.formats import Result, Source
+from stepline.formats import Result
 from stepline.job.journal import Journal
+from stepline.job.reading import READ_SECONDS, Reading
 from stepline.runtime.records import Finished, Query, Report
 
-# The workers wait for a poll to get their next queries, so reading takes no longer than this at a time.
-_READ_SECONDS = 0.001
 _POLL_SECONDS = 0.05
 _TRIAL_QUERIES = 100
 
@@ -24,6 +23,9 @@ class Backend(Protocol):
 
     @property
     def steps(self) -> int: ...
+
+    @property
+    def encodes(self) -> bool: ...
 
     def start(self, samples: Sequence[Any] = ()) -> None: ...
 
@@ -39,9 +41,8 @@ class Backend(Protocol):
 
 
 class Loop:
-    def __init__(self, source: Source, backend: Backend, journal: Journal, trial: "Trial") -> None:
-        self._source, self._backend, self._journal, self._trial = source, backend, journal, trial
-        self._entries = enumerate(source.entries())
+    def __init__(self, reading: Reading, backend: Backend, journal: Journal, trial: "Trial") -> None:
+        self._reading, self._backend, self._journal, self._trial = reading, backend, journal, trial
         self._unread = journal.remaining
 
     def run(self, show_progress: Callable[[], None]) -> None:
@@ -56,18 +57,14 @@ class Loop:
 
     def _read(self) -> bool:
         """Whether it stopped only for lack of time."""
-        deadline = time.monotonic() + _READ_SECONDS
+        deadline = time.monotonic() + READ_SECONDS
         room = self._backend.room
         while self._unread and room > 0:
             if time.monotonic() > deadline:
                 return True
-            row, entry = next(self._entries, (-1, None))
-            if entry is None:
-                raise PipelineError(f"{self._source.path} was cut short while the job ran; restore it and run again")
-            if not self._journal.lacks(row):
+            if (parsed := next(self._reading)) is None:
                 continue
             self._unread -= 1
-            parsed = self._source.parse(row, entry)
             if isinstance(parsed, Query):
                 self._trial.enter(parsed)
                 self._backend.submit(parsed)

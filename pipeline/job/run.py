@@ -3,7 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.formats import Source, read_queries, result_writer
 from stepline.formats.results import to_json
+from stepline.job.clerks import Clerks
 from stepline.job.dependencies import model_files
 from stepline.job.fingerprint import INPUT, FileMark, Fingerprint
 from stepline.job.folder import JobFolder, Manifest
@@ -31,7 +33,7 @@ class Job:
         self._source = Source(config)
         if config.output is None:
             raise SetupError("there is no output file; name one with `output:` in the config, or with -o")
-        self._write = result_writer(config.output)
+        result_writer(config.output)  # Refuses an unknown ending.
         self._shard = shard or Shard(0, 1)
         self._folder = JobFolder(shard.output(config.output) if shard else config.output)
         self._files = {INPUT: self._source.path, **model_files(config)}
@@ -40,7 +42,7 @@ class Job:
 
     def run(self, make_backend: Callable[[], Backend], overwrite: bool = False, retry_failed: bool = False) -> Summary:
         samples = [query.input for query in read_queries(self._config)]
-        with self._folder.locked(), ExitStack() as stack:
+        with self._folder.locked(), ExitStack() as stack, ExitStack() as under_way:
             earlier = self._folder.load(overwrite)
             manifest = self._choose_manifest(earlier, overwrite)
             if manifest.finished and self._folder.output.exists() and not (retry_failed and manifest.failed):
@@ -57,18 +59,19 @@ class Job:
                 journal.forget_failures()
             self._announce(journal)
 
+            clerks = stack.enter_context(Clerks(self._config, self._folder, journal))
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
-                backend = make_backend()
-                with self._signals.calling(backend.interrupt), closing(backend):
+                with _closed_meanwhile(make_backend(), stack) as backend, self._signals.calling(backend.interrupt):
                     backend.start(samples)
+                    clerks.learn(samples, backend.encodes)
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
-                    stack.enter_context(work)
-                    self._run_queries(backend, journal, trial)
+                    under_way.enter_context(work)
+                    self._run_queries(backend, journal, trial, clerks)
             else:
-                stack.enter_context(work)
-            self._finish(manifest, journal)
+                under_way.enter_context(work)
+            self._finish(manifest, journal, clerks)
         return self._summary
 
     def _choose_manifest(self, earlier: Manifest | None, overwrite: bool) -> Manifest:
@@ -123,11 +126,11 @@ class Job:
                 raise PipelineError(f"{error}. Free some space or mend the cause; the same command resumes") from None
             raise
 
-    def _run_queries(self, backend: Backend, journal: Journal, trial: Trial) -> None:
+    def _run_queries(self, backend: Backend, journal: Journal, trial: Trial, clerks: Clerks) -> None:
         summary, started = self._summary, time.monotonic()
         try:
             with journal.appending(), self._console.progress(summary.queries, summary.resumed) as progress:
-                Loop(self._source, backend, journal, trial).run(
+                Loop(clerks.begin(), backend, journal, trial).run(
                     lambda: progress.show(journal.succeeded, journal.failed, backend.steps)
                 )
         finally:
@@ -136,7 +139,7 @@ class Job:
             summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
 
-    def _finish(self, manifest: Manifest, journal: Journal) -> None:
+    def _finish(self, manifest: Manifest, journal: Journal, clerks: Clerks) -> None:
         started = time.monotonic()
         mark = manifest.fingerprint.files[INPUT]
         if self._source.path.exists() and FileMark.of(self._source.path, mark).sha256 != mark.sha256:
@@ -144,7 +147,7 @@ class Job:
             manifest.fingerprint.files[INPUT] = FileMark(sha256="")
             self._folder.save(manifest)
             raise PipelineError(f"{self._source.path} changed while the job ran; pass --overwrite to start again")
-        self._folder.publish(manifest, lambda file: self._write(file, journal))
+        self._folder.publish(manifest, clerks.finish_draft())
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
         manifest.finished, manifest.overwriting = True, False
@@ -159,6 +162,16 @@ class Job:
             failures = islice(journal.failures(), min(journal.failed, _ERRORS_SHOWN))
             summary.first_errors = [{"id": failure.id, "error": failure.error} for failure in failures]
         self._folder.write(self._folder.report, json.dumps(json.loads(to_json(asdict(summary))), indent=2).encode())
+
+
+@contextmanager
+def _closed_meanwhile(backend: Backend, until: ExitStack) -> Iterator[Backend]:
+    """After the block its workers exit in the background, so that the output need not wait for them."""
+    thread = until.enter_context(ThreadPoolExecutor(1))
+    try:
+        yield backend
+    finally:
+        until.callback(thread.submit(backend.close).result)
 
 
 def _check_output(folder: JobFolder, sources: dict[str, Path]) -> None:

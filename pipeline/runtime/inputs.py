@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -93,6 +95,17 @@ def as_sequence(step: Any, layout: Layout | None) -> Any:
         return [step]
     array = _array(step)
     return array if layout and array.ndim > len(layout.fields[0].shape) else array[None]
+
+
+def as_arrays(value: Any) -> Any:
+    """The costly part of `to_rows`, for another process to do. A bad input stays as it is, for `to_rows` to refuse."""
+    if isinstance(value, list) and value and type(value[0]) is int:
+        with suppress(struct.error):  # Token ids take NumPy nearly three times as long.
+            return np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
+    try:
+        return _columns(value)
+    except InputError:
+        return value
 
 
 def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], float | None]:

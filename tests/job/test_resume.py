@@ -4,7 +4,11 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
 
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from stepline.config import load_config
@@ -25,6 +29,8 @@ stages:
 
 class Doubler:
     """Finishes one query a poll, in a random order, and failures first."""
+
+    encodes = True
 
     def __init__(self, stop_after=None, fails=lambda value: False, window=8, on_poll=lambda: None):
         self.stop_after, self.fails, self.window, self.on_poll = stop_after, fails, window, on_poll
@@ -284,3 +290,75 @@ def test_shards_resume_alone_and_add_up_to_the_whole_job(project):
 def test_a_shard_without_rows_writes_an_empty_file(project):
     assert project.run(shard=Shard(40, 50)).queries == 0
     assert (project.records("out.40-of-50.jsonl"), project.backend.samples) == ([], None)
+
+
+def test_a_folder_of_version_0_1_resumes(project):
+    """It stopped after 12 queries, of which the multiples of 5 had failed. Outputs are `[2 * row, 0.5]` in float32."""
+    shutil.copytree(Path(__file__).with_name("folder_0_1"), project.folder / "out.jsonl.job")
+    assert project.run().resumed == 12
+    saved = set(range(ROWS)) - set(project.backend.ran)
+    old = [{"output": [2 * row, 0.5]} if row % 5 else {"error": "model: too odd"} for row in range(ROWS)]
+    assert project.records() == [{"id": row, **old[row]} if row in saved else EXPECTED[row] for row in range(ROWS)]
+
+
+@pytest.fixture
+def large(project, monkeypatch):
+    """A job that is read and written by processes of their own."""
+    monkeypatch.setattr("stepline.job.clerks._LARGE", 1)
+    yield project
+    assert not clerks()
+
+
+def clerks():
+    return [child for child in psutil.Process().children() if "stepline.job.aside" in " ".join(child.cmdline())]
+
+
+def test_a_large_job_is_written_meanwhile_after_a_torn_tail_and_with_failures_retried(large, monkeypatch):
+    monkeypatch.setattr("stepline.job.clerks.result_writer", pytest.fail)
+    large.stop_after(8, fails=is_odd, shard=Shard(1, 3))
+    saved = sum(not is_odd(value) for value in large.backend.ran)
+    assert not list(large.folder.glob("*.job/*.part"))
+    large.run("output=out.parquet", shard=Shard(1, 3))
+    with (large.folder / "out.1-of-3.jsonl.job/journal").open("ab") as file:
+        file.write(b"torn" * 9)
+    assert large.run(shard=Shard(1, 3), retry_failed=True).resumed == saved
+    assert large.records("out.1-of-3.jsonl") == EXPECTED[1::3]
+    assert pq.read_table(large.folder / "out.1-of-3.parquet", columns=["id", "output"]).to_pylist() == EXPECTED[1::3]
+    assert large.run(shard=Shard(1, 3)).resumed == 10, "the output is known by its digest"
+
+
+@pytest.mark.parametrize("encodes", [False, True])
+def test_a_large_job_gets_arrays_unless_it_encodes_and_bad_records_fail_alone(large, encodes):
+    deep = "[" * 1000 + "]" * 1000
+    lines = ['{"input": [1, 2]}', "oops", '{"input": [[1], []]}', f'{{"id": "deep", "input": {deep}}}']
+    (large.folder / "in.jsonl").write_text("\n".join(lines))
+    backend = Doubler(fails=lambda value: isinstance(value, list) and len(value) == 1)
+    backend.encodes = encodes
+    large.run(backend=backend)
+    first, bad, ragged, nested = large.records()
+    assert first["output"] == ([1, 2, 1, 2] if encodes else [2, 4])
+    assert bad["error"].startswith("input: line 2: not valid JSON")
+    assert (ragged["output"], nested["id"], "error" in nested) == ([[1], [], [1], []], "deep", True)
+    assert any(isinstance(value, np.ndarray) for value in backend.ran) != encodes
+
+
+@pytest.mark.parametrize("reader", [False, True])
+def test_the_death_of_a_clerk_loses_nothing(large, reader):
+    class Killer(Doubler):
+        def start(self, samples):
+            sorted(clerks(), key=lambda child: child.pid)[not reader].kill()
+
+    if reader:
+        with pytest.raises(PipelineError, match="reads the input died; the same command resumes"):
+            large.run(backend=Killer())
+    large.run(backend=Doubler() if reader else Killer())
+    assert large.records() == EXPECTED
+
+
+def test_a_large_input_that_is_cut_short_fails_the_job(large):
+    class Cutter(Doubler):
+        def start(self, samples):
+            large.write_input(5)
+
+    with pytest.raises(PipelineError, match="cut short"):
+        large.run(backend=Cutter())
