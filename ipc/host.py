@@ -3,6 +3,7 @@
 The memory is a memfd: it has no name to leak, only its owner can open it, and the size of /dev/shm does not bind it.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -13,7 +14,10 @@ import numpy as np
 
 from stepline.ipc.ring import RingShape
 
-_PLACES_PER_READ = os.sysconf("SC_IOV_MAX")
+_VECTORS_PER_READ = os.sysconf("SC_IOV_MAX")
+# `os.preadv` wants a Python object for each place.
+_preadv = ctypes.CDLL(None, use_errno=True).preadv
+_preadv.argtypes, _preadv.restype = (ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64), ctypes.c_ssize_t
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class HostReader:
         os.fchmod(self._file, 0o600)
         os.ftruncate(self._file, shape.total_bytes)
         self._memory = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
+        self._gaps = np.empty(shape.entry_bytes, np.uint8)
 
     def offer(self) -> HostOffer:
         return HostOffer(self._shape, f"/proc/{os.getpid()}/fd/{self._file}")
@@ -37,20 +42,33 @@ class HostReader:
     def accept(self, answer: None) -> bool:
         return True
 
-    def scatter(self, entry: int, places: list[memoryview]) -> None:
-        """Fill `places` in turn from the start of an entry. The kernel does it, so other threads run meanwhile."""
-        offset = entry * self._shape.entry_bytes
-        end = offset + sum(map(len, places))
-        for first in range(0, len(places), _PLACES_PER_READ):
-            offset += os.preadv(self._file, places[first : first + _PLACES_PER_READ], offset)
-        if offset != end:
-            raise OSError("a read of shared memory came up short, as it does when memory has run out")
+    def scatter(self, entry: int, starts: np.ndarray, sizes: np.ndarray, addresses: np.ndarray) -> None:
+        """Copy ascending stretches of an entry to `addresses`. The kernel does it, so other threads run meanwhile."""
+        # A read has no gaps, so what lies before each stretch goes to a place of its own.
+        vectors = np.empty((len(starts), 2, 2), np.int64)  # [stretch, gap or not, address or size]
+        vectors[:, 0, 0], vectors[:, 0, 1] = self._gaps.ctypes.data, starts
+        vectors[1:, 0, 1] -= (starts + sizes)[:-1]
+        vectors[:, 1, 0], vectors[:, 1, 1] = addresses, sizes
+        _read_into(self._file, entry * self._shape.entry_bytes, vectors[vectors[..., 1] > 0])
 
     def read(self, entry: int, size: int) -> np.ndarray:
         return self._shape.block(self._memory, entry, size)
 
     def release(self, entry: int) -> None:
         pass
+
+
+def _read_into(file: int, offset: int, vectors: np.ndarray) -> None:
+    """Fill each `(address, size)` in turn. One call takes only so many of them, and under 2 GiB."""
+    while len(vectors):
+        count = _preadv(file, vectors.ctypes.data, min(len(vectors), _VECTORS_PER_READ), offset)
+        if count <= 0:
+            raise OSError(ctypes.get_errno(), "reading the outputs from shared memory failed")
+        ends = vectors[:_VECTORS_PER_READ, 1].cumsum()
+        filled = ends.searchsorted(count, "right")
+        offset, vectors, begun = offset + count, vectors[filled:], count - (ends[filled - 1] if filled else 0)
+        if begun:
+            vectors[0] += begun, -begun
 
 
 class HostWriter:

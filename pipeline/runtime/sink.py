@@ -3,32 +3,27 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stepline.ipc.layout import Steps
+from stepline.ipc.layout import Layout, Steps
 from stepline.ipc.link import Inlet
 from stepline.ipc.messages import Parcel
 from stepline.runtime.copiers import Copiers
 from stepline.runtime.outputs import Outputs
-from stepline.workers.plans import Traits
 
 # A large parcel is copied in another thread. Most of its cost is the first touch of each page of the outputs.
 _LARGE_BYTES = 2**19
-# The kernel cuts a longer read short.
-_HUGE_BYTES = 2**30
 
 
 class Sink:
-    def __init__(self, inlet: Inlet, traits: Traits, copiers: Copiers) -> None:
-        self._inlet, self._gives, self._has_emit, self._copiers = inlet, traits.gives, traits.has_emit, copiers
+    def __init__(self, inlet: Inlet, gives: Layout, copiers: Copiers) -> None:
+        self._inlet, self._gives, self._copiers = inlet, gives, copiers
         self._outputs = Outputs(inlet.plan.seats)
         self._discards = np.zeros(inlet.plan.seats, bool)
         self._listeners: dict[int, Callable[[Steps], None]] = {}
         self._arriving: deque[tuple[Parcel, Future[None] | None]] = deque()
-        self._padding = np.empty(inlet.plan.ring.entry_bytes, np.uint8).data
         self.expect = self._outputs.expect
 
     def listen(self, seat: int, listener: Callable[[Steps], None], keep: bool) -> None:
@@ -63,35 +58,46 @@ class Sink:
 
     def _collect(self, parcel: Parcel) -> Future[None] | None:
         reader, entry = self._inlet.claim(parcel)
-        block, seats, counts = reader.read(entry, parcel.size), parcel.seats, parcel.counts
-        starts, in_ring = counts.cumsum() - counts, parcel.positions is None or not self._has_emit
-        if not in_ring:
-            block = block.take(parcel.positions, 0)
-        elif parcel.positions is not None:  # Only padding lies between the seats' runs of rows.
-            starts = parcel.positions[starts]
-        flat, starts, sizes = block.reshape(-1), starts * self._gives.row_bytes, counts * self._gives.row_bytes
         if self._listeners:
-            for seat, start, size in zip(seats.tolist(), starts.tolist(), sizes.tolist(), strict=True):
-                if listener := self._listeners.get(seat):
-                    listener(self._gives.unpack(flat[start : start + size].copy()))
-        if (discarded := self._discards[seats]).any():
-            seats, starts, sizes = seats[~discarded], starts[~discarded], sizes[~discarded]
-        if not len(seats):
+            self._tell_listeners(parcel, reader.read(entry, parcel.size))
+        kept = ~self._discards[parcel.seats]
+        if not kept.any():
             return None
+        row_bytes = self._gives.row_bytes
+        seats, sizes = parcel.seats, parcel.counts * kept * row_bytes
         if self._arriving and self._outputs.would_move(seats, sizes):
             wait([copy for _, copy in self._arriving if copy])
-        places = self._outputs.extend(seats, sizes)
-        if in_ring and _LARGE_BYTES <= len(flat) <= _HUGE_BYTES:
-            return self._copiers.start(partial(reader.scatter, entry, self._padded(places, starts, sizes)))
-        source = flat.data
-        for place, start, end in zip(places, starts.tolist(), (starts + sizes).tolist(), strict=True):
-            place[:] = source[start:end]
+        owners, earlier_rows, starts, lengths = _runs(parcel, kept)
+        places = self._outputs.extend(seats, sizes)[owners] + earlier_rows * row_bytes
+
+        def copy(_: Outputs = self._outputs) -> None:  # The places must outlive it, even if the chain does not.
+            reader.scatter(entry, starts * row_bytes, lengths * row_bytes, places)
+
+        if parcel.size * row_bytes >= _LARGE_BYTES:
+            return self._copiers.start(copy)
+        copy()
         return None
 
-    def _padded(self, places: list[memoryview], starts: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
-        """With a place for every gap too, so that one read fills them all."""
-        gaps = np.diff(starts, prepend=0)
-        gaps[1:] -= sizes[:-1]
-        for i in gaps.nonzero()[0][::-1].tolist():
-            places.insert(i, self._padding[: gaps.item(i)])
-        return places
+    def _tell_listeners(self, parcel: Parcel, block: np.ndarray) -> None:
+        end = 0
+        for seat, count in zip(parcel.seats.tolist(), parcel.counts.tolist(), strict=True):
+            start, end = end, end + count
+            if listener := self._listeners.get(seat):
+                rows = block[start:end].copy() if parcel.positions is None else block[parcel.positions[start:end]]
+                listener(self._gives.unpack(rows))
+
+
+def _runs(parcel: Parcel, kept: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each stretch of adjacent rows of one kept seat: that seat's index in the parcel, how many of its rows come
+    before, and where the stretch starts in the entry and how long it is."""
+    counts, positions = parcel.counts, parcel.positions
+    ends = counts.cumsum()
+    firsts = seat_firsts = ends - counts
+    if positions is not None:
+        begins = np.ones(len(positions), bool)
+        begins[1:] = positions[1:] != positions[:-1] + 1
+        begins[seat_firsts] = True
+        firsts = begins.nonzero()[0]
+    owners, lengths = ends.searchsorted(firsts, "right"), np.concatenate([firsts[1:], ends[-1:]]) - firsts
+    runs = owners, firsts - seat_firsts[owners], firsts if positions is None else positions[firsts], lengths
+    return runs if kept.all() else tuple(column[kept[owners]] for column in runs)

@@ -43,7 +43,7 @@ class Traffic:
         self.chain, self._seed, self._report = chain, seed, report
         self._first, self._last = chain.stages[0], chain.stages[-1]
         self._spool = Spool(chain.source.plan)
-        self._sink = Sink(chain.sink, self._last.traits, copiers)
+        self._sink = Sink(chain.sink, self._last.traits.gives, copiers)
         self._free = deque(range(chain.source.plan.seats))
         self._seated: dict[int, _Rider] = {}
         self.riders: dict[Ticket, _Rider] = {}
