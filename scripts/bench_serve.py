@@ -76,6 +76,7 @@ class Load:
             opens = time.monotonic() + WARM_UP_SECONDS
             closes = opens + self._seconds
             await asyncio.gather(*(client() for _ in range(self._clients)))
+        self.sent = sent + self._clients
         return answers, bodies
 
 

@@ -1,5 +1,7 @@
 """Cells and linear layers on a CPU, over weights packed once for oneDNN."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ _MIN_WORK = 2**22
 _THIN_BATCH = 4
 # oneDNN picks a layout for one batch width. Any other width runs on it too.
 _TYPICAL_BATCH = 64
+
+_LSTM_MODE = 2
 
 _Affine = tuple[Tensor, Tensor | None]
 
@@ -31,7 +35,11 @@ class CpuLayers:
             return None
         if x.dtype not in self._dtypes or not fits(kind, x, state, weights):
             return None
-        packed = packed_copy(weights, kind, count * x.element_size(), lambda: _pack(kind, weights))
+        size = count * x.element_size()
+        if kind == "lstm_cell":
+            layer = packed_copy(weights, kind, size, lambda: _pack_lstm(weights))
+            return _lstm(layer, x, *state) if layer else None
+        packed = packed_copy(weights, kind, size, lambda: _pack(kind, weights))
         if packed is None:
             return None
         if kind == "linear":
@@ -43,11 +51,24 @@ class CpuLayers:
             candidate = torch.addcmul(of_input[:, cut:], reset, of_state[:, cut:]).tanh_()
             return (candidate.add_((state[0] - candidate).mul_(update)),)
         gates = _apply(packed[0], torch.cat([x, state[0]], 1))
-        if kind != "lstm_cell":
-            return (gates.tanh_() if kind == "rnn_tanh_cell" else gates.relu_(),)
-        admit, forget, candidate, expose = gates.chunk(4, 1)
-        cell = torch.addcmul(forget.sigmoid_() * state[1], admit.sigmoid_(), candidate.tanh_())
-        return cell.tanh().mul_(expose.sigmoid_()), cell
+        return (gates.tanh_() if kind == "rnn_tanh_cell" else gates.relu_(),)
+
+
+def _pack_lstm(weights: Weights) -> tuple[Tensor, ...]:
+    rows, inputs = weights.w_ih.shape
+    matrices = (w.detach().contiguous() for w in weights[:2] if w is not None)
+    shape = [1, _TYPICAL_BATCH, inputs]
+    packed = torch.ops.mkldnn._reorder_mkldnn_rnn_layer_weight(*matrices, rows // 4, False, True, False, shape)
+    return *packed, *(weights.w_ih.new_zeros(rows) if b is None else b.clone() for b in weights[2:])
+
+
+def _lstm(layer: tuple[Tensor, ...], x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+    """One step of oneDNN's whole layer, which applies the gates while their products are still in the cache."""
+    if len(x) == 1:  # Without AVX-512, a lone row would have the weights laid out anew in each call.
+        return tuple(pair[:1] for pair in _lstm(layer, *(torch.cat([row, row]) for row in (x, h, c))))
+    x, h, c = x.contiguous()[None], h.contiguous(), c.contiguous()
+    step: Any = torch.mkldnn_rnn_layer
+    return step(x, *layer, h, c, False, [], _LSTM_MODE, h.size(1), 1, True, False, False, False)[1:3]
 
 
 def _pack(kind: Kind, weights: Weights) -> list[_Affine]:
