@@ -16,6 +16,7 @@ import aiohttp
 import click
 import numpy as np
 import orjson
+import psutil
 import torch
 from baselines import eager
 from safetensors.torch import save_file
@@ -43,15 +44,19 @@ class Load:
         self._expected = eager(chain((2, 2), 256), self._queries[:CHECKED], CHECKED)
 
     def measure(self, name: str, url: str) -> None:
-        answers, bodies = asyncio.run(self._apply(url))
+        answers, bodies, cpu_seconds = asyncio.run(self._apply(url))
         outputs = [_steps(body) for _, body in bodies]
         check(name, outputs, [self._expected[number] for number, _ in bodies], "float32")
         first, last, steps = np.array(answers).T
         times = [*np.percentile(last, [50, 99]), *np.percentile(first, [50, 99])]
+        cost = f"{1e3 * cpu_seconds / len(answers):10.2f}"
         rates = len(answers) / self._seconds, steps.sum() / self._seconds
-        print(f"{name:22}{rates[0]:10.1f}{rates[1]:10,.0f}" + "".join(f"{1e3 * t:10.0f}" for t in times), flush=True)
+        print(
+            f"{name:22}{rates[0]:10.1f}{rates[1]:10,.0f}" + "".join(f"{1e3 * t:10.0f}" for t in times) + cost,
+            flush=True,
+        )
 
-    async def _apply(self, url: str) -> tuple[list[Answer], list[tuple[int, bytes]]]:
+    async def _apply(self, url: str) -> tuple[list[Answer], list[tuple[int, bytes]], float]:
         answers, bodies, sent = [], [], 0
 
         async def ask(number: int) -> tuple[float, bytes]:
@@ -75,9 +80,15 @@ class Load:
             await asyncio.gather(*map(ask, range(self._clients)))  # A peer may still be compiling.
             opens = time.monotonic() + WARM_UP_SECONDS
             closes = opens + self._seconds
-            await asyncio.gather(*(client() for _ in range(self._clients)))
-        self.sent = sent + self._clients
-        return answers, bodies
+            clients = (client() for _ in range(self._clients))
+            before, after, *_ = await asyncio.gather(_cpu_seconds(opens), _cpu_seconds(closes), *clients)
+        return answers, bodies, after - before
+
+
+async def _cpu_seconds(moment: float) -> float:
+    """Used until then by the clients, the server and its workers."""
+    await asyncio.sleep(moment - time.monotonic())
+    return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
 
 
 def _steps(body: bytes) -> torch.Tensor:
@@ -131,7 +142,7 @@ def _is_open(port: int) -> bool:
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting of stepline's.")
 def main(clients: int, seconds: float, lengths: tuple[int, int], peers: list[str], overrides: tuple[str, ...]) -> None:
     load = Load(clients, seconds, lengths)
-    header = "queries/s", "steps/s", "p50 ms", "p99 ms", "first p50", "first p99"
+    header = "queries/s", "steps/s", "p50 ms", "p99 ms", "first p50", "first p99", "CPU ms"
     print(" " * 22 + "".join(f"{title:>10}" for title in header))
     with stepline(overrides, compiled=False) as url:
         load.measure("stepline /run", f"{url}/run")

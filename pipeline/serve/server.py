@@ -27,7 +27,7 @@ from stepline.signals import Signals
 _DRAIN_SECONDS = 20
 _LAST_WORDS_SECONDS = 1
 _LISTEN_BACKLOG = 4096
-_M_MMAP_THRESHOLD = -3
+_TRIM_SECONDS = 2
 
 
 class Server:
@@ -42,9 +42,6 @@ class Server:
         # The usual limit of 1024 open files is less than one GPU's batch of clients.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        # asyncio reads into a new 256 KB block each time. Left to itself, glibc soon carves those from the heap, which
-        # then fragments and grows for as long as the server runs.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
         stop = asyncio.Event()
         with closing(Runtime(self._config, self._notify, self._max_streams)) as runtime, asyncio.Runner() as runner:
             loop = runner.get_loop()
@@ -54,6 +51,7 @@ class Server:
     async def _serve(self, runtime: Runtime, stop: asyncio.Future[Any]) -> None:
         desk = Desk(Metrics(), self._max_streams)
         site = await self._listen(desk)
+        _keep_trimming()
         try:
             starting = asyncio.ensure_future(asyncio.to_thread(self._start, runtime))
             await asyncio.wait([starting, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -101,3 +99,9 @@ class Server:
         finally:
             await asyncio.to_thread(driver.close)
             await desk.drain(_LAST_WORDS_SECONDS)
+
+
+def _keep_trimming() -> None:
+    """asyncio reads into a new 256 KB block each time, which fragments the heap. glibc keeps the holes unless asked."""
+    ctypes.CDLL(None).malloc_trim(0)
+    asyncio.get_running_loop().call_later(_TRIM_SECONDS, _keep_trimming)

@@ -9,7 +9,7 @@ from stepline.workers.kernels.cache import packed_copy
 from stepline.workers.kernels.layer import Kind, Weights, fits
 
 # The checks and the oneDNN call cost about 25 µs, which fewer multiplications than this do not repay.
-_MIN_WORK = 2**22
+_MIN_WORK = 2**21
 # A batch thinner than this waits for the weights to arrive, and costs as much.
 _THIN_BATCH = 4
 # oneDNN picks a layout for one batch width. Any other width runs on it too.
