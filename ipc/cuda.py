@@ -13,7 +13,7 @@ PYTORCH_CUDA_ALLOC_CONF and keeps reference counts in files that outlive a kille
 
 import os
 from ctypes import c_size_t, c_uint64, c_void_p
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,20 +23,11 @@ from torch import Tensor
 
 from stepline.ipc import driver
 from stepline.ipc.host import HostOffer, HostWriter
-from stepline.ipc.ring import RingShape
+from stepline.ipc.ring import CudaOffer, RingShape
 
 _ENABLE_PEER_ACCESS = 1
 # A process cannot open its own handles, as `placement: streams` would have it do.
 _OWN_EVENTS: dict[bytes, torch.cuda.Event] = {}
-
-
-@dataclass(frozen=True)
-class CudaOffer:
-    shape: RingShape
-    pid: int
-    address: int
-    handle: bytes
-    read: list[bytes]
 
 
 def _export_events(count: int) -> tuple[list[torch.cuda.Event], list[bytes]]:

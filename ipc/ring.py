@@ -38,6 +38,17 @@ class RingShape:
         return np.random.default_rng(0).integers(1, 256, (min(self.rows, _PATTERN_ROWS), self.row_bytes), np.uint8)
 
 
+@dataclass(frozen=True)
+class CudaOffer:
+    """It passes through the supervisor, which would import torch to unpickle it from `ipc.cuda`."""
+
+    shape: RingShape
+    pid: int
+    address: int
+    handle: bytes
+    read: list[bytes]
+
+
 class Reader(Protocol):
     def offer(self) -> Any: ...
 

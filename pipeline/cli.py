@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import click
 
 from stepline.errors import PipelineError, SetupError
 from stepline.signals import Signals
+from stepline.supervisor.keeper import head_start
 
 if TYPE_CHECKING:
     from stepline.config import Config
@@ -35,8 +37,9 @@ def command(function: Command) -> click.Command:
     @functools.wraps(function)
     def guarded(**options: Any) -> None:
         signals = Signals()
+        starts_workers = "config_path" in options and not options.get("ray_address")
         try:
-            with signals:
+            with signals, head_start() if starts_workers else nullcontext():
                 from stepline.console import Console
 
                 sys.exit(function(console=Console(), signals=signals, **options))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stepline.ipc import driver
-from stepline.ipc.cuda import CudaOffer, CudaWriter, StagedWriter
+from stepline.ipc.cuda import CudaWriter, StagedWriter
 from stepline.ipc.host import HostWriter
-from stepline.ipc.ring import Writer
+from stepline.ipc.ring import CudaOffer, Writer
 
 # CUDA puts a copy of up to this size into the stream itself, and returns at once.
 _INLINE_BYTES = 2**16
@@ -79,6 +79,12 @@ class Cpu:
     def under_mps(self) -> bool:
         return False
 
+    def describe(self) -> str:
+        """What sets this device's speed apart from another's."""
+        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
+            name = next((line for line in lines if line.startswith(("model name", "CPU part"))), "")
+        return f"{name} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
 
 class Gpu(Cpu):
     """The supervisor makes a worker's own GPU its first visible one."""
@@ -126,6 +132,10 @@ class Gpu(Cpu):
 
     def under_mps(self) -> bool:
         return driver.under_mps()
+
+    def describe(self) -> str:
+        card = torch.cuda.get_device_properties(self.torch_device)
+        return f"{card.name}, {card.multi_processor_count} processors"
 
 
 Device = Cpu

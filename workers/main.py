@@ -21,7 +21,7 @@ _NAP_SECONDS = 30e-6
 # Waking from a poll costs a live stream more than its step does, so the loop stays awake for the next one.
 _LIVE_SPIN_SECONDS = 0.002
 # Loading may be a download, and building may compile kernels. Neither counts against the stage's timeout.
-_GRACE_SECONDS = {"load": math.inf, "host": math.inf, "rehearse": 120.0, "probe": 120.0, "build": 600.0}
+_GRACE_SECONDS = {"load": math.inf, "host": math.inf, "rehearse": 120, "probe": 120, "measure": 600, "build": 600}
 
 
 class Worker:

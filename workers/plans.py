@@ -8,6 +8,7 @@ import numpy as np
 
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import LinkPlan
+from stepline.workers.costs import Costs
 from stepline.workers.settings import StageSettings
 
 SUPERVISOR = "supervisor"
@@ -79,6 +80,9 @@ class Blueprint:
     """For each producer, whether its ring lies in this stage's GPU memory."""
     checks_tokens: bool
     """The source checks the first stage's token ids. Later stages check their own."""
+    threads: int = 1
+    costs: Costs | None = None
+    """Given these, a batch of short queries takes fewer steps than `chunk` where that is faster."""
 
 
 @dataclass(frozen=True)

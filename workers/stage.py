@@ -1,5 +1,6 @@
-"""One replica of a stage, brought up in the order that the supervisor calls: load, probe, build, connect, accept."""
+"""One replica of a stage. The supervisor brings it up by calling, in order: load, probe, measure, build, connect."""
 
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from stepline.ipc.layout import Layout
 from stepline.ipc.link import Inlet, Outlet
 from stepline.ipc.mailbox import Mailbox
 from stepline.workers.codec import Retokenizer
+from stepline.workers.costs import Timing
 from stepline.workers.device import Cpu, Gpu
 from stepline.workers.engine import pool
 from stepline.workers.engine.batch import Batcher
@@ -33,15 +35,22 @@ from stepline.workers.models.load import load_model, place
 from stepline.workers.models.probe import BATCH_SIZES, Probed, guess_takes, probe
 from stepline.workers.models.program import Program
 from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Recording, Traits, Usage
+from stepline.workers.stopwatch import Stopwatch, search
+from stepline.workers.timing_cache import TimingCache
 from stepline.workers.values import dtype_name, tensors, unpack
 
 
 class Stage:
     def __init__(self, assignment: Assignment, mailbox: Mailbox) -> None:
         self._assignment, self._settings, self._mailbox = assignment, assignment.settings, mailbox
+        if assignment.on_gpu and self._settings.fuse == "auto" and not self._settings.hf_name:
+            _warm_triton()
         self.device = Gpu() if assignment.on_gpu else Cpu()
         self.engine: Engine | None = None
         self._outlet: Outlet | None = None
+        self._probed: Probed
+        self._passed: Layout | None = None
+        """The type of the last probe, if it passed."""
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = assignment.tf32
 
     def load(self) -> Loaded:
@@ -71,30 +80,45 @@ class Stage:
         )
 
     def rehearse(self, guess: Layout) -> None:
-        """Load libraries and compile kernels while the stages before this one are probed."""
+        """Probe while the stages before this one do. Even a wrong guess loads libraries and compiles kernels."""
         with suppress(ModelError):
             self.probe(guess)
 
     def probe(self, takes: Layout) -> Traits:
         assignment = self._assignment
+        if takes == self._passed:
+            return self._probed.traits
+        self._passed = None
         if assignment.between:
             self._probed = Probed(Traits(takes, takes, {}, whole_input=True))
         else:
             fuser = Fuser(self.device.torch_device, tf32=assignment.tf32, neighbours=assignment.sharers - 1)
             self._probed = probe(self._program, takes, fuser if self._settings.fuse == "auto" else None)
+        self._passed = takes
         return self._probed.traits
 
+    def measure(self, plan: Blueprint, widths: list[int], turns: Path) -> tuple[Timing, ...]:
+        """Timings for as many of `widths` as are worth having."""
+        assignment, program = self._assignment, self._program
+        # A language model's time lies in its cache, which idle rows do not read.
+        if not widths or self._probed.trial is None or program.has_cache:
+            return ()
+        with refusing("the model fails in a full batch"):
+            stopwatch = Stopwatch(self._step_batcher(plan, Seats(1)), plan.chunk, self.device.stream, turns)
+        cache = TimingCache(program, self._probed.traits, assignment.tf32, assignment.sharers)
+        return search(widths, lambda width: cache.timing(width, stopwatch.timing))
+
     def build(self, plan: Blueprint) -> Built:
-        program, probed, stage = self._program, self._probed, self._assignment.index
+        program, probed = self._program, self._probed
+        torch.set_num_threads(plan.threads)
         self._plan, self._table = plan, Seats(plan.inlet.seats)
         self._batcher: Batcher
         graphs = False
-        if probed.trial is None or probed.idle is None:
+        if probed.trial is None:
             self._batcher = QueryBatcher(program, probed.traits, plan, self._table)
         else:
             with refusing("the model fails in a full batch"):
-                unroller = Unroller(program, probed, probed.trial, probed.idle, stage, plan.checks_tokens)
-                self._batcher = batcher = StepBatcher(program, probed, unroller, plan, self._table, stage)
+                self._batcher = batcher = self._step_batcher(plan, self._table)
                 graphs = self.device.stream is not None and self._use_graphs(batcher, self.device.stream)
         torch.cuda.empty_cache()  # What loading and the trials needed is of more use to the neighbours.
         readers = [(CudaReader if on_gpu else HostReader)(plan.inlet.ring) for on_gpu in plan.gpu_lanes]
@@ -155,8 +179,15 @@ class Stage:
         model.allocate(max(slots, *BATCH_SIZES) + 1)
         return model, slots
 
+    def _step_batcher(self, plan: Blueprint, table: Seats) -> StepBatcher:
+        program, probed, stage = self._program, self._probed, self._assignment.index
+        if probed.trial is None or probed.idle is None:
+            raise TypeError("a per: query stage does not step")
+        unroller = Unroller(program, probed, probed.trial, probed.idle, stage, plan.checks_tokens)
+        return StepBatcher(program, probed, unroller, plan, table, stage)
+
     def _use_graphs(self, batcher: StepBatcher, stream: torch.cuda.Stream) -> bool:
-        runner = GraphRunner(batcher.work, stream, batcher.idle_plan(), self._plan.slots)
+        runner = GraphRunner(batcher.work, stream, batcher.idle_plan(), self._plan.slots, self._plan.costs)
         try:
             runner.capture_ahead()
         except CaptureError as error:
@@ -181,3 +212,11 @@ class Stage:
         state = batcher.pool.gather(self.device.upload(np.array([pool.RESERVED])))
         outputs = [] if block is None else tensors(unpack(block.clone(), self._probed.traits.gives, (1, len(block))))
         return [*outputs, *(leaf for path, leaf in state.items() if path.startswith("state"))]
+
+
+def _warm_triton() -> None:
+    """Before its first kernel, Triton hashes its own library. That can go on while CUDA starts and the model loads."""
+    with suppress(Exception):  # The fuser reports a Triton that is absent or broken.
+        from triton.runtime.cache import triton_key
+
+        threading.Thread(target=triton_key, daemon=True).start()

@@ -62,8 +62,8 @@ class Cluster:
     def encodes(self) -> bool:
         return any(member.encodes for member in self._members.values())
 
-    def start(self, samples: Sequence[Any] = ()) -> None:
-        """Returns once some pipeline runs. Raises `SetupError` if none can."""
+    def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None:
+        """Returns once some pipeline runs. Raises `SetupError` if none can. Each one's share of `count` is unknown."""
         began = time.monotonic()
         self._samples = [data for sample in samples if (data := _pickled(sample))]
         self._digests = digests(self._config)

@@ -63,7 +63,7 @@ class Job:
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
                 with _closed_meanwhile(make_backend(), stack) as backend, self._signals.calling(backend.interrupt):
-                    backend.start(samples)
+                    backend.start(samples, journal.remaining)
                     clerks.learn(samples, backend.encodes)
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.

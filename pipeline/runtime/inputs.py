@@ -108,8 +108,8 @@ def as_arrays(value: Any) -> Any:
         return value
 
 
-def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], float | None]:
-    """The types that the samples could have, the likeliest first, and their mean length."""
+def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], list[int]]:
+    """The types that the samples could have, the likeliest first, and their lengths."""
     seen = [described for value in samples if (described := _describe(value, model_dtype))]
     by_shape: dict[frozenset[Any], Counter[Layout]] = defaultdict(Counter)
     for layout, _ in seen:
@@ -120,7 +120,7 @@ def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout]
         found = sorted((layout for layout, _ in layouts.most_common()), key=lambda each: -each.float_fields)
         floats = Layout(tuple(f if f.is_float else f._replace(dtype=_float(model_dtype)) for f in found[0].fields))
         candidates += [*found, floats, found[0].as_integers()]
-    return list(dict.fromkeys(candidates)), float(np.mean([length for _, length in seen])) if seen else None
+    return list(dict.fromkeys(candidates)), [length for _, length in seen]
 
 
 def _float(model_dtype: str | None) -> str:

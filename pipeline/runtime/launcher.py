@@ -1,5 +1,6 @@
 """Getting a chain ready: finding its input type, and trying again where that can help."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from stepline.supervisor.chain import BrokenPeerCopy, LoadedChain, ReadyChain
 from stepline.supervisor.crew import Crew
 from stepline.supervisor.keeper import Crash
 from stepline.supervisor.supervisor import Supervisor
+from stepline.supervisor.tuning import Demand
 
 _ATTEMPTS = 5
 _ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
@@ -23,7 +25,9 @@ class Launcher:
         self._notify, self._extra_seats = notify, extra_seats
         self._chain: LoadedChain | None = None
         self._takes: Layout | None = None
-        self._length: float | None = None
+        self._lengths: tuple[int, ...] = ()
+        self.count: int | None = None
+        """How many queries there will be in all, where that is known."""
         self._samples_tried = 0
         self.encodes = False
         self.is_guessing = False
@@ -92,7 +96,7 @@ class Launcher:
             return []
 
     def _attempt(self, samples: Sequence[Any] | None) -> ReadyChain | None:
-        chain = self._chain = self._chain or self._supervisor.load()
+        chain = self._chain = self._chain or self._supervisor.load(self.count)
         self.encodes = bool(chain.encoders)
         candidates = [self._takes] if self._takes else self._candidates(chain, samples)
         if not candidates:
@@ -103,7 +107,7 @@ class Launcher:
             hint = "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
             raise SetupError(f"{error}\n{hint}" if self.is_guessing else str(error)) from None
         try:
-            ready = chain.build(traits, self._length, self._extra_seats)
+            ready = chain.build(traits, Demand(self._lengths, self.count), self._extra_seats)
         except SetupError:
             self._chain = None  # Half-built workers cannot be used again.
             raise
@@ -116,9 +120,9 @@ class Launcher:
     def _candidates(self, chain: LoadedChain, samples: Sequence[Any] | None) -> list[Layout]:
         loaded = chain.loaded[0][0]
         values, failure = self._encode(chain, samples or ()) if chain.encoders else (samples or (), None)
-        inferred, length = inputs.infer(values, loaded.dtype)
+        inferred, lengths = inputs.infer(values, loaded.dtype)
         # A few queries say little about the lengths of those to come.
-        self._length = length if len(samples or ()) >= _TELLING_SAMPLES else None
+        self._lengths = tuple(lengths) if len(samples or ()) >= min(_TELLING_SAMPLES, self.count or math.inf) else ()
         if self._first.takes:
             return [Layout.parse(self._first.takes)]
         guess = [loaded.takes_guess] if loaded.takes_guess else []

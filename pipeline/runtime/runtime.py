@@ -57,13 +57,13 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def start(self, samples: Sequence[Any] | None = ()) -> None:
+    def start(self, samples: Sequence[Any] | None = (), count: int | None = None) -> None:
         """Load and check the models, or raise `SetupError`.
 
         `samples` are some queries' inputs, which show their type and length. With None, a chain whose input type is
-        not declared finishes starting when its first queries arrive.
+        not declared finishes starting when its first queries arrive. `count` is the most queries that will come.
         """
-        began = time.monotonic()
+        began, self._launcher.count = time.monotonic(), count
         self._bring_up(samples)
         self._tally.startup_seconds = time.monotonic() - began
 

@@ -13,8 +13,12 @@ from stepline.ipc.link import Inlet, Outlet, Peer
 from stepline.supervisor.crew import Crew
 from stepline.supervisor.keeper import Crash
 from stepline.supervisor.placement import CPU, Replica, Station, divide_cores, processes, usable_cores
-from stepline.supervisor.sizing import Sized, capacity, plan_links, size_stage
+from stepline.supervisor.sizing import Sized, capacity, cpu_work, plan_links, tuners
+from stepline.supervisor.tuning import Demand
+from stepline.workers.costs import Costs
 from stepline.workers.plans import Assignment, Blueprint, Built, Loaded, Traits
+
+_TIMED_STEPS = 5
 
 
 @dataclass
@@ -66,6 +70,7 @@ class ReadyChain:
 class LoadedChain:
     def __init__(self, config: Config, site: Site, crew: Crew, mps_environment: dict[str, str]) -> None:
         self._config, self._site, self.crew = config, site, crew
+        self._threads = divide_cores(site.stations, usable_cores())
         self._spawn(mps_environment)
         self._codecs_loading: dict[int, str] = {}
         # An hf: stage is known to have codecs, so their import of transformers need not wait for its weights.
@@ -95,17 +100,19 @@ class LoadedChain:
                 raise SetupError(f"{first}{fit}\n{rest}".rstrip()) from None
         return traits
 
-    def build(self, traits: list[Traits], length: float | None, extra_seats: int) -> ReadyChain:
+    def build(self, traits: list[Traits], demand: Demand, extra_seats: int) -> ReadyChain:
         site, crew = self._site, self.crew
-        sized = zip(site.stations, traits, self.loaded, site.slots_limits, strict=True)
-        stages = [size_stage(*each, length) for each in sized]
+        stages = self._size(traits, demand)
         self.slots = [stage.slots for stage in stages]
         links = plan_links(stages, capacity(stages) + extra_seats)
+        threads = divide_cores(site.stations, usable_cores(), cpu_work(stages, self._threads))
 
         def blueprint(i: int, r: int) -> Blueprint:
             consumer = site.stations[i].replicas[r]
             lanes = tuple(site.on_gpu(p, consumer) for p in site.stations[i - 1].replicas) if i else (False,)
-            return Blueprint(stages[i].slots, stages[i].chunk, links[i], links[i + 1], lanes, checks_tokens=i > 0)
+            stage, cores = stages[i], threads[consumer.peer.mailbox]
+            pacing = stage.costs if stage.station.settings.chunk == "auto" else None
+            return Blueprint(stage.slots, stage.chunk, links[i], links[i + 1], lanes, i > 0, cores, pacing)
 
         built: list[list[Built]] = self._each(lambda i, r: ("build", blueprint(i, r)))
         sink = Inlet(links[-1], 0, crew.mailbox, [HostReader(links[-1].ring) for _ in links[-1].producers])
@@ -121,12 +128,48 @@ class LoadedChain:
             crew, stages, self.loaded, built, capacity(stages), source, sink, self.encoders, self.decoders
         )
 
+    def _size(self, traits: list[Traits], demand: Demand) -> list[Sized]:
+        stations = self._site.stations
+        choosers = tuners(stations, traits, self.loaded, self._site.slots_limits, demand)
+        costs = self._time(traits, [tuner.widths_to_time() for tuner in choosers])
+        stages = zip(stations, traits, choosers, costs, strict=True)
+        return [Sized(station, its, *tuner.choose(found), found) for station, its, tuner, found in stages]
+
+    def _time(self, traits: list[Traits], widths: list[list[int]]) -> list[Costs | None]:
+        """Each station's first replica is timed in a chain of one seat, since idle rows need none."""
+        stations, crew = self._site.stations, self.crew
+        links = plan_links([Sized(*each, 1, _TIMED_STEPS) for each in zip(stations, traits, strict=True)], 1)
+        divides_cores = len({peer.mailbox for s in stations if s.uses_cpu and not s.between for peer in s.peers}) > 1
+        asked = {}
+        for i, station in enumerate(stations):
+            plan = Blueprint(1, _TIMED_STEPS, links[i], links[i + 1], (), i > 0)
+            has_choice = "auto" in (station.settings.slots, station.settings.chunk)
+            wanted = widths[i] if has_choice or (divides_cores and station.uses_cpu) else []
+            asked[crew.ask(station.peers[0], "measure", plan, wanted, crew.turns)] = station.settings.label
+        hosted = Counter(peer.mailbox for station in stations for peer in station.peers)
+        return [
+            Costs(timings, 0 if first.device == CPU else self._sharers(first), hosted[first.peer.mailbox])
+            if timings
+            else None
+            for timings, first in zip(crew.gather(asked), (station.replicas[0] for station in stations), strict=True)
+        ]
+
+    def _sharers(self, replica: Replica) -> int:
+        """The replicas that compute on this one's device, itself included."""
+        computing = [each for station in self._site.stations if not station.between for each in station.replicas]
+        return max(1, sum(each.device == replica.device for each in computing))
+
     def _rehearse(self) -> None:
         """Nobody waits for the answers."""
-        for station, answers in zip(self._site.stations, self.loaded, strict=True):
-            for replica, loaded in zip(station.replicas, answers, strict=True):
-                if replica.device != CPU and loaded.takes_guess and station.settings.per != "query":
-                    self.crew.ask(replica.peer, "rehearse", loaded.takes_guess)
+        for i, station in enumerate(self._site.stations):
+            guess, dtype = self.loaded[i][0].takes_guess, self.loaded[i - 1][0].dtype if i else None
+            if station.settings.takes:
+                guess = Layout.parse(station.settings.takes)
+            elif guess and dtype:
+                guess = Layout(tuple(f._replace(dtype=dtype) if f.is_float else f for f in guess.fields))
+            for replica in station.replicas:
+                if replica.device != CPU and guess and station.settings.per != "query":
+                    self.crew.ask(replica.peer, "rehearse", guess)
 
     def _connect(self, offers: list[list[list[Any]]]) -> list[list[Any]]:
         try:
@@ -177,7 +220,6 @@ class LoadedChain:
         site, config = self._site, self._config
         station = site.stations[i]
         replica = station.replicas[r]
-        sharers = Counter(each.device for s in site.stations if not s.between for each in s.replicas)[replica.device]
         return Assignment(
             settings=station.settings,
             index=station.index,
@@ -185,14 +227,14 @@ class LoadedChain:
             seed=config.seed + station.index,
             tf32=config.tf32,
             on_gpu=replica.device != CPU,
-            sharers=max(1, sharers),
+            sharers=self._sharers(replica),
             slots_limit=site.slots_limits[i],
             between=station.between,
         )
 
     def _spawn(self, mps_environment: dict[str, str]) -> None:
         site = self._site
-        devices, threads = processes(site.stations), divide_cores(site.stations, usable_cores())
+        devices, threads = processes(site.stations), self._threads
         for name, device in devices.items():
             hosted = [s.settings for s in site.stations if any(peer.mailbox == name for peer in s.peers)]
             # The others are visible for peer copies only.

@@ -31,6 +31,8 @@ class Crew:
     def __init__(self, keeper: Keeper, mailboxes: Path, wake: int, check_interrupt: Callable[[], None]) -> None:
         mailboxes.mkdir()
         self.mailbox = Mailbox(mailboxes, SUPERVISOR, wake_on=[wake])
+        self.turns = mailboxes / "turns.lock"
+        """A lock file for the workers."""
         self.usage: dict[str, Usage] = {}
         self.is_starting = True
         self._keeper, self._mailboxes, self._check_interrupt = keeper, mailboxes, check_interrupt

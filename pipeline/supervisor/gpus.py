@@ -3,9 +3,12 @@
 import ctypes
 import json
 import os
+import runpy
 import subprocess
 import sys
 import uuid
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from stepline.ipc import driver
@@ -30,6 +33,14 @@ def survey(environment: dict[str, str]) -> Survey:
     except (OSError, subprocess.SubprocessError):
         return Survey([], False)
     return Survey(*json.loads(child.stdout))
+
+
+def torch_lacks_cuda() -> bool:
+    """Reads torch's record of its build, which takes no import."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False  # The keeper will fail to import it, and say so.
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] is None
 
 
 def _ask_driver() -> Survey:

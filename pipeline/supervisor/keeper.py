@@ -5,8 +5,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from stepline.errors import SetupError
 
 _QUIT_SECONDS = 10
 _CALL_SECONDS = 30
+_WAIT_SECONDS = 0.05
 
 
 class Spawn(NamedTuple):
@@ -40,41 +41,66 @@ class Crash(Exception):
         self.out_of_memory = out_of_memory
 
 
+_Launched = tuple[subprocess.Popen[bytes], Connection]
+_head_starts: dict[object, _Launched] = {}
+
+
+@contextmanager
+def head_start() -> Iterator[None]:
+    """Have a keeper import torch from now on, for the first `Keeper` that is made inside."""
+    _head_starts[key := _surroundings()] = _launch()
+    try:
+        yield
+    finally:
+        if unused := _head_starts.pop(key, None):
+            process, connection = unused
+            process.kill()
+            process.wait()
+            connection.close()
+
+
+def _surroundings() -> object:
+    """What a keeper inherits. One that still holds a variable which has been removed, such as a token, is not used."""
+    return frozenset(os.environ.items())
+
+
+def _launch() -> _Launched:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.keeper_main", str(theirs.fileno()), str(os.getpid())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            # Out of the terminal's reach, and of a kill that is aimed at the supervisor's group.
+            start_new_session=True,
+        )
+    return process, Connection(ours.detach())
+
+
 class Keeper:
     def __init__(self, check_interrupt: Callable[[], None]) -> None:
-        """Returns at once, while the keeper imports torch. `wait_until_ready` comes before any other call."""
+        """Returns at once, while the keeper imports torch. `wait_until_ready` comes before the first spawn."""
         self._check_interrupt = check_interrupt
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.keeper_main", str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # Out of the terminal's reach, and of a kill that is aimed at the supervisor's group.
-                start_new_session=True,
-            )
-        self._connection = Connection(ours.detach())
+        started = _head_starts.pop(_surroundings(), None)
+        self._process, self._connection = started or _launch()
         self._exits: list[Exited] = []
         self._folder: Path | None = None
-        self._contacted = False
+        self._is_ready = False
         self.is_alive = True
-        self.has_cuda = False
-        """Whether torch was built with CUDA."""
+
+    @property
+    def folder(self) -> Path:
+        """The private folder."""
+        self._folder = self._folder or Path(self.call("make_folder"))
+        return self._folder
 
     def wait_until_ready(self) -> Path:
         """Returns the private folder."""
-        if self._folder is None:
-            while not self._connection.poll(0.05):
-                self._check_interrupt()
-            try:
-                self.has_cuda = self._receive()
-            except Crash:
-                if self._process.wait() > 0:
-                    raise SetupError("the workers cannot start: importing torch failed, as shown above") from None
-                raise
-            self._contacted = True
-            self._folder = Path(self.call("make_folder"))
-        return self._folder
+        folder = self.folder
+        while not self._is_ready:
+            self._check_interrupt()
+            self._is_ready = self.call("has_imported", _WAIT_SECONDS)
+        return folder
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -82,6 +108,9 @@ class Keeper:
     def call(self, method: str, *args: Any) -> Any:
         with suppress(ConnectionError):  # The receive below reports it.
             self._connection.send((method, args))
+        # Loading torch's libraries from a slow disk holds the keeper's interpreter for as long as it takes.
+        while not self._is_ready and not self._connection.poll(_WAIT_SECONDS):
+            self._check_interrupt()
         while self._connection.poll(_CALL_SECONDS):
             if not isinstance(message := self._receive(), Exited):
                 return message
@@ -97,10 +126,9 @@ class Keeper:
         return exits
 
     def close(self) -> None:
-        if self._contacted:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self._connection.send(("quit", ()))
-                self._process.wait(_QUIT_SECONDS)
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._connection.send(("quit", ()))
+            self._process.wait(_QUIT_SECONDS)
         self._process.kill()
         self._process.wait()
         self._connection.close()
@@ -112,4 +140,6 @@ class Keeper:
             return self._connection.recv()
         except (EOFError, ConnectionError):
             self.is_alive = False
+            if not self._is_ready and self._process.wait() > 0:
+                raise SetupError("the workers cannot start: importing torch failed, as shown above") from None
             raise Crash("the keeper process died") from None

@@ -11,7 +11,9 @@ import signal
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import FrameType
@@ -37,6 +39,9 @@ class KeeperProcess:
         self._daemon: mps.Daemon | None = None
         self._workers: dict[int, Spawn] = {}
         self._barrier = os.pipe()
+        # In a thread, so that the MPS daemon and its server can start meanwhile.
+        self._importer = ThreadPoolExecutor(1)
+        self._imported = self._importer.submit(import_module, "stepline.workers.main")
 
     def run(self) -> None:
         try:
@@ -57,6 +62,13 @@ class KeeperProcess:
                 self._daemon.stop()
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
+
+    def has_imported(self, timeout: float) -> bool:
+        """Raises what the import raised."""
+        if not wait([self._imported], timeout).done:
+            return False
+        self._importer.shutdown()  # No other thread may be there at a fork.
+        return bool(self._imported.result())
 
     def make_folder(self) -> Path:
         self._folder = private_folder.make()
@@ -93,13 +105,13 @@ class KeeperProcess:
                 mps.terminate_client(pid, order.environment)
         for pid in self._workers:
             os.kill(pid, signal.SIGKILL)
-        self._reap(wait=True)
+        self._reap(block=True)
 
-    def _reap(self, wait: bool = False) -> list[Exited]:
+    def _reap(self, block: bool = False) -> list[Exited]:
         exits = []
         for pid in list(self._workers):
             # Looking first keeps the pid taken, so that it cannot be another process's while we clean up after it.
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG)):
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if block else os.WNOHANG)):
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)  # whatever the model started
                 for leftover in Path("/dev/shm").glob(f"cuda.shm.*.{pid:x}.*"):  # CUDA's, for interprocess events
@@ -149,15 +161,7 @@ def main() -> None:
     # Slurm signals every process of a job. The supervisor decides what that means, and in which order.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
-    connection = Connection(int(sys.argv[1]))
-
-    import torch
-
-    import stepline.workers.main  # noqa: F401
-
-    with suppress(ConnectionError):
-        connection.send(torch.backends.cuda.is_built())
-        KeeperProcess(connection, int(sys.argv[2])).run()
+    KeeperProcess(Connection(int(sys.argv[1])), int(sys.argv[2])).run()
     os._exit(0)  # Unloading torch takes a second, and nothing needs it.
 
 

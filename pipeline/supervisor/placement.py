@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,10 @@ class Station:
     @property
     def peers(self) -> tuple[Peer, ...]:
         return tuple(replica.peer for replica in self.replicas)
+
+    @property
+    def uses_cpu(self) -> bool:
+        return any(replica.device == CPU for replica in self.replicas)
 
 
 def place(config: Config, gpus: list[str]) -> list[Station]:
@@ -69,14 +74,18 @@ def shares_a_gpu(stations: list[Station]) -> bool:
     return len(set(gpus)) < len(gpus)
 
 
-def divide_cores(stations: list[Station], cores: int) -> dict[str, int]:
-    """Threads for each process. Those that drive a GPU, or only tokenize, need one."""
+def divide_cores(stations: list[Station], cores: int, work: Mapping[str, float] | None = None) -> dict[str, int]:
+    """Threads for each process. Those that drive a GPU, or only tokenize, need one.
+
+    `work` is the core-seconds that each process on the CPU spends on a query. Without it, they count as equal.
+    """
     threads = dict.fromkeys(processes(stations), 1)
-    computing = list(processes([station for station in stations if not station.between]).items())
-    on_cpu = [name for name, device in computing if device == CPU]
-    spare = cores - (len(computing) - len(on_cpu))
-    for i, name in enumerate(on_cpu):
-        threads[name] = max(1, spare // len(on_cpu) + (i < spare % len(on_cpu)))
+    computing = processes([station for station in stations if not station.between])
+    loads = {name: work[name] if work else 1.0 for name, device in computing.items() if device == CPU}
+    spare = cores - (len(computing) - len(loads))
+    # Never more threads than cores: those of one step spin while they wait for each other.
+    for _ in range(spare - len(loads) if loads else 0):
+        threads[max(loads, key=lambda name: loads[name] / threads[name])] += 1
     return threads
 
 

@@ -1,20 +1,18 @@
-"""Choosing slots, chunks, windows and rings for a chain whose types are known."""
+"""The sizes of the batches, windows and rings of a chain whose types are known."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
 from stepline.ipc.link import LinkPlan, Peer
 from stepline.ipc.ring import RingShape
 from stepline.supervisor.placement import CPU, Station
+from stepline.supervisor.tuning import CPU_SLOTS, GPU_SLOTS, WIDEST_CPU, WIDEST_GPU, Demand, Tuner, power_of_two
+from stepline.workers.costs import Costs
 from stepline.workers.plans import SUPERVISOR, Loaded, Traits
 
-GPU_SLOTS, CPU_SLOTS = 1024, 64
 SOURCE, SINK = Peer("source", SUPERVISOR), Peer("sink", SUPERVISOR)
 
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 4, 16
-# A chunk of this many operations hides its hand-off. A longer one only adds latency and capture time.
-_OPERATIONS_PER_CHUNK = 2048
-_CHUNK_BYTES_PER_SLOT = 2**18
 # Narrow batches are quick, so the supervisor's pauses cost more of them.
 _SPARE_SEATS = 256
 _SPOOL_ENTRY_BYTES = 2**20
@@ -29,6 +27,7 @@ class Sized:
     traits: Traits
     slots: int
     chunk: int
+    costs: Costs | None = None
 
     @property
     def spools(self) -> bool:
@@ -48,32 +47,50 @@ class Sized:
         return max(self.chunk * self.traits.burst, self.traits.flush_width)
 
 
-def size_stage(station: Station, traits: Traits, loaded: list[Loaded], limit: int, length: float | None) -> Sized:
-    """`length` is the steps in a typical input, where known, and `limit` the most that `slots: auto` may be."""
-    settings = station.settings
-    if settings.per == "query":
-        return Sized(station, traits, 1, 1)
-    step_bytes = traits.takes.row_bytes + traits.burst * traits.gives.row_bytes
-    chunk = settings.chunk
-    if chunk == "auto":
-        if settings.max_steps:
-            length = settings.max_steps / 2
-        # A query's last chunk is half empty on average, so a fifth of its length wastes a tenth of the work.
-        by_length = max(_SHORTEST_CHUNK, (length or 5 * _LONGEST_CHUNK) / 5)
-        by_work = _OPERATIONS_PER_CHUNK / max(1, traits.operations)
-        chunk = _power_of_two(min(_LONGEST_CHUNK, by_length, by_work, _CHUNK_BYTES_PER_SLOT / step_bytes))
-    slots = settings.slots
-    if allocated := [each.slots for each in loaded if each.slots]:
-        slots = min(allocated)
-    elif slots == "auto":
-        # Three seats a slot, each with its state and a window of four chunks, and as much again for work in flight.
-        slot_bytes = 6 * (traits.state_bytes + 4 * chunk * step_bytes)
-        slots = min(limit, _power_of_two(min(each.free_bytes for each in loaded) / 2 / slot_bytes))
-    return Sized(station, traits, slots, chunk)
+def tuners(
+    stations: list[Station], traits: list[Traits], loaded: list[list[Loaded]], limits: list[int], demand: Demand
+) -> list[Tuner]:
+    """`demand` describes the chain's queries, and `limits` are the most that `slots: auto` may be."""
+    found = []
+    for station, its_traits, replicas, limit in zip(stations, traits, loaded, limits, strict=True):
+        settings = station.settings
+        if settings.per == "query":
+            settings = settings.model_copy(update={"slots": 1, "chunk": 1})
+        elif allocated := [each.slots for each in replicas if each.slots]:
+            settings = settings.model_copy(update={"slots": min(allocated)})
+        usual = CPU_SLOTS if station.uses_cpu else GPU_SLOTS
+        found.append(Tuner(settings, its_traits, demand, usual, limit, min(each.free_bytes for each in replicas)))
+        if not Sized(station, its_traits, 1, 1).keeps_length:
+            demand = Demand((1,) if settings.keep == "last" else (), demand.count)
+    return found
 
 
-def default_slots(station: Station) -> int:
-    return CPU_SLOTS if any(replica.device == CPU for replica in station.replicas) else GPU_SLOTS
+def slots_limit(station: Station, count: int | None) -> int:
+    """The most that `slots: auto` may be, for a job of `count` queries."""
+    if station.settings.hf_name:  # It takes its memory as it loads, before anything can be timed.
+        limit = CPU_SLOTS if station.uses_cpu else GPU_SLOTS
+    else:
+        limit = WIDEST_CPU if station.uses_cpu else WIDEST_GPU
+    return limit if count is None else min(limit, power_of_two(2 * count - 1))
+
+
+def cpu_work(stages: list[Sized], threads: dict[str, int]) -> dict[str, float] | None:
+    """The core-seconds that each process on the CPU spends on an input step, given the `threads` that it was timed on.
+
+    None unless every such stage has been timed, and is known to take as many steps as the others.
+    """
+    on_cpu = [i for i, stage in enumerate(stages) if stage.station.uses_cpu]
+    if not on_cpu or not all(stage.keeps_length for stage in stages[on_cpu[0] : on_cpu[-1]]):
+        return None
+    work = defaultdict[str, float](float)
+    for stage in (stages[i] for i in on_cpu):
+        replicas = stage.station.replicas
+        if stage.costs is None or stage.station.settings.max_steps or any(each.device != CPU for each in replicas):
+            return None
+        seconds = stage.costs.seconds(stage.slots, stage.chunk) / (stage.slots * stage.chunk)
+        for replica in replicas:
+            work[replica.peer.mailbox] += seconds * threads[replicas[0].peer.mailbox] / len(replicas)
+    return dict(work)
 
 
 def capacity(stages: list[Sized]) -> int:
@@ -111,7 +128,3 @@ def plan_links(stages: list[Sized], seats: int) -> list[LinkPlan]:
             )
         )
     return links
-
-
-def _power_of_two(most: float) -> int:
-    return 1 << max(1, int(most)).bit_length() - 1

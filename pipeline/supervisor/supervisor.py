@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 
 from stepline.config import Config
 from stepline.supervisor import mps
 from stepline.supervisor.chain import LoadedChain, Site
 from stepline.supervisor.crew import Crew
-from stepline.supervisor.gpus import survey
+from stepline.supervisor.gpus import survey, torch_lacks_cuda
 from stepline.supervisor.keeper import Keeper
 from stepline.supervisor.placement import CPU, place, processes, shares_a_gpu
-from stepline.supervisor.sizing import default_slots
+from stepline.supervisor.sizing import slots_limit
 
 _TAKING_TURNS = "so the stages that share a GPU take turns on it; placement: streams overlaps them without MPS"
 
@@ -25,16 +24,17 @@ class Supervisor:
         self.site: Site | None = None
         self.mps = "not needed"
 
-    def load(self) -> LoadedChain:
-        """Start a new set of workers, in place of any earlier one, and have them load their models."""
+    def load(self, count: int | None) -> LoadedChain:
+        """Start a new set of workers, in place of any earlier one, to load their models for `count` queries."""
         self.stop_workers()
         if self._keeper and not self._keeper.is_alive:
             self.close()
         keeper = self._keeper = self._keeper or Keeper(self._check_interrupt)
-        site = self.site = self.site or self._survey(keeper)
+        site = self.site = self.site or self._survey(count)
+        mps_environment = self._arrange_mps(keeper, site)
         folder = keeper.wait_until_ready()
         self._crew = Crew(keeper, folder / str(next(self._epochs)), self._wake, self._check_interrupt)
-        chain = LoadedChain(self._config, site, self._crew, self._arrange_mps(keeper, folder, site))
+        chain = LoadedChain(self._config, site, self._crew, mps_environment)
         on_gpus = [
             loaded
             for station, answers in zip(site.stations, chain.loaded, strict=True)
@@ -60,19 +60,18 @@ class Supervisor:
             if keeper:
                 keeper.close()
 
-    def _survey(self, keeper: Keeper) -> Site:
+    def _survey(self, count: int | None) -> Site:
         wants_gpu = any(stage.device != CPU for stage in self._config.stages)
         gpus, external = survey({}) if wants_gpu else ([], False)
-        keeper.wait_until_ready()
-        if gpus and not keeper.has_cuda:
+        if gpus and torch_lacks_cuda():
             self._notify("there is a GPU, but this torch was built without CUDA; install a CUDA build to use it")
             gpus = []
         stations = place(self._config, gpus)
-        return Site(stations, gpus, external, [default_slots(station) for station in stations])
+        return Site(stations, gpus, external, [slots_limit(station, count) for station in stations])
 
-    def _arrange_mps(self, keeper: Keeper, folder: Path, site: Site) -> dict[str, str]:
+    def _arrange_mps(self, keeper: Keeper, site: Site) -> dict[str, str]:
         """Returns the variables that lead the workers to the daemon, or away from any."""
-        shared = shares_a_gpu(site.stations)
+        shared, folder = shares_a_gpu(site.stations), keeper.folder
         if self._config.mps == "off":
             self.mps = "off" if shared else "not needed"
             return mps.pipe_environment(folder)

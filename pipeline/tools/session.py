@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import read_queries
+from stepline.formats import Source, read_queries
 from stepline.runtime import Finished, Progress, Query, Runtime
 from stepline.signals import Signals
 from stepline.supervisor.chain import ReadyChain
@@ -16,6 +17,8 @@ from stepline.supervisor.keeper import Crash
 _POLL_SECONDS = 0.05
 # The workers wait for a poll to get their next queries.
 _SUBMISSIONS_AT_ONCE = 256
+# More queries than this change no size, so the rest of a large file is not counted.
+_AS_GOOD_AS_ENDLESS = 2**17
 
 
 class Session:
@@ -51,12 +54,14 @@ class Session:
 
 
 @contextmanager
-def started(config: Config, console: Console, signals: Signals) -> Iterator[Session]:
-    """Start as `run` would, so that types, slots and chunks come out the same."""
+def started(config: Config, console: Console, signals: Signals, count: int | None = None) -> Iterator[Session]:
+    """Start as `run` would, so that types, slots and chunks come out the same. `count` replaces the input's own."""
     samples = [query.input for query in read_queries(config)] if config.input else []
+    if samples and count is None:
+        count = sum(1 for _ in islice(Source(config).entries(), _AS_GOOD_AS_ENDLESS))
     runtime = Runtime(config, console.note)
     with signals.calling(runtime.interrupt), runtime:
-        runtime.start(samples)
+        runtime.start(samples, count)
         if runtime.chain is None:
             raise SetupError("nothing shows the type of an input step; give the first stage takes:")
         yield Session(runtime, runtime.chain)

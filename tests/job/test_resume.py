@@ -41,7 +41,7 @@ class Doubler:
     def room(self):
         return self.window - len(self.waiting)
 
-    def start(self, samples):
+    def start(self, samples, count):
         self.samples = samples
 
     def submit(self, query):
@@ -172,7 +172,7 @@ def test_another_file_at_the_output_is_kept_until_its_replacement_is_whole(proje
 
 def test_overwrite_discards_nothing_until_the_models_have_loaded(project):
     class Broken(Doubler):
-        def start(self, samples):
+        def start(self, samples, count):
             raise SetupError("no such model")
 
     project.stop_after(10)
@@ -345,7 +345,7 @@ def test_a_large_job_gets_arrays_unless_it_encodes_and_bad_records_fail_alone(la
 @pytest.mark.parametrize("reader", [False, True])
 def test_the_death_of_a_clerk_loses_nothing(large, reader):
     class Killer(Doubler):
-        def start(self, samples):
+        def start(self, samples, count):
             sorted(clerks(), key=lambda child: child.pid)[not reader].kill()
 
     if reader:
@@ -357,7 +357,7 @@ def test_the_death_of_a_clerk_loses_nothing(large, reader):
 
 def test_a_large_input_that_is_cut_short_fails_the_job(large):
     class Cutter(Doubler):
-        def start(self, samples):
+        def start(self, samples, count):
             large.write_input(5)
 
     with pytest.raises(PipelineError, match="cut short"):

@@ -50,5 +50,6 @@ def test_dict_steps_may_come_by_step_or_by_key():
 
 
 def test_the_type_is_that_of_most_samples_and_a_fraction_puts_floats_first():
-    candidates, length = infer([[], "junk", [[1, 2, 3]], [[1, 2]] * 3, [[1, 2]] * 3, [[0.5, 1]]], "bfloat16")
-    assert list(map(str, candidates)) == ["float32[2]", "int64[2]", "int64[3]", "float32[3]"] and length == 2
+    candidates, lengths = infer([[], "junk", [[1, 2, 3]], [[1, 2]] * 3, [[1, 2]] * 3, [[0.5, 1]]], "bfloat16")
+    assert list(map(str, candidates)) == ["float32[2]", "int64[2]", "int64[3]", "float32[3]"]
+    assert lengths == [1, 3, 3, 1]

@@ -49,6 +49,15 @@ def test_cores_are_divided_among_the_cpu_stages():
     assert list(divide_cores(placed, 1).values()) == [1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("cores", "work", "threads"),
+    [(8, (3, 1), [6, 2]), (8, (1, 1.1), [4, 4]), (4, (1, 50), [1, 3]), (2, (4, 1), [1, 1]), (1, (4, 1), [1, 1])],
+)
+def test_cores_follow_the_work_and_every_stage_has_one(cores, work, threads):
+    placed = stations([], {}, {})
+    assert list(divide_cores(placed, cores, dict(zip(processes(placed), work, strict=True))).values()) == threads
+
+
 def test_two_language_models_are_joined_through_text():
     placed = stations([A], {"model": "hf:one"}, {"model": "hf:two"})
     assert devices(placed) == [[A], ["cpu"], [A]] and placed[1].between

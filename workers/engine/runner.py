@@ -1,6 +1,7 @@
 """Running a chunk: by replaying a CUDA graph where the step can be captured, else eagerly."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,11 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepline.workers.costs import Costs
 from stepline.workers.device import Device, sendable
 from stepline.workers.engine.unroll import INPUTS, Output
 from stepline.workers.graphs import capture
 
 _CAPTURE_AHEAD_SECONDS = 3.0
+_FULL_ENOUGH = 0.85
+# A capture costs as much as dozens of replays, so a shorter graph is made only once it has been missed this often.
+_WISHES_WORTH_A_CAPTURE = 8
 
 Work = Callable[[Tensor, bool], Output]
 
@@ -20,11 +25,12 @@ Work = Callable[[Tensor, bool], Output]
 class EagerRunner:
     graphs = False
 
-    def __init__(self, work: Work, device: Device) -> None:
-        self._work, self._device = work, device
+    def __init__(self, work: Work, device: Device, costs: Costs | None) -> None:
+        self._work, self._device, self._costs = work, device, costs
 
-    def steps_for(self, needed: int) -> int:
-        return needed
+    def steps_for(self, counts: np.ndarray) -> int:
+        """How many steps to take with rows that have `counts` steps of input, none more than a chunk."""
+        return _best_steps(counts, int(counts.max()), self._costs)
 
     def run(self, plan: np.ndarray, masked: bool) -> Output:
         return self._work(self._device.upload(plan), masked)
@@ -41,12 +47,15 @@ class GraphRunner:
 
     graphs = True
 
-    def __init__(self, work: Work, stream: torch.cuda.Stream, idle_plan: np.ndarray, slots: int) -> None:
+    def __init__(
+        self, work: Work, stream: torch.cuda.Stream, idle_plan: np.ndarray, slots: int, costs: Costs | None = None
+    ) -> None:
         """`idle_plan` is one column, a full chunk long, that reads and writes no query's data."""
-        self._work, self._stream, self._idle_plan = work, stream, idle_plan
+        self._work, self._stream, self._idle_plan, self._costs = work, stream, idle_plan, costs
         self._chunk = len(idle_plan) - INPUTS
         self._widths = _widths(slots)
         self._graphs: dict[tuple[int, int, bool], _Graph] = {}
+        self._wishes = Counter[tuple[int, int]]()
         # The graphs run one at a time, and each one's output is copied out at once, so they can share their memory.
         self._memory = torch.cuda.graph_pool_handle()
 
@@ -59,12 +68,19 @@ class GraphRunner:
             if time.monotonic() > deadline:
                 break
 
-    def steps_for(self, needed: int) -> int:
-        return 1 if needed == 1 else self._chunk
+    def steps_for(self, counts: np.ndarray) -> int:
+        if counts.max() == 1:
+            return 1
+        steps = _best_steps(counts, self._chunk, self._costs)
+        if steps < self._chunk:
+            self._wishes[key := (self._width_for(len(counts)), steps)] += 1
+            if self._wishes[key] < _WISHES_WORTH_A_CAPTURE:
+                return self._chunk
+        return steps
 
     def run(self, plan: np.ndarray, masked: bool) -> Output:
         lines, n = plan.shape
-        width = next(width for width in self._widths if width >= n)
+        width = self._width_for(n)
         graph = self._graph(width, lines - INPUTS, masked)
         if n < width:
             plan = np.concatenate([plan, self._idle_plan[:lines].repeat(width - n, 1)], 1)
@@ -77,6 +93,9 @@ class GraphRunner:
             None if block is None else block[: len(block) // width * n], None if report is None else report[:n]
         )
 
+    def _width_for(self, rows: int) -> int:
+        return next(width for width in self._widths if width >= rows)
+
     def _graph(self, width: int, steps: int, masked: bool) -> _Graph:
         key = width, steps, masked
         if key not in self._graphs:
@@ -85,6 +104,13 @@ class GraphRunner:
             graph, output = capture(lambda: self._work(plan, masked), self._stream, self._memory)
             self._graphs[key] = _Graph(graph, plan, output)
         return self._graphs[key]
+
+
+def _best_steps(counts: np.ndarray, longest: int, costs: Costs | None) -> int:
+    """`longest`, or a half, quarter or eighth of it where most rows would end early."""
+    if costs is None or counts.sum() >= _FULL_ENOUGH * longest * len(counts):
+        return longest
+    return costs.best_steps(counts, [max(1, longest >> halvings) for halvings in range(4)])
 
 
 def _widths(slots: int) -> list[int]:

@@ -58,7 +58,7 @@ class StepBatcher:
         self._max_steps = np.zeros(seats, np.int64)
         self._stopped = np.zeros(seats, bool)
         self._just_prefilled = False
-        self.runner: EagerRunner | GraphRunner = EagerRunner(self.work, self._device)
+        self.runner: EagerRunner | GraphRunner = EagerRunner(self.work, self._device, plan.costs)
 
     def work(self, plan: Tensor, masked: bool) -> Output:
         return self._unroller.chunk(self.pool, self._window, plan, masked)
@@ -135,7 +135,8 @@ class StepBatcher:
         seats = table.choose(ready, self._slots)
         counts = np.minimum(self._available[seats], self._chunk)
         generates = self._program.generates
-        steps = self._chunk if generates else self.runner.steps_for(int(counts.max()))
+        steps = self._chunk if generates else self.runner.steps_for(counts)
+        counts = np.minimum(counts, steps)
         short = counts < steps
         masked = not generates and short.any() and (self._program.flushes or not table.ended[seats[short]].all())
         with blaming(table, seats):

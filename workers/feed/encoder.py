@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepline.ipc.cuda import CudaOffer, UnfencedWriter
-from stepline.ipc.ring import Writer
+from stepline.ipc.cuda import UnfencedWriter
+from stepline.ipc.ring import CudaOffer, Writer
 from stepline.workers.device import Cpu, Gpu
 from stepline.workers.errors import refusing
 from stepline.workers.feed import shipping

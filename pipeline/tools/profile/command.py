@@ -25,7 +25,7 @@ def profile_config(config: Config, count: int | None, folder: Path, console: Con
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot make the folder {folder}: {error.strerror}; name another with -o") from None
-    with started(config, console, signals) as session:
+    with started(config, console, signals, count) as session:
         queries = read_sample(config, count or _FILLS * session.chain.capacity)
         if count:  # A short file is repeated. The runtime knows a query by identity, so each is a copy.
             queries = [replace(query) for query in islice(cycle(queries), count)]
