@@ -27,7 +27,7 @@ class Pool:
     def gather(self, rows: Tensor) -> State:
         state: State = {}
         for paths, table in self._groups:
-            state.update(zip(paths, table.index_select(1, rows).unbind(), strict=True))
+            state.update(zip(paths, _in_words(table)[0].index_select(1, rows).view(table.dtype).unbind(), strict=True))
         return state
 
     def scatter(self, rows: Tensor, state: State) -> None:
@@ -39,4 +39,15 @@ class Pool:
             for paths, table in self._groups
         ]
         for (_, table), stack in zip(self._groups, stacks, strict=True):
-            table.index_copy_(1, rows, stack)
+            target, source = _in_words(table, stack)
+            target.index_copy_(1, rows, source)
+
+
+def _in_words(*stacks: Tensor) -> tuple[Tensor, ...]:
+    """Views of 8 bytes an element, if all allow it. Indexing costs by the element, not by the byte."""
+
+    def allows(stack: Tensor) -> bool:
+        sizes = stack.shape[-1], stack.storage_offset(), *stack.stride()[:-1]
+        return stack.dim() > 2 and stack.stride(-1) == 1 and not any(size * stack.itemsize % 8 for size in sizes)
+
+    return tuple(stack.view(torch.int64) for stack in stacks) if all(map(allows, stacks)) else stacks
