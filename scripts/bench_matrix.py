@@ -138,7 +138,8 @@ def sum_up_variety(results: Results) -> None:
 
 def run_script(name: str, small: bool) -> dict[str, Any]:
     print(f"\n{name}:")
-    command, lines = [sys.executable, "-u", Path(__file__).with_name(SCRIPTS[name]), *["--small"] * small], []
+    (file, shrinking), lines = SCRIPTS[name], []
+    command = [sys.executable, "-u", str(Path(__file__).with_name(file)), *(shrinking.split() if small else ())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
         for line in script.stdout:
             print(f"  {line}", end="")

@@ -98,5 +98,8 @@ ROWS = [
     Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
 ]  # fmt: skip
 
-# These rows have scripts of their own, which print their targets.
-SCRIPTS = {"cpu": "bench_cpu.py"}
+# These rows have scripts of their own. Each is given with the options that make it small.
+SCRIPTS = {
+    "files": ("bench_files.py", "--queries=64 --full-queries=32 --width=32"),
+    "cpu": ("bench_cpu.py", "--small"),
+}
