@@ -35,6 +35,18 @@ class Case:
         weights = Weights(*module.parameters()) if self.state else Weights(module.weight, None, module.bias)
         return torch.cat(layers.run(self.kind, self.x, self.state, weights), 1)
 
+    def steps_by_backend(self, layers, xs):
+        return torch.cat(
+            layers.run_steps(self.kind, xs.flatten(0, 1), self.state, Weights(*self.module.parameters())), 1
+        )
+
+    def exact_steps(self, xs):
+        module, state, outputs = copy.deepcopy(self.module).double(), tuple(part.double() for part in self.state), []
+        for x in xs.double():
+            outputs.append(call(module, x, state))
+            state = outputs[-1].chunk(len(state), 1)
+        return torch.cat(outputs)
+
     def exact(self):
         return call(copy.deepcopy(self.module).double(), self.x.double(), tuple(part.double() for part in self.state))
 

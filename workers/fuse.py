@@ -4,33 +4,21 @@ Operations are swapped, not modules, so subclasses, hooks and tied weights stay 
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stepline.workers.kernels.calls import as_recurrence
 from stepline.workers.kernels.cpu import CpuLayers
-from stepline.workers.kernels.layer import Kind, Weights
+from stepline.workers.kernels.layer import Kind, Weights, is_ordinary
 from stepline.workers.kernels.overlap import Overlap
 from stepline.workers.kernels.tiles import Card
 
 log = logging.getLogger(__name__)
 
-_LAYERS: dict[Any, Kind] = {
-    torch.lstm_cell: "lstm_cell",
-    torch.gru_cell: "gru_cell",
-    torch.rnn_tanh_cell: "rnn_tanh_cell",
-    torch.rnn_relu_cell: "rnn_relu_cell",
-    torch.nn.functional.linear: "linear",
-}
-_STACKS: dict[Any, Kind] = {
-    torch.lstm: "lstm_cell",
-    torch.gru: "gru_cell",
-    torch.rnn_tanh: "rnn_tanh_cell",
-    torch.rnn_relu: "rnn_relu_cell",
-}
 _LAUNCH_NOTHING = {Tensor.dim, Tensor.size}
 
 # Watching costs a microsecond an operation, a quarter of a tiny CPU model's time. After this many uses in a row with
@@ -74,49 +62,39 @@ class Fuser(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
-        result = None
-        if func in _LAYERS and not kwargs:
-            result = self._layer(_LAYERS[func], *args)
-        elif func in _STACKS and not kwargs:
-            result = self._stack(_STACKS[func], *args)
-        if self._overlap and (result is None or func in _STACKS) and func not in _LAUNCH_NOTHING:
+        result, call = None, as_recurrence(func, args, kwargs)
+        if call:
+            result = call.through_layers(self._run)
+        elif func is torch.nn.functional.linear and not kwargs:
+            result = self._linear(*args)
+        stacks_states = call is not None and call.time is not None
+        if self._overlap and (result is None or stacks_states) and func not in _LAUNCH_NOTHING:
             self._overlap.note_other_work()
         return func(*args, **(kwargs or {})) if result is None else result
 
-    def _layer(self, kind: Kind, x: Tensor, *rest: Any) -> Tensor | tuple[Tensor, ...] | None:
-        if kind == "linear":
-            state, weights = (), Weights(rest[0], None, *rest[1:])
-        else:
-            state, weights = tuple(rest[0]) if kind == "lstm_cell" else rest[:1], Weights(*rest[1:])
-        outputs = self._run(kind, x, state, weights)
-        return outputs[0] if outputs and kind != "lstm_cell" else outputs
+    def run_steps(
+        self, kind: Kind, xs: Tensor, state: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, ...] | None:
+        """A cell's states after each of the steps that lie end to end in `xs`, if a kernel takes them all."""
+        return self._run(kind, xs, state, weights, "run_steps") if self._card else None
 
-    def _stack(self, kind: Kind, xs: Tensor, hx: Any, parameters: Sequence[Tensor], *flags: Any) -> Any:
-        """One step of an `nn.LSTM`, `nn.GRU` or `nn.RNN`, as a cell a layer. Longer sequences are left to cuDNN."""
-        has_biases, layers, dropout, training, bidirectional, batch_first = flags
-        if not isinstance(has_biases, bool):  # The overload for packed sequences.
-            return None
-        per_layer, time, states = 4 if has_biases else 2, int(batch_first), hx if kind == "lstm_cell" else [hx]
-        one_step = xs.dim() == 3 and xs.shape[time] == 1 and all(len(part) == layers for part in states)
-        if not one_step or bidirectional or (dropout and training) or len(parameters) != layers * per_layer:
-            return None
-        x, new = xs.select(time, 0), []
-        for i in range(layers):
-            weights = Weights(*parameters[i * per_layer : (i + 1) * per_layer])
-            outputs = self._run(kind, x, tuple(part[i] for part in states), weights)
-            if outputs is None:
-                return None
-            x = outputs[0]
-            new.append(outputs)
-        return x.unsqueeze(time), *map(torch.stack, zip(*new, strict=True))
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        # An nn.LSTM's output has a dimension for its one step.
+        if x.dim() == 3 and is_ordinary(x) and 1 in x.shape[:2]:
+            y = self._linear(x.flatten(0, 1), weight, bias)
+            return None if y is None else y.unflatten(0, x.shape[:2])
+        outputs = self._run("linear", x, (), Weights(weight, None, bias))
+        return outputs[0] if outputs else None
 
-    def _run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
+    def _run(
+        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, method: str = "run"
+    ) -> tuple[Tensor, ...] | None:
         device = self._device
         if torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
             return None
         if self._card:
             mine = x.is_cuda and device.index in (None, x.device.index)
-            outputs = self._run_on_gpu(self._card, kind, x, state, weights) if mine else None
+            outputs = self._run_on_gpu(self._card, method, kind, x, state, weights) if mine else None
         else:
             outputs = self._layers.run(kind, x, state, weights) if self._layers and x.is_cpu else None
         if outputs:
@@ -124,14 +102,14 @@ class Fuser(TorchFunctionMode):
             self._fruitless = 0
         return outputs
 
-    def _run_on_gpu(self, card: Card, kind: Kind, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
+    def _run_on_gpu(self, card: Card, method: str, kind: Kind, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
         try:
             if self._layers is None:
                 from stepline.workers.kernels.gpu import GpuLayers  # Imports Triton, which may be absent.
 
                 self._layers = GpuLayers(card, self._overlap, self._tf32, self._neighbours)
             with torch.cuda.device(x.device):
-                return self._layers.run(kind, x, *rest)
+                return getattr(self._layers, method)(kind, x, *rest)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # Triton has no one error for a missing compiler, header or driver library.

@@ -73,6 +73,15 @@ def test_each_kind_matches_float64(backend, device, dtype, kind, batch, inputs, 
     assert error(case.by_backend(backend()), case.exact()) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("kind", "batch", "inputs", "width"),
+    [("lstm_cell", 3, 136, 24), ("gru_cell", 33, 5, 13), ("rnn_tanh_cell", 2, 8, 13)],
+)
+def test_many_steps_match_float64(backend, device, dtype, kind, batch, inputs, width):
+    case, xs = Case(kind, batch, inputs, width, dtype, device), torch.randn(3, batch, inputs).to(device, dtype)
+    assert error(case.steps_by_backend(backend(), xs), case.exact_steps(xs)) < 2 * TOLERANCE[dtype]
+
+
 def test_each_tile_matches_float64(backend, device, dtype, monkeypatch):
     terms = 2 if dtype == torch.float32 else 1
     case = Case("lstm_cell", 130, 72, 40, dtype, device)

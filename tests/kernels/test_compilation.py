@@ -29,7 +29,7 @@ CARDS = {
 def compile_for(monkeypatch):
     """Runs a case's launches as compilations only, and returns the kernels."""
 
-    def compile_case(capability, case):
+    def compile_case(capability, case, steps=0):
         card, kernels = CARDS[capability], []
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm{capability}",
@@ -46,7 +46,11 @@ def compile_for(monkeypatch):
 
             monkeypatch.setattr(kernel, "run", compile_only)
         overlap = Mock(is_settled=lambda state: False) if card.hopper else None
-        case.by_backend(gpu.GpuLayers(card, overlap, tf32=False, neighbours=1))
+        layers = gpu.GpuLayers(card, overlap, tf32=False, neighbours=1)
+        if steps:
+            case.steps_by_backend(layers, case.x.repeat(steps, 1, 1))
+        else:
+            case.by_backend(layers)
         return kernels
 
     return compile_case
@@ -62,13 +66,22 @@ def test_loads_are_pipelined_and_fit_the_card(compile_for, capability, dtype, ba
     assert "ld.global.b16" not in ptx
 
 
+@pytest.mark.parametrize("capability", [89, 90])
+def test_many_steps_take_one_large_product_and_one_kernel_for_all_steps(compile_for, capability):
+    large, *steps = compile_for(capability, Case("lstm_cell", 64, 256, 1024, torch.float16), steps=16)
+    assert len(steps) == 16 and len({kernel.hash for kernel in steps}) == 1
+    for kernel in (large, steps[0]):
+        assert kernel.metadata.shared <= CARDS[capability].shared_bytes
+        assert "ld.global.b16" not in kernel.asm["ptx"]
+
+
 def test_batches_and_widths_share_a_compilation(compile_for):
     sizes = [(1, 200, 200), (3, 64, 128), (16, 8, 24), (32, 256, 256)]
     assert len({compile_for(90, Case("gru_cell", *size, torch.float16))[-1].hash for size in sizes}) == 1
 
 
 def test_only_weights_carry_the_eviction_hint(compile_for):
-    (kernel,) = compile_for(90, Case("lstm_cell", 64, 512, 512, torch.bfloat16))
+    (kernel,) = compile_for(90, Case("lstm_cell", 64, 1024, 1280, torch.bfloat16))
     loads = re.findall(r"cp\.async\.bulk\.tensor.*", Path(kernel.metadata.ir_override).read_text())
     hinted = [load for load in loads if "weight_policy" in load]
     assert len(hinted) == len(loads) / 2

@@ -67,6 +67,15 @@ def test_single_steps_of_stacks_are_fused(device, build, steps, expected):
     assert used == expected
 
 
+@pytest.mark.parametrize("time", [0, 1])
+def test_a_head_on_one_step_of_a_stack_is_fused(device, time):
+    case = large(device, "linear")
+    case.x = case.x.unsqueeze(time)
+    got, used = fused(case.by_module, device)
+    assert used == {"linear"}
+    torch.testing.assert_close(got, case.by_module())
+
+
 def test_packed_sequences_pass_through(device):
     rnn = nn.LSTM(200, 256).to(device)
     xs = nn.utils.rnn.pack_sequence([torch.randn(1, 200, device=device) for _ in range(64)])

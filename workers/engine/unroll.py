@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepline.workers.engine.inbox import WindowInbox
 from stepline.workers.engine.pool import Pool
+from stepline.workers.models.fold import foldable_rows, take_folded
 from stepline.workers.models.nests import State, flatten, rebuild
 from stepline.workers.models.probe import Probed
 from stepline.workers.models.program import Draws, Program, Stepped
@@ -17,6 +18,8 @@ from stepline.workers.values import Value, assemble, each, pack, tensors, unpack
 
 # A chunk's plan is int64[INPUTS + steps, n]. After these lines come the inbox rows of each step.
 SOURCE, TARGET, COUNT, KEY, POSITION, LAST_STEP, INPUTS = range(7)
+# Folding saves launches and reading weights, which a wider batch does not wait on.
+_WIDEST_FOLDED = 64
 
 
 class Status(IntEnum):
@@ -58,7 +61,7 @@ class Unroller:
 
     def __init__(self, program: Program, probed: Probed, trial: Trial, idle: Call, stage: int, check: bool) -> None:
         self._program, self._traits, self._stage = program, probed.traits, stage
-        self._idle = idle
+        self._trial, self._idle = trial, idle
         self._counters = {
             path for path, leaf in idle.state.items() if not leaf.is_floating_point() or leaf.numel() == 1
         }
@@ -66,6 +69,7 @@ class Unroller:
         self._y_like = each(lambda y: y[:1], trial.last.y)
         self._bounds = probed.traits.bounds if check else {}
         self._copies_outputs = trial.changes_in_place or program.device.stream is None
+        self._foldable = foldable_rows(program, trial) if program.fuser and program.device.stream is not None else 0
         self.keeps_last = program.settings.keep == "last"
         self.has_emit = trial.last.emit is not None
         self.closes = self.keeps_last or program.flushes
@@ -105,7 +109,12 @@ class Unroller:
                 xs = assemble(self._traits.takes, parts)
             xs = program.cast(xs)
         with program.scope(fused=True):
-            outputs = self._generate(plan, xs, state) if program.generates else self._steps(plan, xs, state, masked)
+            if program.generates:
+                outputs = self._generate(plan, xs, state)
+            elif self.folds(n) and steps > 1 and not masked:
+                outputs = self._folded_steps(xs, state, steps, span=self._foldable // n)
+            else:
+                outputs = self._steps(plan, xs, state, masked)
         status = state.get("status")
         if bad is not None:
             status = (
@@ -136,6 +145,19 @@ class Unroller:
                 return Output(block, self._report(real, None))
             self._remember_last(state, block, real)
         return Output(state["last"].contiguous(), self._report(state["has_last"][:, None], None))
+
+    def folds(self, n: int) -> bool:
+        """Whether a chunk of `n` rows takes many steps in a call. A stage that cannot use graphs has lost its fuser."""
+        return self._program.fuser is not None and n <= min(_WIDEST_FOLDED, self._foldable // 2)
+
+    def _folded_steps(self, xs: Any, state: State, steps: int, span: int) -> list[Stepped]:
+        outputs = []
+        for start in range(0, steps, span):
+            some = each(lambda x, start=start: x[start : start + span], xs)
+            ys, new = take_folded(self._program, self._trial, some, state, fused=True)
+            state.update(new)
+            outputs += [Stepped(each(lambda y, t=t: y[t], ys), {}) for t in range(min(span, steps - start))]
+        return outputs
 
     def _steps(self, plan: Tensor, xs: Any, state: State, masked: bool) -> list[Stepped]:
         outputs = []

@@ -10,7 +10,7 @@ from stepline.workers.kernels import eviction, product, split
 from stepline.workers.kernels.cache import packed_copy
 from stepline.workers.kernels.layer import GATES, Kind, Weights, fits
 from stepline.workers.kernels.overlap import Overlap
-from stepline.workers.kernels.packing import COLUMN_MULTIPLE, Packed, pack, product_size
+from stepline.workers.kernels.packing import COLUMN_MULTIPLE, Packed, pack, product_columns, product_depth
 from stepline.workers.kernels.tiles import Card, beats_plain, choose_tile
 
 # The eviction hint takes a second compilation. Smaller layers, and batches that wait on arithmetic, gain nothing.
@@ -24,59 +24,94 @@ class GpuLayers:
 
     def run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
         """The layer's outputs, or None where the plain operation is the better one."""
-        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16) or not fits(kind, x, state, weights):
+        packed = self._pack(kind, x, weights) if fits(kind, x, state, weights) else None
+        if packed is None:
+            return None
+        self._weight_bytes[packed.matrix.data_ptr()] = packed.matrix.nbytes
+        outputs = tuple(x.new_empty(len(x), len(weights.w_ih) // GATES[kind]) for _ in range(max(1, len(state))))
+        self._launch(kind, x, state, packed, outputs)
+        return outputs
+
+    def run_steps(
+        self, kind: Kind, xs: Tensor, state: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, ...] | None:
+        """As `run`, for a cell's steps laid end to end in `xs` and in the outputs.
+
+        The input's share of all steps is one large product. That leaves each step half the weights, in the cache.
+        """
+        n = len(state[0])
+        packed = self._pack(kind, xs, weights) if fits(kind, xs[:n], state, weights) else None
+        if packed is None:
+            return None
+        of_state, of_input = packed.halves()
+        shares = xs.new_empty(len(xs), len(packed.matrix))
+        self._launch("linear", xs, (), of_input, (shares,))
+        outputs = tuple(xs.new_empty(len(xs), part.shape[1]) for part in state)
+        for share, *new in zip(shares.split(n), *(output.split(n) for output in outputs), strict=True):
+            self._launch(kind, state[0], state, of_state, tuple(new), share)
+            state = tuple(new)
+        return outputs
+
+    def _pack(self, kind: Kind, x: Tensor, weights: Weights) -> Packed | None:
+        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             return None
         terms = 2 if x.dtype == torch.float32 and not self._tf32 else 1
-        batch, (columns, depth) = len(x), product_size(kind, weights)
-        if batch * max(x.stride(0), columns, terms * depth) >= 2**31:  # The kernels count in 32 bits.
+        columns, depth = product_columns(kind, len(weights.w_ih) // GATES[kind]), product_depth(weights)
+        longest_row = max(x.stride(0), columns + COLUMN_MULTIPLE, terms * depth)
+        if len(x) * longest_row >= 2**31:  # The kernels count in 32 bits.
             return None
-        if not beats_plain(kind == "linear", batch, columns, depth, terms):
+        if not beats_plain(kind == "linear", len(x), columns, depth, terms):
             return None
         if kind == "linear" and terms == 1 and not _readable_in_place(x):
             return None
         size = (columns + COLUMN_MULTIPLE) * depth * 2 * terms
-        packed = packed_copy(weights, (kind, terms), size, lambda: pack(kind, weights, terms))
-        if packed is None:
-            return None
-        self._weight_bytes[packed.matrix.data_ptr()] = packed.matrix.nbytes
-        return self._launch(kind, x, state, packed, len(weights.w_ih) // GATES[kind], columns)
+        return packed_copy(weights, (kind, terms), size, lambda: pack(kind, weights, terms))
 
     def _launch(
-        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], packed: Packed, width: int, columns: int
-    ) -> tuple[Tensor, ...]:
-        card, overlap, batch = self._card, self._overlap, len(x)
+        self,
+        kind: Kind,
+        x: Tensor,
+        state: tuple[Tensor, ...],
+        packed: Packed,
+        outputs: tuple[Tensor, ...],
+        shares: Tensor | None = None,
+    ) -> None:
+        card, overlap, (batch, width) = self._card, self._overlap, outputs[0].shape
+        columns, whole = product_columns(kind, width), packed.depth == packed.whole_depth
         in_place = all(map(_readable_in_place, (x, *state)))
-        settled = in_place and bool(state) and overlap is not None and overlap.is_settled(state)
+        settled = in_place and packed.state_depth > 0 and overlap is not None and overlap.is_settled(state)
         if not all(part.is_contiguous() for part in state):
             state, settled = tuple(part.contiguous() for part in state), False
-        outputs = tuple(x.new_empty(batch, width) for _ in range(max(1, len(state))))
-        h, row_scale = state[0] if state else None, None
+        h, row_scale = state[0] if packed.state_depth else None, None
         if not in_place:
             (x, row_scale), h = self._join(x, h, packed, width), None
 
-        tile = choose_tile(kind == "linear", batch, columns, packed.depth, packed.terms, card, self._neighbours)
+        # Whole layers take turns in the cache. The neighbours' weights are unknown, so they count as equal to ours.
+        in_use = sum(self._weight_bytes.values()) if whole else 2 * packed.terms * columns * packed.depth
+        kept = eviction.parts_kept(in_use * (1 + self._neighbours), card.cache_bytes)
+        is_head = kind == "linear" and whole
+        tile = choose_tile(is_head, batch, columns, packed.depth, packed.terms, card, self._neighbours)
         operands = [
             TensorDescriptor.from_tensor(tensor, [rows, tile.depth]) if card.hopper and tensor is not None else tensor
             for tensor, rows in ((packed.matrix, tile.columns), (x, tile.rows), (h, tile.rows))
         ]
-        # The neighbours' weights are unknown here, so they count as equal to ours.
-        kept = eviction.parts_kept(sum(self._weight_bytes.values()) * (1 + self._neighbours), card.cache_bytes)
         arguments = (
-            *operands, packed.bias, row_scale,
+            *operands, packed.bias, shares, row_scale,
             state[-1] if GATES[kind] > 1 else None, outputs[0], outputs[1] if kind == "lstm_cell" else None,
-            batch, width, x.shape[1], x.stride(0), packed.state_depth, packed.depth, int(settled), kept,
+            batch, width, x.shape[1], x.stride(0), packed.state_depth, packed.depth, packed.whole_depth,
+            len(packed.matrix), int(settled), kept,
             kind, packed.terms, 1 if width % 8 else 8, tile.rows, tile.columns, tile.depth,
             card.hopper, overlap is not None,
         )  # fmt: skip
         grid = ceil(batch / tile.rows), ceil(columns / tile.columns)
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": overlap is not None}
         hinted = None
-        if overlap and packed.matrix.nbytes >= _HINT_MIN_BYTES and batch <= _HINT_MAX_BATCH:
+        worth_a_hint = packed.matrix.nbytes >= _HINT_MIN_BYTES and batch <= _HINT_MAX_BATCH
+        if overlap and worth_a_hint and kept < eviction.PARTS.value:
             hinted = eviction.with_weight_policy(product.layer.warmup(*arguments, grid=grid, **options).asm["ptx"])
         product.layer[grid](*arguments, **options, **({"ir_override": hinted} if hinted else {}))
         if overlap:
             overlap.note_launch(outputs)
-        return outputs
 
     def _join(self, x: Tensor, h: Tensor | None, packed: Packed, width: int) -> tuple[Tensor, Tensor | None]:
         x = x if x.stride(1) == 1 else x.contiguous()

@@ -22,7 +22,7 @@ class Weights(NamedTuple):
 def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> bool:
     """Whether the call is well formed and of one type. Any other is left to torch, which broadcasts or explains."""
     tensors = x, *weights, *state
-    if not all(tensor is None or _is_ordinary(tensor) for tensor in tensors):
+    if not all(tensor is None or is_ordinary(tensor) for tensor in tensors):
         return False
     if x.dim() != 2 or weights.w_ih.dim() != 2 or len(state) != {"linear": 0, "lstm_cell": 2}.get(kind, 1):
         return False
@@ -38,5 +38,5 @@ def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> 
     )
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

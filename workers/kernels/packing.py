@@ -8,7 +8,7 @@ float32 weights are stored as two float16 terms, high then low, which hold 22 bi
 are first scaled by a power of two to fill float16's narrow range; `split.py` applies that scale to the input instead.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,12 +31,27 @@ class Packed:
     state_depth: int
     depth: int
 
+    @property
+    def whole_depth(self) -> int:
+        """From one term to the next. It exceeds `depth` in a half."""
+        return self.matrix.stride(0) // self.terms
 
-def product_size(kind: Kind, weights: Weights) -> tuple[int, int]:
-    """The packed product's columns and depth."""
-    width = len(weights.w_ih) // GATES[kind]
-    columns = width if GATES[kind] == 1 else 4 * (width + -width % RUN)
-    return columns, sum(w.shape[1] + -w.shape[1] % DEPTH_MULTIPLE for w in weights[:2] if w is not None)
+    def halves(self) -> "tuple[Packed, Packed]":
+        """The state's share and the input's, each as a layer that has only an input."""
+
+        def half(start: int, depth: int) -> Packed:
+            scale = None if self.input_scale is None else self.input_scale[start:]
+            return replace(self, matrix=self.matrix[:, start:], input_scale=scale, state_depth=0, depth=depth)
+
+        return half(0, self.state_depth), half(self.state_depth, self.depth - self.state_depth)
+
+
+def product_columns(kind: Kind, width: int) -> int:
+    return width if GATES[kind] == 1 else 4 * (width + -width % RUN)
+
+
+def product_depth(weights: Weights) -> int:
+    return sum(w.shape[1] + -w.shape[1] % DEPTH_MULTIPLE for w in weights[:2] if w is not None)
 
 
 def pack(kind: Kind, weights: Weights, terms: int) -> Packed | None:

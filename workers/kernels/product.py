@@ -15,20 +15,24 @@ DEPTH_MULTIPLE = tl.constexpr(packing.DEPTH_MULTIPLE)
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["batch", "width", "inputs", "x_stride", "state_depth", "depth", "settled", "kept"])
+@triton.jit(
+    do_not_specialize=["batch", "width", "inputs", "x_stride", "state_depth", "depth", "w_depth", "settled", "kept"]
+)
 def layer(
-    W: tl.tensor, X: tl.tensor, H: tl.tensor, Bias: tl.tensor, RowScale: tl.tensor,
+    W: tl.tensor, X: tl.tensor, H: tl.tensor, Bias: tl.tensor, Shares: tl.tensor, RowScale: tl.tensor,
     Carried: tl.tensor, Out: tl.tensor, OutCell: tl.tensor,
     batch: tl.int32, width: tl.int32, inputs: tl.int32, x_stride: tl.int32, state_depth: tl.int32, depth: tl.int32,
-    settled: tl.int32, kept: tl.int32,
+    w_depth: tl.int32, shares_stride: tl.int32, settled: tl.int32, kept: tl.int32,
     KIND: tl.constexpr, TERMS: tl.constexpr, WIDTH_MULTIPLE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     # fmt: on
     """`W`, `X` and `H` are descriptors with `TMA`, else pointers. `H` is None where `X` holds all the inputs.
 
-    `Carried` is an LSTM's c or a GRU's h. With `OVERLAP` this starts while the previous kernel still runs, and may
-    read only weights, and the state if that is `settled`, until it has waited.
+    `Carried` is an LSTM's c or a GRU's h. `Shares`, if given, is the rest of the product, with the bias in it.
+
+    With `OVERLAP` this starts while the previous kernel still runs, and may read only weights, and the state if that is
+    `settled`, until it has waited.
     """
     GATED: tl.constexpr = Carried is not None
     UNITS: tl.constexpr = COLUMNS // 4 if GATED else COLUMNS
@@ -38,17 +42,22 @@ def layer(
     width = width // WIDTH_MULTIPLE * WIDTH_MULTIPLE
     inputs, x_stride = inputs // 8 * 8, x_stride // 8 * 8
     state_depth, depth = state_depth // DEPTH_MULTIPLE * DEPTH_MULTIPLE, depth // DEPTH_MULTIPLE * DEPTH_MULTIPLE
+    w_depth = w_depth // DEPTH_MULTIPLE * DEPTH_MULTIPLE
 
     row, column = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
     rows, units = row + tl.arange(0, ROWS), tl.program_id(1) * UNITS + tl.arange(0, UNITS)
     at, live = rows[:, None] * width + units[None, :], (rows[:, None] < batch) & (units[None, :] < width)
-    bias = tl.load(Bias + column + tl.arange(0, COLUMNS))
+    columns = column + tl.arange(0, COLUMNS)
+    if Shares is None:
+        bias = tl.load(Bias + columns)
     if OVERLAP:
         declare_weight_policy(kept)
         if settled == 0:
             gdc_wait()
         if H is None:
             gdc_launch_dependents()
+    if Shares is not None:
+        shares = tl.load(Shares + rows[:, None] * shares_stride + columns[None, :], rows[:, None] < batch, 0.0)
     if GATED:
         carried = tl.load(Carried + at, live, 0.0)
     if RowScale is not None:
@@ -56,7 +65,7 @@ def layer(
 
     total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
     for k in range(0, depth, DEPTH):
-        w = _load(W, column, k, None, None, TERMS * depth, COLUMNS, DEPTH, TMA)
+        w = _load(W, column, k, None, None, TERMS * w_depth, COLUMNS, DEPTH, TMA)
         source, start, end, stride = X, k, inputs, x_stride
         if H is not None:
             start = _wait_at_zero(k - state_depth) if OVERLAP else k - state_depth
@@ -66,7 +75,7 @@ def layer(
         if TERMS == 1:
             total = _dot(a, w, total, TRANSPOSED)
         else:
-            w_low = _load(W, column, depth + k, None, None, TERMS * depth, COLUMNS, DEPTH, TMA)
+            w_low = _load(W, column, w_depth + k, None, None, TERMS * w_depth, COLUMNS, DEPTH, TMA)
             a_low = _load(X, row, depth + k, batch, inputs, x_stride, ROWS, DEPTH, TMA)
             # Tensor cores round towards zero as they add. Summing tiles outside them keeps the error from growing.
             total += _dot(a, w, _dot(a, w_low, _dot(a_low, w, None, TRANSPOSED), TRANSPOSED), TRANSPOSED)
@@ -77,7 +86,7 @@ def layer(
         total = total.T
     if RowScale is not None:
         total *= row_scale[:, None]
-    total += bias[None, :]
+    total += bias[None, :] if Shares is None else shares
     ROUGH: tl.constexpr = Out.dtype.element_ty == tl.bfloat16
     if GATED:
         gates = tl.reshape(total, (ROWS, UNITS // RUN, 2, 2, RUN)).permute(0, 1, 4, 2, 3).reshape(ROWS, UNITS, 2, 2)

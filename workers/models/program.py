@@ -85,7 +85,7 @@ class Program:
         device = self.device.torch_device
         return {path: leaf.to(device, self.state_dtypes.get(path)) for path, leaf in flatten(self._nest).items()}
 
-    def step(self, x: Value, state: State, draws: Draws) -> Stepped:
+    def step(self, x: Value, state: State, draws: Draws | None) -> Stepped:
         return self._stepped("step", self._call("step", x, state=state, draws=draws))
 
     def prefill(self, xs: Value, sizes: list[int], lengths: Tensor, state: State, draws: Draws) -> Stepped:
