@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from stepline.ipc.cuda import CudaReader
 from stepline.ipc.host import HostReader
@@ -32,12 +31,12 @@ from stepline.workers.fuse import Fuser
 from stepline.workers.graphs import CaptureError
 from stepline.workers.models.compare import row_distances, tolerance
 from stepline.workers.models.load import load_model, place
-from stepline.workers.models.probe import BATCH_SIZES, Probed, guess_takes, probe
+from stepline.workers.models.probe import Probed, probe
 from stepline.workers.models.program import Program
 from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Recording, Traits, Usage
 from stepline.workers.stopwatch import Stopwatch, search
 from stepline.workers.timing_cache import TimingCache
-from stepline.workers.values import dtype_name, tensors, unpack
+from stepline.workers.values import tensors, unpack
 
 
 class Stage:
@@ -54,30 +53,10 @@ class Stage:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = assignment.tf32
 
     def load(self) -> Loaded:
-        assignment, settings = self._assignment, self._settings
-        slots, self._max_input = None, settings.max_input
         with refusing("the model failed to load"):
-            if settings.hf_name:
-                model, slots = self._load_language_model()
-                dtype, self._max_input = None, model.max_input
-            else:
-                model = (
-                    Retokenizer(*assignment.between) if assignment.between else load_model(settings, assignment.seed)
-                )
-                dtype = place(model, self.device.torch_device, settings.dtype)
-            self._program = Program(model, settings, self.device, dtype)
-        computes_in = model.dtype if settings.hf_name else dtype
-        return Loaded(
-            dtype=dtype_name(computes_in) if computes_in else None,
-            takes_guess=Layout.parse("int64") if settings.hf_name else guess_takes(model),
-            takes_is_certain=bool(settings.hf_name) or type(model).__module__ == nn.LSTM.__module__,
-            encodes=bool(settings.hf_name) or hasattr(model, "encode"),
-            decodes=bool(settings.hf_name) or hasattr(model, "decode"),
-            max_input=self._max_input,
-            slots=slots,
-            free_bytes=self.device.free_bytes(assignment.sharers),
-            under_mps=self.device.under_mps(),
-        )
+            self._program = self._load_program()
+        self._loaded = self._program.describe(self._assignment.sharers)
+        return self._loaded
 
     def rehearse(self, guess: Layout) -> None:
         """Probe while the stages before this one do. Even a wrong guess loads libraries and compiles kernels."""
@@ -128,7 +107,7 @@ class Stage:
     def connect(self, offers: list[Any]) -> list[Any]:
         writers = [self.device.writer(offer) for offer in offers]
         self._outlet = Outlet(self._plan.outlet, self._assignment.replica, self._mailbox, writers)
-        max_input = self._max_input
+        max_input = self._loaded.max_input
         if self._probed.traits.whole_input:
             max_input = min(max_input or MAX_QUERY_BYTES, MAX_QUERY_BYTES // self._probed.traits.takes.row_bytes)
         label = self._settings.label
@@ -168,16 +147,14 @@ class Stage:
         if self._outlet:
             self._outlet.close()
 
-    def _load_language_model(self) -> tuple[Any, int]:
-        from stepline.workers.hf.model import LanguageModel
+    def _load_program(self) -> Program:
+        assignment, settings = self._assignment, self._settings
+        if settings.hf_name:
+            from stepline.workers.hf.program import LanguageProgram  # Imports transformers, which may be absent.
 
-        model = LanguageModel(self._settings, self.device.torch_device)
-        slots = self._settings.slots
-        if slots == "auto":
-            fitting = self.device.free_bytes(self._assignment.sharers) * 3 // 4 // model.row_bytes
-            slots = max(1, min(self._assignment.slots_limit, fitting))
-        model.allocate(max(slots, *BATCH_SIZES) + 1)
-        return model, slots
+            return LanguageProgram(assignment, self.device)
+        model = Retokenizer(*assignment.between) if assignment.between else load_model(settings, assignment.seed)
+        return Program(model, settings, self.device, place(model, self.device.torch_device, settings.dtype))
 
     def _step_batcher(self, plan: Blueprint, table: Seats) -> StepBatcher:
         program, probed, stage = self._program, self._probed, self._assignment.index

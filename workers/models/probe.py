@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
-from stepline.ipc.layout import Field, Layout
+from stepline.ipc.layout import Layout
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.checks import allowance, check_rows, results
 from stepline.workers.models.compare import row_distances
@@ -32,24 +31,13 @@ class Probed:
     notes: list[str] = field(default_factory=list)
 
 
-def guess_takes(model: Any) -> Layout | None:
-    """What the model's first layer takes. Used where neither the config nor the input says."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, nn.Embedding):
-            return Layout.parse("int64")
-        if isinstance(module, nn.Linear | nn.RNNBase | nn.RNNCellBase):
-            width = module.in_features if isinstance(module, nn.Linear) else module.input_size
-            return Layout((Field(None, "float32", (width,)),))
-    return None
-
-
 def probe(program: Program, takes: Layout, fuser: Any) -> Probed:
     """`fuser` is installed in the program if it gives the plain results."""
     before, program.fuser = program.device.rng_state(), None
     try:
         with refusing(f"the model fails on input of type {takes}{_state_hint(program)}"):
             probed = (_probe_query if program.settings.per == "query" else _probe_steps)(program, takes, before)
-            if fuser and probed.trial and not program.has_cache and not _try_fusing(program, probed.trial, fuser):
+            if fuser and probed.trial and not program.checks_itself and not _try_fusing(program, probed.trial, fuser):
                 probed.notes.append("runs its plain cells, because the fused ones gave other results")
     finally:
         torch.seed()
@@ -73,15 +61,14 @@ def _probe_steps(program: Program, takes: Layout, rng_before: torch.Tensor) -> P
         trial = Trial(program, takes, BATCH_SIZES[1])
         if (first.gives, first.burst) != (trial.gives, trial.burst):
             raise ModelError(f"the output's type depends on the batch size: {first.gives}, then {trial.gives}")
-        if not program.has_cache:  # A language model has checked itself against its own forward.
+        if not program.checks_itself:
             check_rows(program, trial, random)
         idle = trial.calls[-1].rows([0])
-        if program.has_cache:
-            idle.state = program.start(1, {"row": torch.zeros(1, dtype=torch.int64)})
+        idle.state = program.idle_state(idle.state)
     traits = Traits(
         takes=takes,
         gives=trial.gives,
-        bounds={0: (0, program.model.vocabulary)} if program.has_cache else trial.bounds,
+        bounds=program.token_bounds(trial.bounds),
         whole_input=program.whole_input,
         burst=trial.burst,
         has_emit=trial.last.emit is not None or program.flushes,

@@ -6,16 +6,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stepline.ipc.layout import Field, Layout
 from stepline.workers.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.forms import StateOnSelf, adapt
 from stepline.workers.models.nests import State, flatten, rebuild
 from stepline.workers.models.watch import Attributes
+from stepline.workers.plans import Loaded
 from stepline.workers.rng import Rng
 from stepline.workers.settings import StageSettings
-from stepline.workers.values import Value, each
+from stepline.workers.values import Value, dtype_name, each
 
 
 class Stepped(NamedTuple):
@@ -33,6 +35,11 @@ class Draws(NamedTuple):
 
 class Program:
     """A model on its device, with flat state. Call its members inside `scope()`."""
+
+    has_cache = False
+    """The model keeps a large state of its own, which it finds by the context value `row`."""
+    checks_itself = False
+    """It has compared its steps with its own forward, and brings its own kernels."""
 
     def __init__(self, model: Any, settings: StageSettings, device: Device, dtype: torch.dtype | None) -> None:
         self.model, self.settings, self.device, self.dtype = model, settings, device, dtype
@@ -53,12 +60,35 @@ class Program:
         self.flushes = not self.generates and "flush" in self._parameters
         self.uses_rng = any("rng" in parameters for parameters in self._parameters.values())
         self.whole_input = self.prefills or settings.per == "query"
-        self.has_cache = settings.hf_name is not None
-        """The model keeps a large state of its own, which it finds by the context value `row`."""
-        self.attributes = Attributes(None if self.has_cache else model)
-        given = settings.generate.stop if settings.generate else None
-        default = model.stop_tokens if self.has_cache else []
-        self.stop_tokens: list[int] = default if given is None else [given] if isinstance(given, int) else given
+        self.attributes = Attributes(None if self.checks_itself else model)
+        stop = settings.generate.stop if settings.generate else None
+        self.stop_tokens: list[int] = [stop] if isinstance(stop, int) else stop or []
+
+    def describe(self, sharers: int) -> Loaded:
+        """What the supervisor can know before any step. `sharers` is the replicas on this device."""
+        return Loaded(
+            dtype=dtype_name(self.dtype) if self.dtype else None,
+            takes_guess=_guess_takes(self.model),
+            takes_is_certain=type(self.model).__module__ == nn.LSTM.__module__,
+            encodes=hasattr(self.model, "encode"),
+            decodes=hasattr(self.model, "decode"),
+            max_input=self.settings.max_input,
+            slots=None,
+            free_bytes=self.device.free_bytes(sharers),
+            under_mps=self.device.under_mps(),
+        )
+
+    def trial_context(self, n: int) -> dict[str, Tensor]:
+        """Context values for `n` made-up queries, where the settings declare none."""
+        return {}
+
+    def idle_state(self, stepped: State) -> State:
+        """The state of the rows that have no query, given one row that a step has accepted."""
+        return stepped
+
+    def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+        """The valid token ids, given the ranges of the tables that a step was seen to index."""
+        return traced
 
     @contextmanager
     def scope(self, fused: bool = False) -> Iterator[None]:
@@ -89,8 +119,8 @@ class Program:
         return self._stepped("step", self._call("step", x, state=state, draws=draws))
 
     def prefill(self, xs: Value, sizes: list[int], lengths: Tensor, state: State, draws: Draws) -> Stepped:
-        extra = {"sizes": sizes} if self.has_cache else {}
-        return self._stepped("prefill", self._call("prefill", xs, lengths, state=state, draws=draws, **extra))
+        """`sizes` is `lengths` on the host."""
+        return self._stepped("prefill", self._call("prefill", xs, lengths, state=state, draws=draws))
 
     def done(self, y: Value, state: State) -> Tensor:
         return self._call("done", y, state=state)
@@ -121,3 +151,14 @@ class Program:
         if not isinstance(result, tuple | list) or len(result) not in (2, 3):
             raise ModelError(f"{member} should return (y, state) or (y, state, emit), not a {type(result).__name__}")
         return Stepped(result[0], flatten(result[1]), *result[2:])
+
+
+def _guess_takes(model: Any) -> Layout | None:
+    """What the model's first layer takes. Used where neither the config nor the input says."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, nn.Embedding):
+            return Layout.parse("int64")
+        if isinstance(module, nn.Linear | nn.RNNBase | nn.RNNCellBase):
+            width = module.in_features if isinstance(module, nn.Linear) else module.input_size
+            return Layout((Field(None, "float32", (width,)),))
+    return None

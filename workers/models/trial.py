@@ -32,12 +32,9 @@ def sample(layout: Layout, n: int, length: int, device: torch.device) -> Value:
 
 
 def sample_context(program: Program, n: int) -> dict[str, Tensor]:
-    device = program.device.torch_device
-    if program.has_cache:
-        return {"row": torch.arange(1, n + 1, device=device)}
     if not program.settings.context:
-        return {}
-    values: Any = sample(Layout.parse(program.settings.context), n, 1, device)
+        return program.trial_context(n)
+    values: Any = sample(Layout.parse(program.settings.context), n, 1, program.device.torch_device)
     return {name: value[:, 0] for name, value in values.items()}
 
 
