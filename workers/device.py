@@ -1,6 +1,8 @@
 """Where a stage computes. The engine is the same on both kinds; only these calls and the ring memory differ."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -14,6 +16,7 @@ from stepline.ipc.ring import CudaOffer, Writer
 
 # CUDA puts a copy of up to this size into the stream itself, and returns at once.
 _INLINE_BYTES = 2**16
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def sendable(array: np.ndarray) -> Tensor:
@@ -23,6 +26,15 @@ def sendable(array: np.ndarray) -> Tensor:
     """
     tensor = torch.from_numpy(array)
     return tensor if array.nbytes <= _INLINE_BYTES else tensor.pin_memory()
+
+
+def _left_in_container() -> float:
+    """/proc/meminfo describes the whole machine. Cached files count against the limit too, but give way."""
+    limit_file = _CGROUP / "memory.max"
+    if not limit_file.exists() or (limit := limit_file.read_text().strip()) == "max":
+        return math.inf
+    used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    return max(0, int(limit) - int(used["anon"]) - int(used["shmem"]))
 
 
 class Fence(Protocol):
@@ -70,7 +82,7 @@ class Cpu:
         """This stage's share of the memory that is left."""
         with open("/proc/meminfo") as lines:  # noqa: PTH123
             kilobytes = next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable"))
-        return kilobytes * 1024 // (2 * sharers)
+        return int(min(kilobytes * 1024, _left_in_container())) // (2 * sharers)
 
     def held_bytes(self) -> int:
         with open("/proc/self/status") as lines:  # noqa: PTH123

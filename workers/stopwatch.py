@@ -32,7 +32,7 @@ def search(widths: Sequence[int], timing_at: Callable[[int], Timing]) -> tuple[T
             timings.append(timing_at(width))
             per_row = [timing.step / timing.rows for timing in timings]
             has_levelled = len(timings) > 2 and min(per_row[-2:]) > _WORTHWHILE * per_row[-3]
-            if has_levelled or timings[-1].step > _SLOW_STEP_SECONDS:
+            if has_levelled or timings[-1].fixed + timings[-1].step > _SLOW_STEP_SECONDS:
                 break
     return tuple(timings)
 

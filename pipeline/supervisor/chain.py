@@ -1,6 +1,5 @@
 """Bringing a chain up. A `LoadedChain` has its models; given an input type, it becomes a `ReadyChain`."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +11,11 @@ from stepline.ipc.layout import Layout
 from stepline.ipc.link import Inlet, Outlet, Peer
 from stepline.supervisor.crew import Crew
 from stepline.supervisor.keeper import Crash
-from stepline.supervisor.placement import CPU, Replica, Station, divide_cores, processes, usable_cores
+from stepline.supervisor.measuring import measure
+from stepline.supervisor.placement import CPU, Replica, Station, divide_cores, processes, sharers, usable_cores
 from stepline.supervisor.sizing import Sized, capacity, cpu_work, plan_links, tuners
 from stepline.supervisor.tuning import Demand
-from stepline.workers.costs import Costs
 from stepline.workers.plans import Assignment, Blueprint, Built, Loaded, Traits
-
-_TIMED_STEPS = 5
 
 
 @dataclass
@@ -131,33 +128,8 @@ class LoadedChain:
     def _size(self, traits: list[Traits], demand: Demand) -> list[Sized]:
         stations = self._site.stations
         choosers = tuners(stations, traits, self.loaded, self._site.slots_limits, demand)
-        costs = self._time(traits, [tuner.widths_to_time() for tuner in choosers])
-        stages = zip(stations, traits, choosers, costs, strict=True)
-        return [Sized(station, its, *tuner.choose(found), found) for station, its, tuner, found in stages]
-
-    def _time(self, traits: list[Traits], widths: list[list[int]]) -> list[Costs | None]:
-        """Each station's first replica is timed in a chain of one seat, since idle rows need none."""
-        stations, crew = self._site.stations, self.crew
-        links = plan_links([Sized(*each, 1, _TIMED_STEPS) for each in zip(stations, traits, strict=True)], 1)
-        divides_cores = len({peer.mailbox for s in stations if s.uses_cpu and not s.between for peer in s.peers}) > 1
-        asked = {}
-        for i, station in enumerate(stations):
-            plan = Blueprint(1, _TIMED_STEPS, links[i], links[i + 1], (), i > 0)
-            has_choice = "auto" in (station.settings.slots, station.settings.chunk)
-            wanted = widths[i] if has_choice or (divides_cores and station.uses_cpu) else []
-            asked[crew.ask(station.peers[0], "measure", plan, wanted, crew.turns)] = station.settings.label
-        hosted = Counter(peer.mailbox for station in stations for peer in station.peers)
-        return [
-            Costs(timings, 0 if first.device == CPU else self._sharers(first), hosted[first.peer.mailbox])
-            if timings
-            else None
-            for timings, first in zip(crew.gather(asked), (station.replicas[0] for station in stations), strict=True)
-        ]
-
-    def _sharers(self, replica: Replica) -> int:
-        """The replicas that compute on this one's device, itself included."""
-        computing = [each for station in self._site.stations if not station.between for each in station.replicas]
-        return max(1, sum(each.device == replica.device for each in computing))
+        stages = zip(stations, choosers, measure(self.crew, stations, choosers), strict=True)
+        return [Sized(station, tuner.traits, *tuner.choose(costs), costs) for station, tuner, costs in stages]
 
     def _rehearse(self) -> None:
         """Nobody waits for the answers."""
@@ -227,7 +199,7 @@ class LoadedChain:
             seed=config.seed + station.index,
             tf32=config.tf32,
             on_gpu=replica.device != CPU,
-            sharers=self._sharers(replica),
+            sharers=sharers(site.stations, replica.device),
             slots_limit=site.slots_limits[i],
             between=station.between,
         )

@@ -69,6 +69,13 @@ def processes(stations: list[Station]) -> dict[str, str]:
     return {replica.peer.mailbox: replica.device for station in stations for replica in station.replicas}
 
 
+def sharers(stations: list[Station], device: str) -> int:
+    """The replicas that compute on `device`, counting at least one."""
+    return max(
+        1, sum(each.device == device for station in stations if not station.between for each in station.replicas)
+    )
+
+
 def shares_a_gpu(stations: list[Station]) -> bool:
     gpus = [device for device in processes(stations).values() if device != CPU]
     return len(set(gpus)) < len(gpus)

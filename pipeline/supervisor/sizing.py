@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 
 from stepline.ipc.link import LinkPlan, Peer
 from stepline.ipc.ring import RingShape
@@ -13,6 +14,9 @@ from stepline.workers.plans import SUPERVISOR, Loaded, Traits
 
 SOURCE, SINK = Peer("source", SUPERVISOR), Peer("sink", SUPERVISOR)
 
+# The supervisor holds the input and output of three queries a slot. Slots beyond the usual must keep those below this.
+_HELD_BYTES = 2**31
+_LONG_QUERY = 4096
 # Narrow batches are quick, so the supervisor's pauses cost more of them.
 _SPARE_SEATS = 256
 _SPOOL_ENTRY_BYTES = 2**20
@@ -51,18 +55,29 @@ def tuners(
     stations: list[Station], traits: list[Traits], loaded: list[list[Loaded]], limits: list[int], demand: Demand
 ) -> list[Tuner]:
     """`demand` describes the chain's queries, and `limits` are the most that `slots: auto` may be."""
+    demands = [demand]
+    for station, its_traits in zip(stations, traits, strict=True):
+        if not Sized(station, its_traits, 1, 1).keeps_length:
+            demand = Demand((1,) if station.settings.keep == "last" else (), demand.count)
+        demands.append(demand)
+    held = _steps(demands[0]) * traits[0].takes.row_bytes + _steps(demands[-1]) * traits[-1].gives.row_bytes
     found = []
-    for station, its_traits, replicas, limit in zip(stations, traits, loaded, limits, strict=True):
+    for station, its_traits, replicas, limit, its_demand in zip(
+        stations, traits, loaded, limits, demands, strict=False
+    ):
         settings = station.settings
         if settings.per == "query":
             settings = settings.model_copy(update={"slots": 1, "chunk": 1})
         elif allocated := [each.slots for each in replicas if each.slots]:
             settings = settings.model_copy(update={"slots": min(allocated)})
         usual = CPU_SLOTS if station.uses_cpu else GPU_SLOTS
-        found.append(Tuner(settings, its_traits, demand, usual, limit, min(each.free_bytes for each in replicas)))
-        if not Sized(station, its_traits, 1, 1).keeps_length:
-            demand = Demand((1,) if settings.keep == "last" else (), demand.count)
+        most = min(limit, max(usual, power_of_two(_HELD_BYTES / (3 * held * len(replicas)))))
+        found.append(Tuner(settings, its_traits, its_demand, usual, most, min(each.free_bytes for each in replicas)))
     return found
+
+
+def _steps(demand: Demand) -> float:
+    return fmean(demand.lengths or [_LONG_QUERY])
 
 
 def slots_limit(station: Station, count: int | None) -> int:

@@ -20,6 +20,10 @@ def check_config(config: Config, console: Console, signals: Signals) -> None:
         for stage in report.stages
     ]
     console.table(_HEADER, rows)
+    for stage in chain.stages:
+        if stage.costs:
+            times = ", ".join(f"{timing.step * 1e6:,.0f} us at {timing.rows:,}" for timing in stage.costs.timings)
+            console.say(f"A step of {stage.station.settings.label} takes {times} slots.")
     if chain.encoders:
         console.say(f"Each input goes through the encode method of {report.stages[0].name}.")
     if chain.decoders:

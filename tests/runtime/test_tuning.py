@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ import torch
 from torch import nn
 
 from stepline import Pipeline, Stage
+from stepline.config import Config
 from stepline.ipc.layout import Layout
+from stepline.supervisor.placement import place
+from stepline.supervisor.sizing import Sized, cpu_work, slots_limit, tuners
 from stepline.supervisor.tuning import Demand, Tuner
 from stepline.workers.costs import Costs, Timing
 from stepline.workers.device import Cpu
@@ -69,6 +73,50 @@ def test_given_sizes_and_limits_are_kept_whatever_the_timings():
         assert given["slots"] in ("auto", slots) and given["chunk"] in ("auto", chunk) and min(slots, chunk) >= 1
         if given["slots"] == "auto":
             assert slots <= most and (slots == 1 or 3 * slots * (12288 + 4 * chunk * 328) <= free)
+
+
+def made_up_chain(demand, *settings, gives="float32[80]"):
+    stations = place(Config(stages=[Stage("m.py:M", **each).settings for each in settings]), [])
+    traits = [Traits(Layout.parse("int64"), Layout.parse(gives), {}, False)] * len(stations)
+    loaded = [[SimpleNamespace(slots=None, free_bytes=2**40)]] * len(stations)
+    return stations, tuners(stations, traits, loaded, [slots_limit(each, demand.count) for each in stations], demand)
+
+
+def test_lengths_hold_until_a_stage_changes_them():
+    _, found = made_up_chain(Demand(SHORT), {}, {"per": "query"}, {"keep": "last"}, {})
+    assert [each.demand.lengths for each in found] == [SHORT, SHORT, (), (1,)]
+
+
+@pytest.mark.parametrize(
+    ("demand", "keep", "most"),
+    [
+        (Demand(LONG), "all", 1024),
+        (Demand((10**5,)), "all", 64),
+        (Demand((10**5,)), "last", 512),
+        (Demand((), 9), "all", 16),
+    ],
+)
+def test_slots_are_bounded_by_the_queries_and_by_what_the_supervisor_holds_of_them(demand, keep, most):
+    assert made_up_chain(demand, {"keep": keep})[1][0].most_slots == most
+
+
+def test_a_container_has_only_its_own_memory(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("9000\n")
+    (tmp_path / "memory.stat").write_text("anon 900\nfile 5000\nshmem 100\n")
+    monkeypatch.setattr("stepline.workers.device._CGROUP", tmp_path)
+    assert Cpu().free_bytes(sharers=2) == 2000
+
+
+def test_cores_follow_the_timings_only_where_the_stages_take_equally_many_steps():
+    def work(first):
+        stations, found = made_up_chain(Demand(), first, {})
+        stages = [
+            Sized(s, t.traits, 64, 16, costs(0, c, 0)) for s, t, c in zip(stations, found, (400, 100), strict=True)
+        ]
+        return cpu_work(stages, {"s0r0": 2, "s1r0": 1})
+
+    assert work({})["s0r0"] / work({})["s1r0"] == pytest.approx(8, 0.01)
+    assert work({"keep": "last"}) is None and work({"generate": {"max_steps": 9}}) is None
 
 
 def test_a_short_job_is_not_timed():
