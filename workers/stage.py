@@ -164,7 +164,9 @@ class Stage:
         return StepBatcher(program, probed, unroller, plan, table, stage)
 
     def _use_graphs(self, batcher: StepBatcher, stream: torch.cuda.Stream) -> bool:
-        runner = GraphRunner(batcher.work, stream, batcher.idle_plan(), self._plan.slots, self._plan.costs)
+        runner = GraphRunner(
+            batcher.work, batcher.warm_up, stream, batcher.idle_plan(), self._plan.slots, self._plan.costs
+        )
         try:
             runner.capture_ahead()
         except CaptureError as error:

@@ -48,7 +48,9 @@ class Stopwatch:
         plan = self._batcher.idle_plan().repeat(width, 1)
         runner = self._batcher.runner
         if self._stream is not None:
-            runner = GraphRunner(self._batcher.work, self._stream, self._batcher.idle_plan(), width)
+            runner = GraphRunner(
+                self._batcher.work, self._batcher.warm_up, self._stream, self._batcher.idle_plan(), width
+            )
         one = self._seconds(runner, plan[: len(plan) - self._chunk + 1])
         if one > self._chunk * _SLOW_STEP_SECONDS:
             return Timing(width, 0.0, one)

@@ -48,11 +48,17 @@ class GraphRunner:
     graphs = True
 
     def __init__(
-        self, work: Work, stream: torch.cuda.Stream, idle_plan: np.ndarray, slots: int, costs: Costs | None = None
+        self,
+        work: Work,
+        warm_up: Work,
+        stream: torch.cuda.Stream,
+        idle_plan: np.ndarray,
+        slots: int,
+        costs: Costs | None = None,
     ) -> None:
         """`idle_plan` is one column, a full chunk long, that reads and writes no query's data."""
         self._work, self._stream, self._idle_plan, self._costs = work, stream, idle_plan, costs
-        self._chunk = len(idle_plan) - INPUTS
+        self._warm_up, self._chunk = warm_up, len(idle_plan) - INPUTS
         self._widths = _widths(slots)
         self._graphs: dict[tuple[int, int, bool], _Graph] = {}
         self._wishes = Counter[tuple[int, int]]()
@@ -100,7 +106,7 @@ class GraphRunner:
         key = width, steps, masked
         if key not in self._graphs:
             plan = torch.from_numpy(self._idle_plan[: INPUTS + steps].repeat(width, 1)).to(self._stream.device)
-            self._work(plan[: INPUTS + 1], masked)  # Compiles kernels and sets up libraries, which a graph cannot.
+            self._warm_up(plan, masked)  # Compiles kernels and sets up libraries, which a graph cannot.
             graph, output = capture(lambda: self._work(plan, masked), self._stream, self._memory)
             self._graphs[key] = _Graph(graph, plan, output)
         return self._graphs[key]

@@ -63,6 +63,10 @@ class StepBatcher:
     def work(self, plan: Tensor, masked: bool) -> Output:
         return self._unroller.chunk(self.pool, self._window, plan, masked)
 
+    def warm_up(self, plan: Tensor, masked: bool) -> Output:
+        """The least work that meets every shape in `work`. One step does, unless the steps are folded into a batch."""
+        return self.work(plan if self._unroller.folds(plan.shape[1], masked) else plan[: INPUTS + 1], masked)
+
     def idle_plan(self) -> np.ndarray:
         plan = np.zeros((INPUTS + self._chunk, 1), np.int64)
         plan[SOURCE], plan[TARGET] = pool.IDLE, pool.TRASH

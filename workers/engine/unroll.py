@@ -111,7 +111,7 @@ class Unroller:
         with program.scope(fused=True):
             if program.generates:
                 outputs = self._generate(plan, xs, state)
-            elif self.folds(n) and steps > 1 and not masked:
+            elif steps > 1 and self.folds(n, masked):
                 outputs = self._folded_steps(xs, state, steps, span=self._foldable // n)
             else:
                 outputs = self._steps(plan, xs, state, masked)
@@ -146,9 +146,9 @@ class Unroller:
             self._remember_last(state, block, real)
         return Output(state["last"].contiguous(), self._report(state["has_last"][:, None], None))
 
-    def folds(self, n: int) -> bool:
+    def folds(self, n: int, masked: bool) -> bool:
         """Whether a chunk of `n` rows takes many steps in a call. A stage that cannot use graphs has lost its fuser."""
-        return self._program.fuser is not None and n <= min(_WIDEST_FOLDED, self._foldable // 2)
+        return self._program.fuser is not None and not masked and n <= min(_WIDEST_FOLDED, self._foldable // 2)
 
     def _folded_steps(self, xs: Any, state: State, steps: int, span: int) -> list[Stepped]:
         outputs = []
