@@ -1,7 +1,8 @@
 """Times stepline beside its baselines on one GPU, row by row, and checks every timed output.
 
 Each time runs from the first query in to the last result on the host. NAMES choose rows by the start of their names,
-as in `reference-64 variety cpu`; scripts/matrix_rows.py lists them. scripts/chart.py draws the figures.
+as in `reference-64 variety cpu`, and `large=0.25` runs a quarter of the queries. The rows are in
+scripts/matrix_rows.py, and scripts/chart.py draws the figures.
 """
 
 import gc
@@ -15,10 +16,11 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import click
 import torch
@@ -28,9 +30,10 @@ from matrix_runs import DEVICE, Bench
 from timing import hardware, verdict
 
 from stepline.supervisor import mps
+from stepline.workers.timing_cache import FOLDER_VARIABLE
 
 # The workers that are started together. An MPS server takes 48 clients, and each holds over a gigabyte.
-WAVE = 40 if DEVICE == "cuda" else 4
+WAVE = 30 if DEVICE == "cuda" else 4
 
 
 class Results:
@@ -56,20 +59,18 @@ class Results:
 
 
 @contextmanager
-def one_mps_daemon() -> Iterator[None]:
-    """Each pipeline would otherwise start its own. This process has its CUDA context by now, and stays outside."""
-    if DEVICE == "cpu" or not mps.is_installed() or "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+def common_ground() -> Iterator[None]:
+    """An empty tuning cache, and one MPS daemon in place of one a pipeline.
+
+    This process has its CUDA context by now, so the baselines run without MPS.
+    """
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(patch.dict(os.environ, {FOLDER_VARIABLE: str(folder / "timings")}))
+        if DEVICE == "cuda" and mps.is_installed() and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+            stack.callback(mps.Daemon(folder, {}).stop)
+            os.environ.update(mps.pipe_environment(folder))
         yield
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        daemon, variables = mps.Daemon(Path(folder), {}), mps.pipe_environment(Path(folder))
-        os.environ.update(variables)
-        try:
-            yield
-        finally:
-            daemon.stop()
-            for name in variables:
-                del os.environ[name]
 
 
 def waves(rows: Sequence[Row]) -> Iterator[list[Row]]:
@@ -91,7 +92,7 @@ def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -
 
     def start(bench: Bench, name: str) -> None:
         bench.pipes[name].__enter__()
-        if not bench.has_defaults(name):  # Defaults are found by timing, which has to wait for an idle GPU too.
+        if not bench.has_defaults(name):  # The search for slots times wide batches, and needs an idle GPU too.
             bench.warm_up(name)
 
     with ThreadPoolExecutor(len(pipes)) as threads:
@@ -114,7 +115,7 @@ def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -
 
 
 def run_row(bench: Bench, ceilings: Ceilings | None) -> dict[str, Any]:
-    print(f"\n{bench.row.name}: {bench.row.title}; {bench.row.queries:,} queries")
+    print(f"\n{bench.row.name}: {bench.row.label}")
     for name, run in bench.runs():
         error = "" if run["error"] is None else f"error {run['error']:.0e}; "
         print(f"  {name:30} {run['seconds']:7.3f} s  {error}{run['facts']}")
@@ -137,32 +138,41 @@ def sum_up_variety(results: Results) -> None:
 
 
 def run_script(name: str, small: bool) -> dict[str, Any]:
-    print(f"\n{name}:")
-    (file, shrinking), lines = SCRIPTS[name], []
-    command = [sys.executable, "-u", str(Path(__file__).with_name(file)), *(shrinking.split() if small else ())]
+    (file, target, small_options), lines = SCRIPTS[name], []
+    print(f"\n{name}: the target is {target}")
+    command = [sys.executable, "-u", str(Path(__file__).with_name(file)), *(small_options.split() if small else ())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
         for line in script.stdout:
             print(f"  {line}", end="")
             lines.append(line.rstrip())
     if script.returncode:
         raise subprocess.CalledProcessError(script.returncode, command)
-    return {"printed": lines}
+    return {"target": target, "printed": lines}
+
+
+def choose(names: Sequence[str]) -> dict[str, float]:
+    """Each chosen row's share of its queries, in the order given. Of two shares for a row, the later one holds."""
+    known, shares = [*(row.name for row in ROWS), *SCRIPTS], {}
+    for name in names or [""]:
+        start, _, share = name.partition("=")
+        matches = [each for each in known if each.startswith(start)]
+        if not matches:
+            raise click.UsageError(f"no row's name starts with {start}; the rows are {', '.join(known)}")
+        shares.update(dict.fromkeys(matches, click.FloatRange(0.05, 1).convert(share or 1, None, None)))
+    return shares
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
 @click.option("--out", default="matrix.json", type=Path, show_default=True, help="Where the figures go.")
-@click.option("--share", default=1.0, help="Run this share of each row's queries, for a quick look.")
 @click.option("--small", is_flag=True, help="Sizes that a CPU can run, to try the script.")
-def main(names: tuple[str, ...], out: Path, share: float, small: bool) -> None:
-    known = [*(row.name for row in ROWS), *SCRIPTS]
-    if unknown := [name for name in names if not any(each.startswith(name) for each in known)]:
-        raise click.UsageError(f"no row's name starts with {unknown[0]}; the rows are {', '.join(known)}")
-    chosen = [name for name in known if name.startswith(names or "")]
+def main(names: tuple[str, ...], out: Path, small: bool) -> None:
+    chosen = choose(names)
     rows = [
         row.shrunk() if small else replace(row, queries=round(share * row.queries))
+        for name, share in chosen.items()
         for row in ROWS
-        if row.name in chosen
+        if row.name == name
     ]
     if rows and DEVICE == "cpu" and not small:
         raise click.UsageError(f"{rows[0].name} needs a GPU; without one, name the row cpu, or pass --small")
@@ -175,7 +185,7 @@ def main(names: tuple[str, ...], out: Path, share: float, small: bool) -> None:
         ceilings = measure_ceilings() if DEVICE == "cuda" else None
         if ceilings:
             print(f"{ceilings.flops / 1e12:.0f} TFLOP/s in bfloat16, {ceilings.bytes_per_second / 1e12:.2f} TB/s")
-        with one_mps_daemon():
+        with common_ground():
             for wave in waves(rows):
                 run_wave(wave, ceilings, results)
         sum_up_variety(results)

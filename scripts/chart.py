@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-from matrix_rows import BEST_CUDNN
+from matrix_rows import BEST_CUDNN, ROWS
 
 from stepline.tools.profile.canvas import COLOURS, FAINT, INK, Canvas
 
@@ -27,7 +27,8 @@ class Bar(NamedTuple):
 
 def draw(figures: dict[str, Any]) -> str:
     # The variety rows stand as their mean, which has the group's own name.
-    rows = {name: row for name, row in figures["rows"].items() if not name.startswith("variety-")}
+    names = [*(row.name for row in ROWS if not row.name.startswith("variety")), "variety"]
+    rows = {name: figures["rows"][name] for name in names if name in figures["rows"]}
     groups = {
         heading: [
             Bar(row["title"], row["speedups"][baseline])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 BASELINES = {
     "a": "(a) eager, padded batches",
@@ -38,9 +38,21 @@ class Row:
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Other settings to time stepline with."""
 
+    @property
+    def label(self) -> str:
+        return self.title.format(queries=self.queries)
+
     def shrunk(self) -> "Row":
         """Small enough for a CPU."""
         return replace(self, width=self.width // 32, queries=24, lengths=(3, 20))
+
+
+class Script(NamedTuple):
+    """A row that has a script of its own."""
+
+    file: str
+    target: str
+    small_options: str
 
 
 def _variety(name: str, title: str, **shape: Any) -> Row:
@@ -61,8 +73,8 @@ ROWS = [
     Row("reference-64-fp32", "Reference, 64 slots, float32", _REFERENCE, dtype="float32"),
     Row("reference-256-bf16", "Reference, 256 slots, bfloat16", _REFERENCE, slots=256),
     Row("reference-256-fp32", "Reference, 256 slots, float32", _REFERENCE, slots=256, dtype="float32"),
-    Row("large-bf16", "32,768 queries, defaults, bfloat16", {"b": 1.4}, **_LARGE),
-    Row("large-fp32", "32,768 queries, defaults, float32", {"b": 1.8}, dtype="float32", **_LARGE),
+    Row("large-bf16", "{queries:,} queries, bfloat16", {"b": 1.4}, **_LARGE),
+    Row("large-fp32", "{queries:,} queries, float32", {"b": 1.8}, dtype="float32", **_LARGE),
     Row("cudnn-fp16", "nn.LSTM stacks, float16", {BEST_CUDNN: 1.3}, dtype="float16", **_CUDNN),
     Row("cudnn-tf32", "nn.LSTM stacks, TF32", {BEST_CUDNN: 1.3}, dtype="float32", tf32=True, **_CUDNN),
     _variety("gru", "GRU cells", cell="gru"),
@@ -98,8 +110,10 @@ ROWS = [
     Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
 ]  # fmt: skip
 
-# These rows have scripts of their own. Each is given with the options that make it small.
 SCRIPTS = {
-    "files": ("bench_files.py", "--queries=64 --full-queries=32 --width=32"),
-    "cpu": ("bench_cpu.py", "--small"),
+    "files": Script(
+        "bench_files.py", "with keep: last, within 10% of the Python API", "--queries=64 --full-queries=32 --width=32"
+    ),
+    "startup": Script("bench_startup.py", "at most 3 s more than a bare process", "--runs=1 --queries=8"),
+    "cpu": Script("bench_cpu.py", "as printed with each figure", "--small"),
 }

@@ -68,7 +68,13 @@ class Bench:
             if best in row.targets:
                 seconds[best] = min(seconds[name] for name in rivals)
         speedups = {name: theirs / ours for name, theirs in seconds.items()}
-        figures = {"title": row.title, "steps": self._steps, "runs": self._runs, "speedups": speedups}
+        figures = {
+            "title": row.label,
+            "queries": row.queries,
+            "steps": self._steps,
+            "runs": self._runs,
+            "speedups": speedups,
+        }
         if ceilings:
             products = 3 if row.dtype == "float32" and not row.tf32 else 1
             slots = max(stage.slots for stage in self.pipes[OURS].report().stages)
@@ -98,7 +104,11 @@ class Bench:
         if name == "cudnn":
             baselines.whole_sequences(models, queries, row.slots)  # Leaves every size of buffer in torch's caches.
             return lambda: baselines.whole_sequences(models, queries, row.slots), f"batch {row.slots}"
-        sizes = [row.slots] if row.slots else [size for size in BATCH_SIZES if size <= len(queries) / 2]
+        sizes = (
+            [row.slots]
+            if row.slots
+            else [size for size in BATCH_SIZES if size <= max(BATCH_SIZES[0], len(queries) / 2)]
+        )
         chunks = (32, 64, 128) if name.startswith("cudnn") else (4, 8, 16) if row.lengths[1] < 100 else (16,)
         overlap = name in ("d", "cudnn-streams")
         choices = (baselines.Graphed(models, queries, size, overlap, chunk) for size, chunk in product(sizes, chunks))
