@@ -73,12 +73,14 @@ def with_config(function: Command) -> Command:
 
 
 def with_input(function: Command) -> Command:
-    """Take `-i`, for a command that reads only a sample. It goes right under `@with_config`."""
+    """Take `-i`. It goes right under `@with_config`."""
 
     @click.option("-i", "--input", "path", metavar="FILE", help="Read this file instead of the config's input.")
     @functools.wraps(function)
     def replacing(config: "Config", path: str | None, **options: Any) -> int | None:
-        return function(config=config.model_copy(update={"input": Path(path).absolute()} if path else {}), **options)
+        if path is not None:
+            config = config.model_copy(update={"input": Path(path).absolute()})
+        return function(config=config, **options)
 
     return replacing
 
@@ -93,7 +95,7 @@ def require_extra(extra: str, *modules: str) -> None:
 
 @command
 @with_config
-@click.option("-i", "--input", "input_path", metavar="FILE", help="Read this file instead of the config's input.")
+@with_input
 @click.option("-o", "--output", "output_path", metavar="FILE", help="Write this .jsonl or .parquet file instead.")
 @click.option("--overwrite", is_flag=True, help="Start again, and replace the output.")
 @click.option("--retry-failed", is_flag=True, help="Run the queries that failed again, and keep the other results.")
@@ -105,7 +107,6 @@ def run(
     config: "Config",
     console: "Console",
     signals: Signals,
-    input_path: str | None,
     output_path: str | None,
     overwrite: bool,
     retry_failed: bool,
@@ -120,8 +121,8 @@ def run(
     from stepline.job import Job, Shard
     from stepline.runtime import Runtime
 
-    paths = {"input": input_path, "output": output_path}
-    config = config.model_copy(update={key: Path(path).absolute() for key, path in paths.items() if path is not None})
+    if output_path is not None:
+        config = config.model_copy(update={"output": Path(output_path).absolute()})
     job = Job(config, console, signals, None if shard is None else Shard.parse(shard))
     if ray_address is None:
         summary = job.run(lambda: Runtime(config, console.note), overwrite, retry_failed)
@@ -130,7 +131,7 @@ def run(
         from stepline.cluster import ray_backend
 
         summary = job.run(lambda: ray_backend(config, console.note, ray_address), overwrite, retry_failed)
-    console.summary(summary)
+    summary.show(console)
     return EXIT_SOME_QUERIES_FAILED if summary.failed else 0
 
 

@@ -4,17 +4,11 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import rich.console
 import rich.progress
 from rich.table import Table
 from rich.text import Text
-
-from stepline.runtime.records import Report
-
-if TYPE_CHECKING:
-    from stepline.job import Summary
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
@@ -67,33 +61,6 @@ class Console:
                 )
         else:
             yield Progress(total, _LINE_SECONDS, lambda _, text: self.note(text))
-
-    def pipeline(self, report: Report) -> None:
-        header = ["stage", "device", "dtype", "slots", "chunk", "graphs", "fused", "occupancy"]
-        rows = [
-            [
-                *(stage.name, ", ".join(stage.devices), stage.dtype, stage.slots, stage.chunk),
-                *("yes" if stage.graphs else "no", ", ".join(stage.fused) or "no", f"{stage.occupancy:.0%}"),
-            ]
-            for stage in report.stages
-        ]
-        self.table(header, rows)
-        restarts = f", restarts: {report.restarts}" if report.restarts else ""
-        self.say(
-            f"Placement: {report.placement}, MPS: {report.mps}, start-up: {report.startup_seconds:.1f} s{restarts}"
-        )
-
-    def summary(self, summary: "Summary") -> None:
-        if summary.pipeline:
-            self.pipeline(summary.pipeline)
-            self.say(f"{summary.steps:,} steps in {summary.seconds:.1f} s: {summary.steps_per_second:,.0f} steps/s")
-        failed = f", {summary.failed:,} failed" if summary.failed else ""
-        counts = f"{summary.succeeded:,} of {summary.queries:,} queries succeeded{failed}"
-        self.say(f"{counts}. Results: {summary.output}", "yellow" if failed else "green")
-        for failure in summary.first_errors:
-            self.say(f"  id {failure['id']!r:.80}: {failure['error']:.500}")
-        if failed:
-            self.say("Each failure is a record with an error. --retry-failed runs those queries again.")
 
 
 class Progress:

@@ -25,12 +25,11 @@ import psutil
 from job_harness import Harness, expected_output, wait_until, workers_of
 
 FAULTS = ("kill job", "terminate job", "interrupt job", "tear journal", "fill disk", "kill worker", "stop worker")
-QUERIES = 300
+# The queries, and a bound on their lengths. The second is large enough for the job's reading and writing processes.
+SIZES = ((300, 40), (1500, 8))
 RAISES, KILLS = 2000, 3000
 HUNG_AFTER_SECONDS = 2
 STOP_SECONDS = 5
-# About what a query adds to the journal. It only aims the faults.
-JOURNAL_BYTES = QUERIES * 190
 
 
 class Violation(Exception):
@@ -47,14 +46,16 @@ class Run:
         self.rng = rng = random.Random(seed)
         self.faults = [FAULTS[seed % len(FAULTS)], *rng.choices(FAULTS, k=rng.choice([0, 0, 1, 2]))]
         self.landed: list[str] = []
+        queries, self.length = SIZES[seed % len(SIZES)]
+        self.journal_bytes = queries * (30 + 4 * self.length)  # Roughly; it only aims the faults.
         first, second = (
             {"slots": rng.choice([4, 8, 16]), "chunk": rng.choice([1, 3, 8]), "timeout": HUNG_AFTER_SECONDS}
             for _ in range(2)
         )
         first["args"] = {"step_seconds": 0.0005, "raises_on": RAISES, "dies_on": KILLS}
-        self.deadly_row = rng.randrange(QUERIES) if rng.random() < 0.2 else None
+        self.deadly_row = rng.randrange(queries) if rng.random() < 0.2 else None
         self.harness = Harness(folder, first, second, placement=rng.choice(["processes", "processes", "streams"]))
-        lines, self.expected = zip(*map(self._query, range(QUERIES)), strict=True)
+        lines, self.expected = zip(*map(self._query, range(queries)), strict=True)
         self.harness.write_input(lines)
         self.options = ["--overwrite"] if rng.random() < 0.25 else []
         self.old_output = b"an earlier file\n" if self.options else None
@@ -63,7 +64,7 @@ class Run:
 
     def _query(self, row: int) -> tuple[str, dict[str, Any]]:
         """A line of input, and its record. An error stands as the start of its message."""
-        query_id, tokens = f"q{row // 2}", [self.rng.randrange(1000) for _ in range(self.rng.randrange(40))]
+        query_id, tokens = f"q{row // 2}", [self.rng.randrange(1000) for _ in range(self.rng.randrange(self.length))]
         if row % 97 == 96:
             return '{"id": "cut', {"id": row, "error": f"input: line {row + 1}:"}
         if row % 89 == 88 or row == self.deadly_row:
@@ -111,7 +112,7 @@ class Run:
             goal, delay = 0.0, 0.2 + 2 * share
         else:
             share = share if phase == "middle" else 0.9 + 0.1 * share
-            goal = before + 1 + share * max(0, JOURNAL_BYTES - before)
+            goal = before + 1 + share * max(0, self.journal_bytes - before)
         wait_until(lambda: job.poll() is not None or self.harness.journal_bytes() >= goal, 120)
         time.sleep(delay)
         return job.poll() is None
@@ -153,7 +154,7 @@ class Run:
 
     def _check_output(self) -> None:
         records = list(self.harness.records())
-        require(len(records) == QUERIES, f"{len(records)} records for {QUERIES} queries")
+        require(len(records) == len(self.expected), f"{len(records)} records for {len(self.expected)} queries")
         for record, expected in zip(records, self.expected, strict=True):
             if "error" in record and "error" in expected:
                 record["error"] = record["error"][: len(expected["error"])]

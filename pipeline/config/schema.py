@@ -1,11 +1,22 @@
 """A whole job's settings."""
 
+import reprlib
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from stepline.workers.settings import Section, StageSettings
+
+
+def _check_path(value: object) -> object:
+    if not isinstance(value, str | PathLike) or "\0" in str(value):
+        raise ValueError(f"expected a file's name, got {reprlib.repr(value)}")
+    return value
+
+
+File = Annotated[Path, BeforeValidator(_check_path)]
 
 
 class Columns(Section):
@@ -15,8 +26,8 @@ class Columns(Section):
 
 class Config(Section):
     stages: Annotated[list[StageSettings], Field(min_length=1)]
-    input: Path | None = None
-    output: Path | None = None
+    input: File | None = None
+    output: File | None = None
     fields: Columns = Columns()
     seed: int = 0
     placement: Literal["processes", "streams"] = "processes"

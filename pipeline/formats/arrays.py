@@ -2,10 +2,12 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -15,6 +17,8 @@ from numpy.lib import format as npy
 from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
 
 _LENGTHS = "lengths"
+# What zipfile, and NumPy's reading of a header, raise on damaged bytes or on a password.
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError, SyntaxError)
 
 
 class _Archive(Protocol):
@@ -28,11 +32,11 @@ class _Archive(Protocol):
 
 
 def read_npz(path: Path, wanted: Wanted) -> Iterator[Entry]:
-    try:
-        with zipfile.ZipFile(path) as file:
-            yield from _entries(_Npz(file), wanted)
-    except zipfile.BadZipFile as error:
-        raise BadRecord(f"not a whole .npz file: {error}") from None
+    with path.open("rb") as raw:
+        try:
+            yield from _entries(_Npz(zipfile.ZipFile(raw)), wanted)
+        except _ZIP_FAULTS as error:
+            raise BadRecord(f"not a whole .npz file: {error}") from None
 
 
 def read_safetensors(path: Path, wanted: Wanted) -> Iterator[Entry]:
@@ -62,8 +66,10 @@ def _entries(archive: _Archive, wanted: Wanted) -> Iterator[Entry]:
 def _named(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
     try:
         return {Wanted.ID: name, Wanted.INPUT: _plain(load(name))}
-    except (BadRecord, ValueError, zipfile.BadZipFile) as error:
-        return {Wanted.ID: name, Wanted.INPUT: BadRecord(str(error))}
+    except BadRecord as error:
+        return {Wanted.ID: name, Wanted.INPUT: error}
+    except (ValueError, *_ZIP_FAULTS) as error:
+        return {Wanted.ID: name, Wanted.INPUT: BadRecord(f"the array is damaged: {str(error) or 'it ends early'}")}
 
 
 def _unpadded(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:

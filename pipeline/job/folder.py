@@ -1,5 +1,6 @@
 """`OUTPUT.job/`: the lock, the manifest, and the order of steps that makes a kill harmless at any point."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
@@ -42,7 +43,9 @@ class JobFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / "lock").open("a")
-        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The command is right, and works once there is room.
+                raise
             raise SetupError(f"cannot use {self.path} for the job: {error.strerror}; choose another output") from None
         with lock:
             try:

@@ -1,6 +1,8 @@
 """One run of a job: decide whether to resume, run what is missing, write the output."""
 
 import json
+import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -176,8 +178,14 @@ def _closed_meanwhile(backend: Backend, until: ExitStack) -> Iterator[Backend]:
 
 def _check_output(folder: JobFolder, sources: dict[str, Path]) -> None:
     output = folder.output
-    if output.exists() and not output.is_file():
+    try:
+        is_special = not stat.S_ISREG(output.stat().st_mode)
+    except FileNotFoundError:
+        is_special = False
+    except OSError as error:
+        raise SetupError(f"cannot write {output}: {error.strerror}; choose another output") from None
+    if is_special:
         raise SetupError(f"the output {output} is not a regular file; choose another output")
     for name, path in sources.items():
-        if (output.exists() and output.samefile(path)) or path.resolve().is_relative_to(folder.path.resolve()):
+        if (output.exists() and output.samefile(path)) or path.resolve().is_relative_to(os.path.realpath(folder.path)):
             raise SetupError(f"writing {output} would destroy {name} ({path}); choose another output")

@@ -1,9 +1,11 @@
-"""How a run went: the content of `report.json`."""
+"""How a run went: the content of `report.json`, and of the last lines on the screen."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stepline.console import Console
 from stepline.runtime.records import Report
+from stepline.stage_table import show_stages
 
 
 @dataclass
@@ -27,3 +29,15 @@ class Summary:
     """For writing the output file at the end."""
     pipeline: Report | None = None
     """None if no query had to run."""
+
+    def show(self, console: Console) -> None:
+        if report := self.pipeline:
+            show_stages(console, report, "device", "dtype", "slots", "chunk", "graphs", "fused", "occupancy")
+            console.say(f"{self.steps:,} steps in {self.seconds:.1f} s: {self.steps_per_second:,.0f} steps/s")
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        counts = f"{self.succeeded:,} of {self.queries:,} queries succeeded{failed}"
+        console.say(f"{counts}. Results: {self.output}", "yellow" if failed else "green")
+        for failure in self.first_errors:
+            console.say(f"  id {failure['id']!r:.80}: {failure['error']:.500}")
+        if failed:
+            console.say("Each failure is a record with an error. --retry-failed runs those queries again.")

@@ -3,23 +3,17 @@
 from stepline.config import Config
 from stepline.console import Console
 from stepline.signals import Signals
+from stepline.stage_table import show_stages
 from stepline.tools.session import started
 
-_HEADER = ("stage", "takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fused", "memory")
+_COLUMNS = ("takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fused", "memory")
 
 
 def check_config(config: Config, console: Console, signals: Signals) -> None:
     with started(config, console, signals) as session:
         report, chain = session.runtime.report(), session.chain
-    rows = [
-        [
-            *(stage.name, stage.takes, stage.gives, ", ".join(stage.devices), stage.dtype or "-"),
-            *(stage.slots, stage.chunk, "yes" if stage.graphs else "no", ", ".join(stage.fused) or "no"),
-            f"{stage.memory_bytes / 2**20:,.0f} MiB",
-        ]
-        for stage in report.stages
-    ]
-    console.table(_HEADER, rows)
+    show_stages(console, report, *_COLUMNS)
+    console.say(f"Queries at once: {chain.capacity:,}")
     for stage in chain.stages:
         if stage.costs:
             times = ", ".join(f"{timing.step * 1e6:,.0f} us at {timing.rows:,}" for timing in stage.costs.timings)
@@ -28,8 +22,4 @@ def check_config(config: Config, console: Console, signals: Signals) -> None:
         console.say(f"Each input goes through the encode method of {report.stages[0].name}.")
     if chain.decoders:
         console.say(f"Each output goes through the decode method of {report.stages[-1].name}.")
-    console.say(
-        f"Placement: {report.placement}, MPS: {report.mps}, queries at once: {chain.capacity:,}, "
-        f"start-up: {report.startup_seconds:.1f} s"
-    )
     console.say("Every model passed the start-up checks.", "green")

@@ -116,6 +116,8 @@ def test_set_changes_and_adds_values(load):
     ("override", "message"),
     [
         ("seed", "expected KEY=VALUE"),
+        ("input=5", "input: expected a file's name, got 5"),
+        (r'output="a\0.jsonl"', "output: expected a file's name"),
         ("stages.1.slots=4", "stages has no item 1"),
         ("stages.0.slot=4", "unknown key 'slot'"),
         ("stages.0.slots=many", "stages.0.slots: expected"),

@@ -254,3 +254,16 @@ def test_npz_keeps_text_and_column_order_and_never_unpickles(tmp_path):
 def test_safetensors_may_be_bfloat16(tmp_path):
     safetensors.numpy.save_file({"input": np.array([[1.5, 2]], ml_dtypes.bfloat16)}, tmp_path / "in.safetensors")
     assert read(tmp_path / "in.safetensors") == [(0, [1.5, 2])]
+
+
+@pytest.mark.parametrize("names", [("input", "id"), ("first", "second")])
+def test_damage_anywhere_in_an_archive_fails_a_record_or_refuses_the_file(archive, names):
+    path = archive(**dict.fromkeys(names, np.arange(3)))
+    whole, rng, refused = path.read_bytes(), random.Random(0), 0
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ rng.randrange(1, 256)]) + whole[at + 1 :])
+        try:
+            read(path)
+        except SetupError:
+            refused += 1
+    assert 0 < refused < len(whole)

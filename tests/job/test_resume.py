@@ -202,6 +202,15 @@ def test_the_input_is_never_written_over(project, link):
         project.run(overwrite=True)
 
 
+@pytest.mark.parametrize(
+    "output", ["in.jsonl/out.jsonl", "loop/out.jsonl", "/proc/out.jsonl", "a" * 249 + ".jsonl", "a" * 300 + ".jsonl"]
+)
+def test_an_output_that_cannot_be_made_is_a_bad_command(project, output):
+    (project.folder / "loop").symlink_to("loop")
+    with pytest.raises(SetupError, match="choose another output"):
+        project.run(f"output={output}")
+
+
 def test_a_running_job_locks_its_folder(project):
     def second_job():
         with pytest.raises(SetupError, match="is locked"):
