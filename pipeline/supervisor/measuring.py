@@ -6,7 +6,7 @@ from stepline.supervisor.crew import Crew
 from stepline.supervisor.placement import CPU, Station, processes, sharers
 from stepline.supervisor.sizing import Sized, plan_links
 from stepline.supervisor.tuning import Tuner
-from stepline.workers.costs import Costs, Timing
+from stepline.workers.costs import Costs
 from stepline.workers.plans import Blueprint
 
 _TIMED_STEPS = 5
@@ -22,13 +22,15 @@ def measure(crew: Crew, stations: list[Station], tuners: list[Tuner]) -> list[Co
     for i, (station, tuner) in enumerate(zip(stations, tuners, strict=True)):
         matters = "auto" in (tuner.settings.slots, tuner.settings.chunk) or (divides_cores and station.uses_cpu)
         plan = Blueprint(1, _TIMED_STEPS, links[i], links[i + 1], gpu_lanes=(), checks_tokens=i > 0)
-        request = crew.ask(station.peers[0], "measure", plan, tuner.widths_to_time() if matters else [], crew.turns)
-        asked[request] = station.settings.label
-    answers = zip(stations, crew.gather(asked), strict=True)
-    return [_costs(stations, station, timings) if timings else None for station, timings in answers]
+        widths = tuner.widths_to_time(_gpu_sharers(stations, station)) if matters else []
+        asked[crew.ask(station.peers[0], "measure", plan, widths, crew.turns)] = station.settings.label
+    hosted = Counter(peer.mailbox for station in stations for peer in station.peers)
+    return [
+        Costs(timings, _gpu_sharers(stations, station), hosted[station.peers[0].mailbox]) if timings else None
+        for station, timings in zip(stations, crew.gather(asked), strict=True)
+    ]
 
 
-def _costs(stations: list[Station], station: Station, timings: tuple[Timing, ...]) -> Costs:
-    timed = station.replicas[0]
-    hosted = Counter(peer.mailbox for each in stations for peer in each.peers)
-    return Costs(timings, 0 if timed.device == CPU else sharers(stations, timed.device), hosted[timed.peer.mailbox])
+def _gpu_sharers(stations: list[Station], station: Station) -> int:
+    device = station.replicas[0].device
+    return 0 if device == CPU else sharers(stations, device)

@@ -22,8 +22,8 @@ _CHUNK_BYTES_PER_SLOT, _BATCH_BYTES = 2**18, 2**28
 _STEPS_WORTH_TIMING = 128
 # Smaller batches need less memory and answer sooner, so a larger one must be this much faster.
 _TOLERANCE = 1.04
-# Outside a job, someone may be waiting. No batch then lasts longer than this, or than it would without timings.
-_PATIENCE_SECONDS = 0.01
+# Outside a job, someone may be waiting. Timings may then lengthen a thin batch and a full one only up to these.
+_THIN_BATCH_SECONDS, _FULL_BATCH_SECONDS = 0.002, 0.05
 # What the supervisor spends on a query meanwhile. A stage gains little by being much faster than that.
 _SUPERVISOR_SECONDS = 20e-6
 # These err on the long side, since a batch of short queries takes fewer steps by itself.
@@ -49,35 +49,36 @@ class Tuner:
     most_slots: int
     free_bytes: int
 
-    def widths_to_time(self) -> list[int]:
+    def widths_to_time(self, gpu_sharers: int = 0) -> list[int]:
         """Empty where the job is too short for timings to pay."""
         count, slots = self.demand.count, self.settings.slots
         if count is not None and count * self._lengths().mean() < _STEPS_WORTH_TIMING * self.usual_slots:
             return []
         if slots != "auto":
             return [min(slots, self.most_slots)]
-        widest = self._fitting_slots(min(self._chunks()))
-        return _powers_of_two(min(_NARROWEST_TIMED, widest), widest)
+        # `Costs` takes a batch on a shared card for a wider one.
+        widest = min(WIDEST_GPU, self._fitting_slots(min(self._chunks())) * max(1, gpu_sharers))
+        return _powers_of_two(min(_NARROWEST_TIMED, self.most_slots, widest), widest)
 
     def choose(self, costs: Costs | None) -> tuple[int, int]:
         """The slots and the chunk: the smallest batch whose time for a query is close to the best."""
-        usual_slots, usual_chunk = self._by_rule()
         if costs is None:
-            return usual_slots, usual_chunk
-        lengths, patience = self._lengths(), math.inf
-        if self.demand.count is None:
-            patience = max(_PATIENCE_SECONDS, costs.seconds(usual_slots, usual_chunk))
+            return self._by_rule()
         seconds_per_query = {
-            (slots, chunk): _seconds_per_query(costs, slots, chunk, lengths)
+            (slots, chunk): _seconds_per_query(costs, slots, chunk, self._lengths())
             for chunk in self._chunks()
             for slots in self._slots(chunk, costs)
-            if costs.seconds(slots, chunk) <= patience
+            if self.demand.count is not None or self._answers_promptly(costs, slots, chunk)
         }
         good_enough = _TOLERANCE * min(seconds_per_query.values(), default=0)
         good = [sizes for sizes, seconds in seconds_per_query.items() if seconds <= good_enough]
-        return min(
-            good, key=lambda sizes: (math.prod(sizes), seconds_per_query[sizes]), default=(usual_slots, usual_chunk)
-        )
+        return min(good, key=lambda sizes: (math.prod(sizes), seconds_per_query[sizes]), default=self._by_rule())
+
+    def _answers_promptly(self, costs: Costs, slots: int, chunk: int) -> bool:
+        usual_slots, usual_chunk = self._by_rule()
+        thin = max(_THIN_BATCH_SECONDS, costs.seconds(1, usual_chunk))
+        full = max(_FULL_BATCH_SECONDS, costs.seconds(usual_slots, usual_chunk))
+        return costs.seconds(1, chunk) <= thin and costs.seconds(slots, chunk) <= full
 
     def _by_rule(self) -> tuple[int, int]:
         slots, chunk = self.settings.slots, self.settings.chunk

@@ -62,6 +62,18 @@ def test_outside_a_job_a_slow_batch_lasts_no_longer_than_it_would_untimed():
     assert tuner(usual=64, count=10**6).choose(heavy)[0] >= 1024
 
 
+def test_outside_a_job_a_lone_query_waits_for_no_long_chunk():
+    small = costs(100, 0.1, gpu_sharers=0)
+    assert tuner(usual=64, most=64).choose(small) == (64, 16)
+    assert tuner(usual=64, most=64, count=10**6).choose(small)[1] > 16
+
+
+def test_a_shared_card_is_timed_beyond_the_widest_batch():
+    chooser = tuner(most=1024)
+    timed = costs(20, 0.08, widths=chooser.widths_to_time(gpu_sharers=2))
+    assert timed.timings[-1].rows == 2048 and chooser.choose(timed)[0] == 1024
+
+
 def test_given_sizes_and_limits_are_kept_whatever_the_timings():
     draw = random.Random(0)
     for _ in range(200):
