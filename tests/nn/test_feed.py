@@ -19,6 +19,7 @@ from nn.feed_cases import assert_plain, make_encoder, make_items, make_tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 from stepline import Feed, PipelineError, SetupError
+from stepline.ipc import driver
 
 ITEMS = make_items(2500)
 TOKENIZER = make_tokenizer()
@@ -33,6 +34,13 @@ def processes():
 def survivors(watched):
     alive = psutil.wait_procs(watched, timeout=10)[1]
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def skip_under_mps():
+    if torch.cuda.is_available():
+        torch.cuda.init()
+        if driver.under_mps():
+            pytest.skip("killing an MPS client with kernels in flight can hang the others")
 
 
 def order(feed):
@@ -131,6 +139,9 @@ def test_a_head_on_minilm_follows_the_plain_loops_loss():
 
 
 def test_errors_reach_the_loop_and_a_dead_worker_ends_the_feed(device):
+    if device == "cuda":
+        skip_under_mps()
+
     class Moody:
         def __len__(self):
             return 40
@@ -193,6 +204,8 @@ sys.stdin.read()
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_script_without_a_main_guard_leaves_nothing_behind(killed, tmp_path_factory):
+    if killed:
+        skip_under_mps()
     folder = tmp_path_factory.mktemp("t")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", SCRIPT], env=os.environ | {"TMPDIR": str(folder)}, **pipes) as script:

@@ -1,5 +1,7 @@
 """The feed's reader, encoder and tray in one process, which is quick enough for many kinds of model."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -114,6 +116,13 @@ def test_a_tokenizer_that_pads_on_the_left_is_followed(bench):
     features, mask, _ = bench(model, tokenizer)()
     assert torch.equal(mask, plain(TEXTS, tokenizer, model)[1])
     assert_each_as_alone(features, mask, model)
+
+
+def test_the_padding_of_a_wrapped_tokenizer_is_not_taken_for_text(bench):
+    model, tokenizer = make_encoder(), partial(TOKENIZER, padding=True)
+    tokenizer.padding_side = "right"
+    features, mask, _ = bench(model, tokenizer)()
+    torch.testing.assert_close((features, mask), plain(TEXTS, TOKENIZER, model), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("pool", [None, "mean"])

@@ -21,7 +21,7 @@ from stepline.workers.feed.cache import Cache, keys_of
 from stepline.workers.feed.frozen import Frozen
 from stepline.workers.feed.groups import SCRATCH, Blocks, Grouping
 from stepline.workers.feed.runner import GraphRunner
-from stepline.workers.feed.tokens import Tokens, starts
+from stepline.workers.feed.tokens import Tokens, heights_of, starts
 from stepline.workers.models.load import place
 
 # Enough tokens for full-speed matrix products. Larger groups would mix more lengths.
@@ -36,11 +36,6 @@ class EncoderSettings:
     pool: str | None
     max_length: int
     pad_id: int
-
-
-def heights_of(lengths: np.ndarray, pool: str | None) -> np.ndarray:
-    """The rows that each text has in an entry."""
-    return lengths if pool is None else np.ones_like(lengths)
 
 
 class Encoder:

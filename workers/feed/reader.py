@@ -57,4 +57,8 @@ class Reader:
         encoded = self._tokenizer(texts, truncation=True, max_length=self._max_length)
         names = ("input_ids", *(name for name in encoded if name not in ("input_ids", "attention_mask")))
         values = np.stack([np.fromiter(chain.from_iterable(encoded[name]), np.int32) for name in names])
-        return Tokens(names, values, np.fromiter(map(len, encoded["input_ids"]), np.int64))
+        lengths = np.fromiter(map(len, encoded["input_ids"]), np.int64)
+        if any(0 in mask for mask in encoded.get("attention_mask", ())):  # A wrapper round the tokenizer pads.
+            real = [np.asarray(mask, bool) for mask in encoded["attention_mask"]]
+            values, lengths = values[:, np.concatenate(real)], np.array([mask.sum() for mask in real])
+        return Tokens(names, values, lengths)

@@ -27,6 +27,11 @@ def starts(lengths: np.ndarray) -> np.ndarray:
     return lengths.cumsum() - lengths
 
 
+def heights_of(lengths: np.ndarray, pool: str | None) -> np.ndarray:
+    """The rows that each text has in a window of features."""
+    return lengths if pool is None else np.ones_like(lengths)
+
+
 def spans(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges that begin at `first`, concatenated."""
     return np.arange(lengths.sum()) + np.repeat(first - starts(lengths), lengths)

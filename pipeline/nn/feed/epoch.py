@@ -21,8 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepline.errors import PipelineError
 from stepline.nn.feed.staff import ENCODER, Staff
-from stepline.workers.feed.encoder import heights_of
-from stepline.workers.feed.tokens import Tokens, join
+from stepline.workers.feed.tokens import Tokens, heights_of, join
 from stepline.workers.plans import Reply
 
 log = logging.getLogger(__name__)
