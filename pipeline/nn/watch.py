@@ -6,7 +6,7 @@ globals, closures and class attributes that `forward` names. Checking it again t
 """
 
 import random
-import site
+import re
 import sys
 import sysconfig
 import time
@@ -16,15 +16,19 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from functools import partial
 from operator import attrgetter, call, is_
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_LIBRARIES = (_STANDARD_LIBRARY, *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+_LIBRARY_FILE = re.compile(
+    "|".join(
+        ["^<frozen", "/(site|dist)-packages/"]
+        + [f"^{re.escape(folder)}/" for folder in (sysconfig.get_path("stdlib"), *torch.__path__, *np.__path__)]
+    )
+)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -100,7 +104,7 @@ class Watch:
                 self.obstacle = f"it holds a {type(value).__name__} that is not a plain, dense tensor"
         elif isinstance(value, dict | list | deque | set | tuple | frozenset):
             self._visit_container(value)
-        elif isinstance(value, _GENERATORS) or value is time or getattr(value, "__self__", None) is time:
+        elif isinstance(value, _GENERATORS) or _is_clock(value):
             self.obstacle = "it uses the clock or a random generator of its own"
         elif isinstance(value, np.ndarray):
             self._arrays.append(value)
@@ -115,9 +119,9 @@ class Watch:
         elif isinstance(value, partial):
             self._todo += (value.func, value.args, value.keywords)
         elif isinstance(value, type):
-            self._spaces += [base for base in value.__mro__ if not _file_of(base).startswith(_LIBRARIES)]
+            self._spaces += [base for base in value.__mro__ if not _LIBRARY_FILE.search(_file_of(base))]
         elif isinstance(value, ModuleType):
-            self._spaces += [] if getattr(value, "__file__", "<frozen").startswith(_LIBRARIES) else [value]
+            self._spaces += [] if _LIBRARY_FILE.search(vars(value).get("__file__") or "<frozen") else [value]
         elif not isinstance(value, Opaque):
             self._visit_object(value)
 
@@ -129,12 +133,13 @@ class Watch:
             (self._filled if container else self._empty).append(container)
         for key, value in container.items() if isinstance(container, dict) else enumerate(container):
             self._todo.append(value)
-            if isinstance(value, Tensor) and isinstance(container, dict | list):  # `==` would compare their values.
+            # Given another tensor, the containers' `==` raises, unless it can compare single values.
+            if isinstance(value, Tensor) and isinstance(container, dict | list) and value.numel() == 1:
                 self._readers.append(partial(container.__getitem__, key))
 
     def _visit_function(self, function: FunctionType) -> None:
         self._todo.append(getattr(function, "__wrapped__", None))
-        if function.__code__.co_filename.startswith(_LIBRARIES):
+        if _LIBRARY_FILE.search(function.__code__.co_filename):
             return
         names = _names_in(function.__code__)
         self._names |= names
@@ -166,6 +171,10 @@ class Watch:
 
 def is_plain(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
+
+
+def _is_clock(value: Any) -> bool:
+    return (value.__self__ if isinstance(value, BuiltinFunctionType) else value) is time
 
 
 def _file_of(kind: type) -> str:

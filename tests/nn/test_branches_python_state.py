@@ -1,6 +1,7 @@
 """A graph runs no Python. Whatever Python would have changed the result must be noticed."""
 
 import random
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,6 +37,7 @@ CHANGES = {
     "list": lambda model, patch: model[0].weights.insert(0, 3.0),
     "array": lambda model, patch: model[0].table.fill(2),
     "equal parameter": lambda model, patch: setattr(model[0], "gain", nn.Parameter(model[0].gain.detach().clone())),
+    "equal matrix": lambda model, patch: setattr(model[0].layer, "weight", deepcopy(model[0].layer.weight)),
     "parameter data": lambda model, patch: setattr(model[0].gain, "data", model[0].gain.data * 2),
     "submodule": lambda model, patch: setattr(model[0], "layer", model[1].layer),
     "hook": lambda model, patch: model[0].layer.register_forward_hook(lambda module, x, y: y + 1),
@@ -56,6 +58,16 @@ def test_a_change_takes_effect_at_once(graphed, change):
                 yield y
 
     compare([Tuned(), Tuned()], graphed, script, dim=1)
+
+
+def test_an_object_that_refuses_unknown_attributes_is_watched_too(graphed):
+    class Strict:
+        def __getattr__(self, name):
+            raise (AttributeError if name in ("__deepcopy__", "__setstate__") else KeyError)(name)
+
+    modules = mlps()
+    modules[0].options = Strict()
+    compare(modules, graphed, inference(4, 6))
 
 
 def test_hooks_fire_once_a_call(graphed):
