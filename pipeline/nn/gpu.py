@@ -14,6 +14,7 @@ from stepline.workers import graphs
 T = TypeVar("T")
 
 MEMORY_SHARE = 1 / 8
+_MOMENT = 1e-4
 
 
 class Graph(Protocol):
@@ -52,23 +53,18 @@ class Streams:
         handle = torch._C._cuda_getCurrentRawStream(self._index)
         return self._seen.get(handle) or self._seen.setdefault(handle, torch.cuda.current_stream(self.device))
 
-    def run(self, work: Callable[[], T], waiting: Iterable[torch.cuda.Stream]) -> T:
-        """Queue `work` in a turn on stream 0. The `waiting` streams go on when it is done, also if it raises."""
-        device, caller, own = torch.cuda._exchange_device(self._index), self.current(), self._stream(0)
-        torch.cuda.set_stream(own)
-        try:
-            with self:
-                return work()
-        finally:
-            torch.cuda.set_stream(caller)
-            torch.cuda._maybe_exchange_device(device)
-            done = own.record_event()
-            for stream in waiting:
-                stream.wait_event(done)
-
-    def finish(self) -> None:
-        """Block until stream 0's work is done."""
-        self._stream(0).synchronize()
+    def run(self, work: Callable[[], T]) -> T:
+        """Do `work` in a turn on stream 0, and block until the GPU has done it, also if it raises."""
+        with self._lock:
+            device, caller, own = torch.cuda._exchange_device(self._index), self.current(), self._stream(0)
+            torch.cuda.set_stream(own)
+            try:
+                with self:
+                    return work()
+            finally:
+                torch.cuda.set_stream(caller)
+                torch.cuda._maybe_exchange_device(device)
+                own.synchronize()
 
     def follow(self, number: int) -> None:
         """The current stream goes on after this one's work so far."""
@@ -104,9 +100,17 @@ class Streams:
     def wait(self) -> Any:
         """Block until the current stream's work is done, and return that stream."""
         stream = self.current()
-        if not torch._C._CudaStreamBase.query(stream):
-            stream.synchronize()
+        stream.synchronize()
         return stream
+
+    def busy(self, streams: Iterable[torch.cuda.Stream]) -> list[torch.cuda.Stream]:
+        """Those whose work so far takes more than a moment. One that threads share is seldom quite idle."""
+        distinct = {id(stream): stream for stream in streams}.values()
+        pending = [(stream, stream.record_event()) for stream in distinct if not stream.query()]
+        deadline = time.perf_counter() + _MOMENT
+        while (busy := [stream for stream, event in pending if not event.query()]) and time.perf_counter() < deadline:
+            pass
+        return busy
 
     def hand_over(self, tensors: Iterable[Tensor], streams: Iterable[torch.cuda.Stream]) -> None:
         """Keep the memory of each tensor, made on a private stream, for as long as its new stream may be using it."""

@@ -81,9 +81,12 @@ class TapedStreams(gpu.Streams):
     def prepare(self, *_):
         pass
 
-    finish = follow = new_pool = wait = hand_over = tidy = prepare
+    current = follow = new_pool = wait = hand_over = tidy = prepare
 
-    def run(self, work, waiting):
+    def busy(self, streams):
+        return []
+
+    def run(self, work):
         with self:
             return work()
 

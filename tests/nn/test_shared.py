@@ -8,12 +8,13 @@ from itertools import chain
 import pytest
 import torch
 import torch.nn.functional as F
+from nn.taped_gpu import TapedStreams
 from torch import nn
 
 from stepline import SetupError, Shared
-from stepline.nn.shared import server
+from stepline.nn.shared import catalogue
 
-SETTLED = server.PATIENCE + 3
+SETTLED = catalogue.PATIENCE + 3
 
 
 def small_net(device):
@@ -32,8 +33,9 @@ class Function(nn.Module):
 
 
 def in_threads(count, work):
+    start_line = threading.Barrier(count)  # Or one quick thread would do the work of several.
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(work, range(count), timeout=120))
+        return list(pool.map(lambda thread: (start_line.wait(20), work(thread))[1], range(count), timeout=120))
 
 
 def assert_each_equals(model, pairs):
@@ -47,6 +49,29 @@ def test_concurrent_calls_are_merged_on_the_cpu():
     with Shared(model) as shared:
         results = in_threads(6, lambda _: [(x := torch.randn(1, 4), shared(x)) for _ in range(10)])
     assert max(sizes) >= 5
+    assert_each_equals(model, list(chain(*results)))
+
+
+def test_a_lone_caller_runs_the_model_itself():
+    threads = []
+    with Shared(Function(lambda self, x: threads.append(threading.current_thread()) or x + 1)) as shared:
+        for _ in range(SETTLED):
+            shared(torch.randn(1, 4))
+    assert threads[-9:] == [threading.current_thread()] * 9
+
+
+@pytest.mark.parametrize("graphed", ["taped"], indirect=True)
+def test_calls_whose_stream_is_busy_come_again(graphed, monkeypatch):
+    waits = []
+    monkeypatch.setattr(TapedStreams, "current", lambda self: threading.current_thread().name)
+    monkeypatch.setattr(TapedStreams, "wait", lambda self: waits.append(self.current()) or self.current())
+    monkeypatch.setattr(TapedStreams, "busy", lambda self, streams: [name for name in streams if name.endswith("_1")])
+    model = small_net(graphed)
+    with Shared(model, max_batch=4) as shared:
+        shared(torch.randn(1, 2, 8))
+        waits.clear()
+        results = in_threads(3, lambda _: [(x := torch.randn(1, 2, 8), shared(x)) for _ in range(20)])
+    assert {name[-2:] for name in waits} == {"_1"}
     assert_each_equals(model, list(chain(*results)))
 
 
@@ -190,7 +215,7 @@ def test_each_caller_keeps_its_own_modes(graphed):
 
 
 def test_ever_new_shapes_keep_a_bounded_number_of_graphs(graphed, monkeypatch):
-    monkeypatch.setattr(server, "MOST_LADDERS", 2)
+    monkeypatch.setattr(catalogue, "MOST_LADDERS", 2)
     model = small_net(graphed)
     with Shared(model, max_batch=2) as shared:
         for width in range(5, 12):

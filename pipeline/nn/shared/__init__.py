@@ -47,7 +47,7 @@ class Shared:
 
     def explain(self) -> list[str]:
         """A line for each kind of call: how it runs, and why."""
-        return [line for server in list(self._servers.values()) for line in server.explain()]
+        return [line for server in list(self._servers.values()) for line in server.catalogue.explain()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = (Arguments(args, kwargs).tensors[0] if self._weight is None else self._weight).device
