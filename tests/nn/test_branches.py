@@ -212,6 +212,18 @@ def test_a_graph_that_measures_slower_is_not_used(graphed, monkeypatch):
     compare(mlps(), graphed, training(4, 6), runs_as="plain loop, because a graph measured no faster")
 
 
+def test_a_shape_that_runs_as_the_loop_skips_the_checks_and_leaves_others_their_graphs(graphed, monkeypatch):
+    branches, looks, key = Branches(mlps(), 1).to(graphed), [], cache._key
+    small, large = (torch.randn(size, 6, device=graphed) for size in (1, 4))
+    with torch.no_grad():
+        [branches(large) for _ in range(CALLS)]
+        monkeypatch.setattr(gpu.Streams, "seconds", lambda *_: 1.0)
+        [branches(small) for _ in range(CALLS)]
+        monkeypatch.setattr(cache, "_key", lambda loop, xs, streams: looks.append(len(xs[0])) or key(loop, xs, streams))
+        [branches(x) for x in [small, large] * 9]
+    assert looks == [4] * 9
+
+
 def test_freezing_and_thawing(graphed):
     def script(model, randn):
         for frozen in (True, False, True):

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from nn.twins import Net, compare, convs, inference, mlps, training
 from torch import nn
 
-from stepline.nn.branches import planner, rewrite
+from stepline.nn.branches import planner, rewrite, sites
 
 conv_pool = pytest.importorskip("stepline.nn.branches.conv_pool")
+direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +19,12 @@ def rewrite_everything(graphed, monkeypatch):
         monkeypatch.setattr(conv_pool, "pool", plain_pool)
         monkeypatch.setattr(conv_pool, "_is_ordinary", lambda gradient: False)
         monkeypatch.setattr(conv_pool, "direct_conv_pool", plain_conv_pool)
+        monkeypatch.setattr(direct_conv, "_to_tf32", torch.clone)
+        monkeypatch.setattr(rewrite, "_turn", lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
 
 
 def plain_pool(full, bias, window, activation):
-    return F.max_pool2d(full + bias[:, None, None], window, return_indices=True)
+    return F.max_pool2d(full.contiguous() + bias[:, None, None], window, return_indices=True)
 
 
 def plain_conv_pool(x, weight, bias, window, relu, precision):
@@ -35,6 +38,10 @@ class Words(nn.Module):
 
     def forward(self, x):
         return self.finish(self.conv(x))
+
+
+def pooled_image():
+    return nn.Sequential(nn.Conv2d(5, 4, (2, 3), padding=1), nn.ReLU(), nn.MaxPool2d((3, 2)))
 
 
 def words(finish):
@@ -64,6 +71,14 @@ def test_rewritten_branches_follow_the_loop(graphed, case):
     )
 
 
+@pytest.mark.parametrize(("make", "shape"), [(convs, (3, 5, 12)), (lambda: [pooled_image()], (3, 5, 9, 8))])
+def test_an_input_of_many_channels_is_turned_once(graphed, make, shape, monkeypatch):
+    monkeypatch.setattr(rewrite, "MANY_CHANNELS", 5)
+    model = compare(make(), graphed, training(*shape), runs_as="channels last")
+    assert all(parameter.grad.is_contiguous() for parameter in model.parameters())
+    compare(make(), graphed, inference(*shape), runs_as="inside their pools, channels last")
+
+
 @pytest.mark.parametrize(
     "finish",
     [
@@ -78,13 +93,13 @@ def test_rewritten_branches_follow_the_loop(graphed, case):
     ids=["used twice", "returned", "not monotonic", "overlapping", "padded", "ceil", "indices"],
 )
 def test_what_cannot_be_fused_is_left_alone(graphed, finish, monkeypatch):
-    monkeypatch.setattr(planner, "_agree", lambda *_, **__: True)
+    monkeypatch.setattr(planner, "agree", lambda *_, **__: True)
     model = compare([Words(finish)], graphed, inference(3, 5, 12))
     assert model.explain()[0].endswith("one graph")
 
 
 def test_a_rewrite_that_gives_other_results_is_dropped(graphed, monkeypatch):
-    monkeypatch.setitem(rewrite._ACTIVATIONS, torch.Tensor.neg, "neg")
+    monkeypatch.setitem(sites._ACTIVATIONS, torch.Tensor.neg, "neg")
     model = compare([Words(lambda y: F.max_pool1d(y.neg(), 10))], graphed, training(3, 5, 12))
     assert model.explain()[0].endswith("one graph")
 

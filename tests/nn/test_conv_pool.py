@@ -7,6 +7,7 @@ from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interp
 
 kernels = pytest.importorskip("stepline.nn.branches.conv_pool")
 direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
+layout = pytest.importorskip("stepline.nn.branches.layout")
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +45,23 @@ def test_outputs_and_gradients_equal_the_layers(shape, kernel, padding, window, 
     expected = F.max_pool2d(getattr(torch, activation)(full) if activation else full, window)
     found = kernels.conv_pool(x, weight, bias, padding, window, activation)
     seed = torch.randn_like(expected)
-    results = [(y, torch.autograd.grad(y, (x, weight, bias), seed)) for y in (found, expected)]
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    turned = kernels.conv_pool(layout.ToChannelsLast.apply(x), weight, bias, padding, window, activation)
+    results = [(y, torch.autograd.grad(y, (x, weight, bias), seed)) for y in (found, turned, expected)]
+    torch.testing.assert_close(results[:2], results[2:] * 2, rtol=1e-4, atol=1e-4)
 
     x, weight, bias = x.detach(), weight.detach(), bias.detach()
     assert direct_conv.precision_of(x, weight, padding) == "tf32x3"
-    direct = kernels.conv_pool(x[:2], weight, bias, padding, window, activation, "tf32x3")
-    torch.testing.assert_close(direct, expected[:2], rtol=1e-5, atol=1e-5)
+    for two in (x[:2], layout.ToChannelsLast.apply(x[:2])):
+        direct = kernels.conv_pool(two, weight, bias, padding, window, activation, "tf32x3")
+        torch.testing.assert_close(direct, expected[:2], rtol=1e-5, atol=1e-5)
+
+
+@on_a_gpu_or_interpreted
+@pytest.mark.parametrize("shape", [(2, 70, 130), (3, 5, 9, 8), (2, 1, 4)])
+def test_turning_changes_the_layout_alone(shape):
+    turned = layout.ToChannelsLast.apply(x := torch.randn(shape, device=DEVICE))
+    assert torch.equal(turned, x)
+    assert turned.movedim(1, -1).is_contiguous()
 
 
 @on_a_gpu_or_interpreted

@@ -31,7 +31,7 @@ class Branches(nn.ModuleList):
         modules: Any = self._modules.values()
         if len(inputs) not in (1, len(modules)):
             raise TypeError(f"{len(modules)} branches take one input for all or one each; got {len(inputs)} inputs")
-        if is_compiling() or self._cache.is_resting():
+        if is_compiling() or self._cache.is_resting(inputs):
             return run_loop(modules, self.dim, inputs)
         return self._cache.call(Loop(tuple(modules), self.dim), inputs)
 

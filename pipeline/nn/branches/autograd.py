@@ -12,6 +12,7 @@ others collect their shares. Another order is slower, and as right.
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,24 +25,26 @@ if TYPE_CHECKING:
 
 _SECOND_TIME = "Trying to backward through the graph a second time. Specify retain_graph=True to do so."
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_version, _hooks, _is_leaf = attrgetter("_version"), attrgetter("_backward_hooks"), attrgetter("is_leaf")
+_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Call:
     """One replay of the forward graph. Autograd's nodes keep it alive, and while it lives its recording is busy."""
 
-    def __init__(self, recording: "Recording", sources: list[Tensor]) -> None:
+    def __init__(self, recording: "Recording", sources: tuple[Tensor, ...]) -> None:
         self.recording, self.sources = recording, sources
         self.spent: set[int] = set()
         """The outputs whose backward has run for the last time."""
-        self._versions = {index: sources[index]._version for index in recording.saved}
+        self._versions = list(map(_version, recording.pick_saved(sources)))
         self._task = -1
         self._arrived: dict[int, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
 
     def outputs(self) -> Sequence[Tensor]:
         recording, sources = self.recording, self.sources
-        if all(sources[index].is_leaf and not sources[index]._backward_hooks for index in recording.unshared):
-            return _Whole.apply(self, *[sources[index] for index in recording.wanted])
+        if not any(map(_hooks, unshared := recording.pick_unshared(sources))) and all(map(_is_leaf, unshared)):
+            return _Whole.apply(self, *recording.pick_wanted(sources))
         nodes = [
             _Part.apply(self, index, *[sources[i] for i in reach]) if reach else recording.values[index]
             for index, reach in enumerate(recording.reaches)
@@ -51,16 +54,18 @@ class Call:
             outputs[index].grad_fn.register_hook(partial(_report, weakref.ref(self), index))
         return outputs
 
-    def backward(self, arrived: dict[int, Tensor]) -> dict[int, Tensor | None]:
-        """The gradients of the sources from those of the outputs, both by number. It raises where the loop would."""
+    def backward(self, arrived: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        """The wanted sources' gradients from those of some outputs, by number. It raises where the loop would."""
+        recording = self.recording
         if not self.spent.isdisjoint(arrived):
             raise RuntimeError(_SECOND_TIME)
-        changed = {index for index, version in self._versions.items() if self.sources[index]._version != version}
-        if changed and any(changed.intersection(self.recording.saves[index]) for index in arrived):
-            raise RuntimeError(f"{_MODIFIED}: an input or a weight of Branches")
+        if (versions := list(map(_version, recording.pick_saved(self.sources)))) != self._versions:
+            changed = {i for i, now, then in zip(recording.saved, versions, self._versions, strict=True) if now != then}
+            if any(changed.intersection(recording.saves[index]) for index in arrived):
+                raise RuntimeError(f"{_MODIFIED}: an input or a weight of Branches")
         if not _retained():
             self.spent.update(arrived)
-        return self.recording.gradients(arrived, self)
+        return recording.gradients(arrived, self)
 
     def arrive(self, index: int, gradient: Tensor | None) -> None:
         if (task := torch._C._current_graph_task_id()) != self._task:
@@ -72,7 +77,7 @@ class Call:
         """The gradients that this output's node hands on. A source that several share gets the sum from the first."""
         if self._arrived:
             arrived, self._arrived = self._arrived, {}
-            for source, gradient in self.backward(arrived).items():
+            for source, gradient in zip(self.recording.wanted, self.backward(arrived), strict=True):
                 if gradient is not None:
                     self._shares[source] = self._shares[source] + gradient if source in self._shares else gradient
         return [self._shares.pop(source, None) for source in self.recording.reaches[index]]
@@ -97,7 +102,7 @@ class _Whole(torch.autograd.Function):
         found = call.backward({index: gradient for index, gradient in enumerate(gradients) if gradient is not None})
         if len(call.spent) == len(call.recording.differentiable):
             ctx.call = None
-        return None, *map(found.get, call.recording.wanted)
+        return None, *found
 
 
 class _Part(torch.autograd.Function):
@@ -155,7 +160,3 @@ def _spend(ctx: Any) -> Call:
     if not _retained():
         ctx.call = None
     return call
-
-
-def _retained() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -34,14 +34,15 @@ class Cache(Opaque):
         self._patience = PATIENCE
         self._clock = count()
         self._rest = 0
+        self._graphed: set[Hashable] = set()  # How the calls that have graphs look at a glance.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()  # Copies and saved modules start afresh.
 
-    def is_resting(self) -> bool:
+    def is_resting(self, inputs: tuple[Any, ...]) -> bool:
         """Whether to take the loop without a look. Where no graph pays, the loop may be so short that a look shows."""
         self._rest -= 1
-        return self._rest > 0
+        return self._rest > 0 and not (self._graphed and _glance(inputs) in self._graphed)
 
     def call(self, loop: Loop, inputs: tuple[Any, ...]) -> Any:
         streams = _streams_on(inputs[0].device) if inputs and isinstance(inputs[0], Tensor) else None
@@ -54,9 +55,11 @@ class Cache(Opaque):
             if plan is None and self._is_due(key):
                 result, plan = Planner(loop, inputs, streams, lambda: hash(_key(loop, inputs, streams))).run()
                 self._add(key, plan, streams.budget)
+                if plan.recording:
+                    self._graphed.add(_glance(inputs))
                 streams.tidy()
                 return result
-            if plan and not any(other.recording for other in self._all()):
+            if plan:
                 self._rest = _REST
         return loop(inputs)
 
@@ -68,7 +71,7 @@ class Cache(Opaque):
         self._rest = 0
 
     def _find(self, key: Hashable) -> Plan | None:
-        for plan in self._plans.get(key, ()):
+        for plan in reversed(self._plans.get(key, ())):  # Newest first: an older one may never hold again.
             if not plan.busy and (plan.watch is None or plan.watch.holds()):
                 plan.used = next(self._clock)
                 return plan
@@ -116,6 +119,10 @@ def _key(loop: Loop, inputs: tuple[Any, ...], streams: gpu.Streams) -> Hashable 
         return None
     layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs]
     return loop, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), gpu.settings(streams.device), *layouts
+
+
+def _glance(inputs: tuple[Any, ...]) -> Hashable:
+    return (inputs[0].numel(), torch.is_grad_enabled()) if inputs and isinstance(inputs[0], Tensor) else None
 
 
 def _intercepted() -> bool:

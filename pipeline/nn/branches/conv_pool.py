@@ -1,7 +1,7 @@
 """A convolution, an activation and a max pool, with one pass over the convolution's output instead of three.
 
 The convolution is still torch's, so the same values win the pool as in the loop. Backward uses what the pool implies:
-only the winners have a gradient.
+only the winners have a gradient. A channels-last input stays so throughout, which spares cuDNN its transposes.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepline.nn.branches.direct_conv import direct_conv_pool
+from stepline.nn.branches.layout import layout_of
 
 _PROGRAMS, _THREADS, _TAPS = 1024, 128, 32
 
@@ -44,7 +45,7 @@ def conv_pool(
 class _ConvPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, padding: Any, window: Any, activation: Any) -> Any:
-        full = F.conv2d(x, weight, None, 1, padding).contiguous()  # [n, out, height, width]
+        full = F.conv2d(x, weight, None, 1, padding).contiguous(memory_format=layout_of(x))  # [n, out, height, width]
         pooled, winners = pool(full, bias.contiguous(), window, activation)
         ctx.save_for_backward(x, weight, winners)
         ctx.shape, ctx.padding, ctx.area = full.shape, padding, window[0] * window[1]
@@ -56,10 +57,10 @@ class _ConvPool(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         # cuDNN multiplies by the losers' zeros too, but so fast that it wins at small windows over many channels.
         sparse = for_weight and (ctx.area >= 8 or x.shape[1] < 16) and _is_ordinary(gradient)
+        sparse &= (layout := layout_of(x)) is torch.contiguous_format
         x_gradient = weight_gradient = None
         if for_x or (for_weight and not sparse):
-            full = gradient.new_zeros(ctx.shape).flatten(2)
-            full = full.scatter_(2, winners.flatten(2).long(), gradient.flatten(2)).view(ctx.shape)
+            full = _spread(gradient, winners, ctx.shape, layout)
             wanted = (for_x, for_weight and not sparse, False)
             x_gradient, weight_gradient, _ = torch.ops.aten.convolution_backward(
                 full, x, weight, None, (1, 1), ctx.padding, (1, 1), False, (0, 0), 1, wanted
@@ -69,9 +70,19 @@ class _ConvPool(torch.autograd.Function):
         return x_gradient, weight_gradient, gradient.sum((0, 2, 3)) if for_bias else None, None, None, None
 
 
+def _spread(gradient: Tensor, winners: Tensor, shape: torch.Size, layout: torch.memory_format) -> Tensor:
+    """The gradient of the convolution's output: each window's at its winner, and zeros elsewhere."""
+    count, channels, places = *shape[:2], shape[2:].numel()
+    if layout is torch.channels_last:
+        zeros = gradient.new_zeros(count, places, channels).transpose(1, 2)
+    else:
+        zeros = gradient.new_zeros(count, channels, places)
+    return zeros.scatter_(2, winners.flatten(2).long(), gradient.flatten(2)).view(shape)
+
+
 def _padded(x: Tensor, padding: tuple[int, int]) -> Tensor:
     rows, columns = padding
-    return (F.pad(x, (columns, columns, rows, rows)) if rows or columns else x).contiguous()
+    return (F.pad(x, (columns, columns, rows, rows)) if rows or columns else x).contiguous(memory_format=layout_of(x))
 
 
 def _is_ordinary(gradient: Tensor) -> bool:
@@ -88,7 +99,7 @@ def pool(full: Tensor, bias: Tensor, window: tuple[int, int], activation: str | 
     rank = activation if full.itemsize == 2 else None
     _pool[(triton.cdiv(pooled.numel(), 256),)](
         full, bias, pooled, winners, pooled.numel(), channels, height, width, *window,
-        TANH=rank == "tanh", SIGMOID=rank == "sigmoid", BLOCK=256,
+        CHANNELS_LAST=not full.is_contiguous(), TANH=rank == "tanh", SIGMOID=rank == "sigmoid", BLOCK=256,
     )  # fmt: skip
     return pooled, winners
 
@@ -113,23 +124,30 @@ def winners_gradient(x: Tensor, gradient: Tensor, winners: Tensor, shape: torch.
 @triton.jit(do_not_specialize=["total", "channels", "height", "width", "rows", "columns"])
 def _pool(  # type: ignore[no-untyped-def]
     full, bias, pooled, winners, total, channels, height, width, rows, columns,
-    TANH: tl.constexpr, SIGMOID: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, TANH: tl.constexpr, SIGMOID: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = index < total
     across, down = width // columns, height // rows
+    if CHANNELS_LAST:  # Neighbouring threads take neighbouring channels of one window.
+        window = index // channels
+        index = (window // (down * across) * channels + index % channels) * down * across + window % (down * across)
     line = index // across
     plane = line // down
     corner = (line - plane * down) * rows * width + (index - line * across) * columns
     shift = tl.load(bias + plane % channels, inside).to(tl.float32)
     dtype = full.dtype.element_ty
+    if CHANNELS_LAST:
+        start, stride = full + plane // channels * channels * height * width + plane % channels, channels
+    else:
+        start, stride = full + plane * height * width, 1
 
     best = tl.full([BLOCK], float("-inf"), tl.float32)
     best_rank, winner = best, corner
     for row in range(rows):
         for column in range(columns):
             place = corner + row * width + column
-            value = tl.load(full + plane * height * width + place, inside).to(tl.float32)
+            value = tl.load(start + place * stride, inside).to(tl.float32)
             value = (value + shift).to(dtype).to(tl.float32)
             rank = value
             if TANH:

@@ -14,18 +14,16 @@ from torch.utils._pytree import tree_leaves
 from stepline.nn import gpu
 from stepline.nn.audit import Audit, address
 from stepline.nn.branches import rewrite
+from stepline.nn.branches.agreement import agree
 from stepline.nn.branches.loop import Loop, join
 from stepline.nn.branches.recording import Recording
-from stepline.nn.branches.stage import Stage
+from stepline.nn.branches.rig import Rig
 from stepline.nn.watch import Watch
 from stepline.workers.graphs import CaptureError
 
 _log = logging.getLogger(__name__)
 
 MOST_STREAMS = 8
-# Relative errors that a candidate may show, in outputs and in gradients. cuDNN's fp32 gradients are TF32 by default.
-_TOLERANCES = {torch.float64: (1e-10, 1e-9), torch.float32: (3e-5, 2e-3), torch.float16: (2e-3, 5e-3)}
-_COARSEST = (1e-2, 2e-2)
 
 
 class _Planning(threading.local):
@@ -97,23 +95,23 @@ class Planner:
 
     def _choose(self, expected: list[Tensor]) -> tuple[str, Recording]:
         inputs, seconds = self._inputs, self._streams.seconds
-        stage = Stage(self._loop, inputs, self._audit, self._streams, self._lanes())
-        plain = Recording(stage, rewrite.NOTHING)
+        rig = Rig(self._loop, inputs, self._audit, self._streams, self._lanes())
+        plain = Recording(rig, rewrite.NOTHING)
         outputs, gradients = self._sample(plain)
-        if not _agree(outputs, expected, gradients=False):
+        if not agree(outputs, expected, gradients=False):
             raise CaptureError("its graph gave other results")
 
         # Without the host's share, the graph's backward is a lower bound on the loop's.
         loop_seconds = seconds(lambda: self._loop(inputs)) + plain.backward_seconds(bare=True)
         candidates = [(plain.seconds(inputs), "one graph", plain)]
-        for script in [] if gpu.wants_repeatability() else rewrite.scripts(stage.traces, stage.sources):
+        for script in [] if gpu.wants_repeatability() else rewrite.scripts(rig.traces, rig.sources):
             try:
-                recording = Recording(stage, script)
+                recording = Recording(rig, script)
                 its_outputs, its_gradients = self._sample(recording)
             except Exception:  # Triton may be missing, or its compiler, or memory.
                 _log.debug("%s failed", script.name, exc_info=True)
                 continue
-            if _agree(its_outputs, outputs, gradients=False) and _agree(its_gradients, gradients, gradients=True):
+            if agree(its_outputs, outputs, gradients=False) and agree(its_gradients, gradients, gradients=True):
                 candidates.append((recording.seconds(inputs), f"one graph, {script.name}", recording))
         _log.debug("loop at least %.0f µs, %s", loop_seconds * 1e6, [(name, t * 1e6) for t, name, _ in candidates])
         best_seconds, name, best = min(candidates, key=lambda candidate: candidate[0])
@@ -159,25 +157,3 @@ class Planner:
     def _title(self) -> str:
         shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in self._inputs)
         return f"{shapes} {'with' if torch.is_grad_enabled() else 'without'} gradients"
-
-
-def _agree(found: list[Tensor], expected: list[Tensor], *, gradients: bool) -> bool:
-    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
-        return False
-    with torch.no_grad():
-        sizes = [_norm(tensor) for tensor in expected]
-        # A gradient that should be zero, as that of a bias before batch norm, is nothing but rounding.
-        floor = 0.01 * max(sizes, default=0) if gradients else 0
-        return all(
-            _norm(a - b) <= _tolerance(a)[gradients] * max(size, floor) if a.is_floating_point() else a.equal(b)
-            for a, b, size in zip(found, expected, sizes, strict=True)
-        )
-
-
-def _tolerance(tensor: Tensor) -> tuple[float, float]:
-    """Under autocast even fp32 results carry the rounding of the lower precision."""
-    return _TOLERANCES.get(gpu.settings(tensor.device)[0] or tensor.dtype, _COARSEST)
-
-
-def _norm(tensor: Tensor) -> float:
-    return tensor.abs().double().nan_to_num(0, 0, 0).norm().item() if tensor.is_floating_point() else 0

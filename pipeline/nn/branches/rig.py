@@ -15,7 +15,7 @@ from stepline.nn.branches.swap import Operation, Swap
 from stepline.workers.graphs import CaptureError
 
 
-class Stage:
+class Rig:
     """Runs on stand-ins: copies of the inputs, and aliases of the modules' tensors with autograd nodes of their own.
 
     So no run here fires a hook on a parameter, or meets a node that DistributedDataParallel has tied to a stream.
