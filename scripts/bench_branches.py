@@ -9,11 +9,16 @@ import time
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 
 import torch
+from timing import hardware
 from torch import Tensor, nn
+from turns import take_turns
 
 from stepline import Branches
+
+Step = Callable[[], list[Tensor]]
 
 
 class Loop(nn.ModuleList):
@@ -47,13 +52,14 @@ CASES = {
     "nets-own-inputs": (lambda: [net() for _ in range(4)], (1, 28, 28), 4, None, (64, 2048)),
     "net-repeated": (lambda: [net()] * 4, (1, 28, 28), 4, None, (64, 2048)),
     "text-convs": (lambda: convs(300, 100, 57, (3, 4, 5), nn.ReLU), (300, 57), 1, 1, (50, 2048)),
+    "long-convs": (lambda: convs(128, 192, 90, (2, 3, 7), nn.ReLU), (128, 90), 1, 1, (32, 2048)),
     "colour-nets": (lambda: [net(3, 6, 16, 5) for _ in range(3)], (3, 32, 32), 1, None, (100, 1500)),
     "mlps": (lambda: [mlp() for _ in range(6)], (128,), 1, 1, (64, 2048)),
     "wide-layers": (lambda: [nn.Linear(2048, 2048) for _ in range(2)], (2048,), 2, None, (1, 4096)),
 }
 
 
-def step_of(model: nn.Module, inputs: tuple[Tensor, ...], training: bool) -> Callable[[], list[Tensor]]:
+def step_of(model: nn.Module, inputs: tuple[Tensor, ...], training: bool) -> Step:
     parameters, seeds = list(model.parameters()), []
 
     def step() -> list[Tensor]:
@@ -73,7 +79,7 @@ def step_of(model: nn.Module, inputs: tuple[Tensor, ...], training: bool) -> Cal
     return step
 
 
-def microseconds(steps: dict[str, Callable[[], list[Tensor]]]) -> tuple[dict[str, float], dict[str, list[Tensor]]]:
+def microseconds(steps: dict[str, Step]) -> tuple[dict[str, float], dict[str, list[Tensor]]]:
     """Medians of five interleaved rounds, and each one's last results."""
     times, results = {name: [] for name in steps}, {}
     for _ in range(6):
@@ -88,7 +94,7 @@ def microseconds(steps: dict[str, Callable[[], list[Tensor]]]) -> tuple[dict[str
     return {name: 1e6 * statistics.median(values[1:]) for name, values in times.items()}, results
 
 
-def measure(case: str, batch: int, training: bool) -> str:
+def steps_of(case: str, batch: int, training: bool) -> tuple[dict[str, Step], Branches]:
     make, shape, count, dim, _ = CASES[case]
     torch.manual_seed(0)
     modules = [module.cuda().requires_grad_(training) for module in make()]
@@ -96,22 +102,36 @@ def measure(case: str, batch: int, training: bool) -> str:
     with warnings.catch_warnings(action="ignore"):  # About its own streams and, in inference, its empty backward.
         graphed = torch.cuda.make_graphed_callables(Loop(deepcopy(modules), dim), tuple(x.clone() for x in inputs))
     models = {"loop": Loop(deepcopy(modules), dim), "graphed": graphed, "ours": Branches(modules, dim)}
-    times, results = microseconds({name: step_of(model, inputs, training) for name, model in models.items()})
+    return {name: step_of(model, inputs, training) for name, model in models.items()}, models["ours"]
+
+
+def measure(case: str, batch: int, training: bool) -> str:
+    steps, branches = steps_of(case, batch, training)
+    times, results = microseconds(steps)
     error = max((a - b).norm() / b.norm() for a, b in zip(results["ours"], results["loop"], strict=True))
     return (
         f"{case:16}{batch:6} {'train' if training else 'infer'}{times['loop']:8.0f}{times['graphed']:8.0f}"
         f"{times['ours']:9.0f}{times['loop'] / times['ours']:7.2f}x{times['graphed'] / times['ours']:7.2f}x"
-        f"{error:8.0e}  {models['ours'].explain()[-1].partition(': ')[2]}"
+        f"{error:8.0e}  {branches.explain()[-1].partition(': ')[2]}"
     )
 
 
+def run_case(case: str, wait: Callable[[], None]) -> None:
+    rows = [(batch, training) for batch in CASES[case][-1] for training in (False, True)]
+    for row in rows:  # This compiles the kernels. The timed Branches are new ones, which choose on an idle GPU.
+        step = steps_of(case, *row)[0]["ours"]
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    wait()
+    for row in rows:
+        print(measure(case, *row))
+
+
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, µs per call")
-    print(f"{'case':16} batch         loop graphed Branches   /loop /graphed  error  runs as")
-    for case in sys.argv[1:] or CASES:
-        for batch in CASES[case][-1]:
-            for training in (False, True):
-                print(measure(case, batch, training), flush=True)
+    print(f"{hardware()}, µs per call")
+    print(f"{'case':16} batch         loop graphed Branches   /loop /graphed  error  runs as", flush=True)
+    take_turns(partial(run_case, case) for case in sys.argv[1:] or CASES)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 python scripts/corpus.py > paragraphs.txt
 python scripts/bench_feed.py paragraphs.txt [CASE ...]
 
-The encoders have random weights, which cost the same as trained ones. Each way runs one epoch to warm up.
+The encoders have random weights, which cost the same as trained ones. Each way runs one epoch to warm up, and
+then repeats that epoch's order, so that it meets no new shape.
 """
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from timing import check, hardware, timed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModel, AutoTokenizer
+from turns import take_turns
 
 from stepline import Feed
 
@@ -37,25 +40,21 @@ class Case(NamedTuple):
 
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+# The last two were not tuned on.
 CASES = {
     "bert": Case("bert", {}, "bfloat16", 64, 256),
     "bert-float32": Case("bert", {}, "float32", 64, 256, texts=3200),
-    "minilm": Case("bert", MINILM, "float16", 32, 128),
-    "distilbert": Case("distilbert", {}, "bfloat16", 128, 512),
+    "minilm": Case("bert", MINILM, "float16", 32, 128, texts=6400),
+    "distilbert": Case("distilbert", {}, "bfloat16", 128, 512, texts=6400),
 }
 
 
-class Buckets:
+def buckets(lengths: list[int], size: int) -> list[list[int]]:
     """Shuffles, sorts by length within runs of batches, and shuffles the batches."""
-
-    def __init__(self, lengths: list[int], batch_size: int) -> None:
-        self._lengths, self._size = lengths, batch_size
-
-    def __iter__(self) -> Iterator[list[int]]:
-        order, run = torch.randperm(len(self._lengths)), self._size * BATCHES_PER_BUCKET
-        runs = [sorted(each.tolist(), key=self._lengths.__getitem__) for each in order.split(run)]
-        batches = [each[i : i + self._size] for each in runs for i in range(0, len(each), self._size)]
-        return iter(random.sample(batches, len(batches)))
+    runs = torch.randperm(len(lengths)).split(size * BATCHES_PER_BUCKET)
+    ordered = [sorted(run.tolist(), key=lengths.__getitem__) for run in runs]
+    batches = [run[i : i + size] for run in ordered for i in range(0, len(run), size)]
+    return random.Random(0).sample(batches, len(batches))
 
 
 class InTheLoop:
@@ -64,7 +63,14 @@ class InTheLoop:
     def __init__(self, bench: "Bench", **batching: Any) -> None:
         self._encode = bench.encode
         options: dict[str, Any] = {"num_workers": WORKERS, "persistent_workers": True, "pin_memory": DEVICE == "cuda"}
-        self._loader = DataLoader(bench.items, collate_fn=bench.collate, prefetch_factor=4, **options, **batching)
+        self._loader = DataLoader(
+            bench.items,
+            collate_fn=bench.collate,
+            multiprocessing_context="fork",
+            prefetch_factor=4,
+            **options,
+            **batching,
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         return (self._encode(*batch) for batch in self._loader)
@@ -80,14 +86,12 @@ class Bench:
             self._encoder = encoder.to(getattr(torch, case.dtype)).eval()
             self._head = nn.Sequential(nn.Linear(encoder.config.hidden_size, 256), nn.GELU(), nn.Linear(256, 2))
         self._optimizer = torch.optim.AdamW(self._head.parameters(), fused=True)
-        self.start_seconds, self.feed = timed(
-            lambda: Feed(self.items, tokenizer, encoder, case.batch_size, max_length=case.max_length, workers=WORKERS)
-        )
+        self.feed = Feed(self.items, tokenizer, encoder, case.batch_size, max_length=case.max_length, workers=WORKERS)
         lengths = list(map(len, tokenizer(texts, truncation=True, max_length=case.max_length)["input_ids"]))
         self.ways: dict[str, Iterable[Batch]] = {
             "Feed": self.feed,
-            "tuned": InTheLoop(self, batch_size=case.batch_size, shuffle=True),
-            "bucketed": InTheLoop(self, batch_sampler=Buckets(lengths, case.batch_size)),
+            "tuned": InTheLoop(self, batch_size=case.batch_size, sampler=torch.randperm(len(texts)).tolist()),
+            "bucketed": InTheLoop(self, batch_sampler=buckets(lengths, case.batch_size)),
         }
 
     def collate(self, items: list[tuple[str, int]]) -> tuple[dict[str, Tensor], Tensor]:
@@ -102,8 +106,9 @@ class Bench:
         batch = {name: values.to(DEVICE, non_blocking=True) for name, values in batch.items()}
         return self._encoder(**batch).last_hidden_state, batch["attention_mask"], labels.to(DEVICE, non_blocking=True)
 
-    def epoch(self, way: str, reads_loss: bool = False) -> float:
+    def epoch(self, way: str, reads_loss: bool) -> float:
         """Texts per second. Three of the epoch's batches are then checked against the encoder."""
+        self.feed.epoch = 0
         seconds, kept = timed(lambda: self._train(self.ways[way], reads_loss))
         for features, mask, labels in kept:
             wanted, wanted_mask, _ = self.encode(*self.collate([self.items[i] for i in labels.tolist()]))
@@ -124,28 +129,28 @@ class Bench:
                 kept.append((features, mask, labels))
         return kept
 
-    def report(self, name: str, epochs: int, reads_loss: bool) -> None:
-        rates = {way: max(self.epoch(way, reads_loss) for _ in range(epochs)) for way in self.ways}
-        figures = ", ".join(f"{way} {rate:,.0f}" for way, rate in rates.items())
-        gains = ", ".join(f"{rates['Feed'] / rates[way]:.2f}x {way}" for way in ("tuned", "bucketed"))
-        print(f"{name}{', loss.item() in each step' if reads_loss else ''}: texts/s {figures}; {gains}")
+
+def run_case(name: str, wait: Callable[[], None], corpus: Path, tokenizer: str, epochs: int, read_loss: bool) -> None:
+    bench = Bench(CASES[name], corpus.read_text().split("\n\n"), AutoTokenizer.from_pretrained(tokenizer))
+    with bench.feed:
+        for way in bench.ways:
+            bench.epoch(way, read_loss)
+        wait()
+        rates = {way: max(bench.epoch(way, read_loss) for _ in range(epochs)) for way in bench.ways}
+    figures = ", ".join(f"{way} {rate:,.0f}" for way, rate in rates.items())
+    gains = ", ".join(f"{rates['Feed'] / rates[way]:.2f}x {way}" for way in ("tuned", "bucketed"))
+    print(f"{name}, {len(bench.items):,} texts: texts/s {figures}; {gains}")
 
 
 @click.command(help=__doc__)
 @click.argument("corpus", type=click.Path(exists=True, path_type=Path))
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--tokenizer", default="google-bert/bert-base-uncased", help="Its name, or a folder.")
-@click.option("--epochs", default=2, help="The best of this many is reported.")
-def main(corpus: Path, cases: tuple[str, ...], tokenizer: str, epochs: int) -> None:
-    print(hardware())
-    for name in cases or CASES:
-        bench = Bench(CASES[name], corpus.read_text().split("\n\n"), AutoTokenizer.from_pretrained(tokenizer))
-        with bench.feed:
-            first = {way: len(bench.items) / bench.epoch(way) for way in bench.ways}
-            times = ", ".join(f"{way} {seconds:.1f} s" for way, seconds in first.items())
-            print(f"{name}: Feed starts in {bench.start_seconds:.1f} s; first epoch {times}")
-            for reads_loss in (False, True):
-                bench.report(name, epochs, reads_loss)
+@click.option("--epochs", default=1, help="The best of this many is reported.")
+@click.option("--read-loss", is_flag=True, help="Call loss.item() in each step, as a progress bar does.")
+def main(cases: tuple[str, ...], **options: Any) -> None:
+    print(hardware(), flush=True)
+    take_turns(partial(run_case, name, **options) for name in cases or CASES)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 python scripts/bench_shared.py [CASE ...]
 
-Each thread sends one image at a time, and has its result on the host before it sends the next.
+Each thread sends one image at a time, and has its result on the host before it sends the next. The graphs are
+timed on the model as it is, and under "tuned" on a channels-last copy.
 """
 
 import statistics
@@ -11,10 +12,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from functools import partial
 
 import torch
 import torchvision
+from timing import hardware
 from torch import Tensor, nn
+from turns import take_turns
 
 from stepline import Shared
 
@@ -33,6 +38,7 @@ def eager(model: Caller) -> Caller:
 
 
 def own_graph(model: nn.Module, example: Tensor) -> Caller:
+    """The caller must keep `model`, whose weights the graph reads."""
     stream, graph, static = torch.cuda.Stream(), torch.cuda.CUDAGraph(), example.clone()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.no_grad(), torch.cuda.stream(stream):
@@ -50,7 +56,7 @@ def own_graph(model: nn.Module, example: Tensor) -> Caller:
     return call
 
 
-def measure(callers: list[Caller], images: Tensor, expected: Tensor, seconds: float = 0.2) -> tuple[float, float]:
+def measure(callers: list[Caller], images: Tensor, expected: Tensor, seconds: float = 0.15) -> tuple[float, float]:
     """Microseconds per image, as the median of three rounds after a first, and the largest relative error."""
     start_line, answers, inputs = threading.Barrier(len(callers)), [], list(images)
 
@@ -82,25 +88,27 @@ def prepare(case: str) -> tuple[nn.Module, Tensor, Tensor]:
         return model.eval(), images, torch.cat([model(x) for x in images]).cpu()
 
 
+def run_case(case: str, wait: Callable[[], None]) -> None:
+    (model, images, expected), crowds = prepare(case), CASES[case][2]
+    turned = deepcopy(model).to(memory_format=torch.channels_last)
+    graphs = [[own_graph(each, images[0]) for _ in range(max(crowds))] for each in (model, turned)]
+    with Shared(model) as shared:  # This warms up cuDNN. The timed one is new, and chooses its layout on an idle GPU.
+        shared(images[0]).cpu()
+    wait()
+    with Shared(model) as shared:
+        shared(images[0])
+        ways = [[eager(model)] * max(crowds), *graphs, [lambda x: shared(x).cpu()] * max(crowds)]
+        for threads in crowds:
+            *others, (ours, error) = (measure(callers[:threads], images, expected) for callers in ways)
+            times = "".join(f"{each:8.0f}" for each, _ in others)
+            gains = "".join(f"{each / ours:7.2f}x" for each, _ in others)
+            print(f"{case:10}{threads:7}{times}{ours:8.0f}{gains}{error:8.0e}")
+
+
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, µs per image")
-    print("case      threads   eager  graphs  Shared  /eager /graphs   error")
-    for case in sys.argv[1:] or CASES:
-        model, images, expected = prepare(case)
-        graphs = [own_graph(model, images[0]) for _ in range(max(CASES[case][2]))]
-        with Shared(model) as shared:
-            start = time.perf_counter()
-            shared(images[0])
-            first_call = time.perf_counter() - start
-            for threads in CASES[case][2]:
-                sides = ([eager(model)] * threads, graphs[:threads], [lambda x: shared(x).cpu()] * threads)
-                (plain, _), (graphed, _), (ours, error) = (measure(side, images, expected) for side in sides)
-                print(
-                    f"{case:10}{threads:7}{plain:8.0f}{graphed:8.0f}{ours:8.0f}"
-                    f"{plain / ours:7.1f}x{graphed / ours:7.2f}x{error:8.0e}",
-                    flush=True,
-                )
-            print(f"  first call {first_call:.1f} s; {shared.explain()[0]}")
+    print(f"{hardware()}, µs per image")
+    print("case      threads   eager  graphs   tuned  Shared  /eager /graphs  /tuned   error", flush=True)
+    take_turns(partial(run_case, case) for case in sys.argv[1:] or CASES)
 
 
 if __name__ == "__main__":
