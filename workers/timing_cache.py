@@ -53,9 +53,9 @@ class TimingCache:
 def _folder() -> Path:
     if chosen := os.environ.get(FOLDER_VARIABLE):
         return Path(chosen)
-    # Unlike Path.home, this does not raise for a user without a home, as in some containers.
-    home = os.path.expanduser("~")  # noqa: PTH111
-    return Path(os.environ.get("XDG_CACHE_HOME") or f"/{home.lstrip('/')}/.cache", "stepline")
+    # For a user without a home, as in some containers, Path.home raises. This leaves "~", which must not be relative.
+    home = Path("/", os.path.expanduser("~"))  # noqa: PTH111
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "stepline")
 
 
 def _describe(program: Program) -> tuple[Any, ...]:

@@ -23,8 +23,6 @@ Work = Callable[[Tensor, bool], Output]
 
 
 class EagerRunner:
-    graphs = False
-
     def __init__(self, work: Work, device: Device, costs: Costs | None) -> None:
         self._work, self._device, self._costs = work, device, costs
 
@@ -44,8 +42,6 @@ class _Graph(NamedTuple):
 
 class GraphRunner:
     """Keeps a graph for each width, length and masking in use. An output is valid until the next run."""
-
-    graphs = True
 
     def __init__(
         self,
