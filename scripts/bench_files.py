@@ -127,7 +127,7 @@ def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds:
         raise click.ClickException(f"{output.name}: an output is wrong, by {error:.1e}")
     size, stage = output.stat().st_size / 1e6, report["pipeline"]["stages"][0]
     ratio = f"{seconds / api_seconds:.2f}" if api_seconds else ""
-    facts = f"{size:,.0f} MB, {size / seconds:,.0f} MB/s; {stage['slots']} slots, occupancy {stage['occupancy']:.0%}"
+    facts = f"{size:,.0f} MB, {size / seconds:,.0f} MB/s; {stage['slots']} slots, chunk {stage['chunk']}"
     times = f"{seconds:.2f} | {report['write_seconds']:.2f} | {ratio}"
     print(f"| {output.name} | {count:,} | {times} | {error:.0e} | {facts} |")
 
@@ -138,12 +138,13 @@ def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds:
 @click.option("--width", default=1024, show_default=True)
 @click.option("--dtype", default="bfloat16", show_default=True)
 @click.option("--slots", default="auto", show_default=True)
+@click.option("--chunk", default="auto", show_default=True)
 @click.option("--only", default=",".join(CASES), show_default=True)
-def main(count: int, full_queries: int, width: int, dtype: str, slots: str, only: str) -> None:
+def main(count: int, full_queries: int, width: int, dtype: str, only: str, **sizes: str) -> None:
     sys.stdout.reconfigure(line_buffering=True)
     torch.set_num_threads(1)
     common: dict[str, Any] = {"model": f"{Path(__file__).resolve()}:model", "dtype": dtype}
-    common["slots"] = slots if slots == "auto" else int(slots)
+    common |= {key: size if size == "auto" else int(size) for key, size in sizes.items()}
     stages = [
         {**common, "args": {"index": 0, "width": width}, "takes": "int64"},
         {**common, "args": {"index": 1, "width": width}, "keep": "last"},
@@ -163,7 +164,8 @@ def main(count: int, full_queries: int, width: int, dtype: str, slots: str, only
             stage = pipe.report().stages[0]
         expected = torch.stack(outputs).float()
         print(f"{hardware()}, {dtype}\n\n| Run | Queries | Seconds | After the last result | x API | Error | |")
-        print(f"{'|---' * 7}|\n| Python API | {count:,} | {api_seconds:.2f} | | | | {stage.slots} slots |")
+        chosen = f"{stage.slots} slots, chunk {stage.chunk}"
+        print(f"{'|---' * 7}|\n| Python API | {count:,} | {api_seconds:.2f} | | | | {chosen} |")
         for case, job in jobs.items():
             (folder / case).touch()
             if job.wait():

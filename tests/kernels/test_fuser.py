@@ -141,6 +141,20 @@ def test_a_model_made_in_inference_mode_is_fused(device):
         assert error(got, case.exact()) < 1e-5
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_cpu_lstm_takes_a_lone_row_and_strided_state_and_keeps_small_values(batch, bias):
+    torch.manual_seed(0)
+    cell = torch.nn.LSTMCell(300, 300, bias=bias)
+    x, h, c = 1e-6 * torch.randn(batch, 300, 3).permute(2, 0, 1)
+    with torch.no_grad():
+        expected = cell(x, (h, c))
+        with Fuser(torch.device("cpu")) as fuser:
+            got = cell(x, (h, c))
+    assert fuser.used == {"lstm_cell"}
+    assert all((ours - theirs).norm() < 1e-5 * theirs.norm() for ours, theirs in zip(got, expected, strict=True))
+
+
 def test_a_small_cpu_model_goes_unwatched_until_its_batch_grows():
     fuser, small, big = Fuser(torch.device("cpu")), Case("gru_cell", 2, 8, 8), large("cpu")
     watched = []
