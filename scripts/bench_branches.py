@@ -101,7 +101,8 @@ def steps_of(case: str, batch: int, training: bool) -> tuple[dict[str, Step], Br
     inputs = tuple(torch.randn(batch, *shape, device="cuda") for _ in range(count))
     with warnings.catch_warnings(action="ignore"):  # About its own streams and, in inference, its empty backward.
         graphed = torch.cuda.make_graphed_callables(Loop(deepcopy(modules), dim), tuple(x.clone() for x in inputs))
-    models = {"loop": Loop(deepcopy(modules), dim), "graphed": graphed, "ours": Branches(modules, dim)}
+    # The loop has the very same weights, since where they lie decides how much of them the card's cache keeps.
+    models = {"loop": Loop(modules, dim), "graphed": graphed, "ours": Branches(modules, dim)}
     return {name: step_of(model, inputs, training) for name, model in models.items()}, models["ours"]
 
 

@@ -137,6 +137,7 @@ class Bench:
         report = pipe.report()
         stages = ", ".join(f"{stage.slots} x {stage.chunk} at {stage.occupancy:.0%}" for stage in report.stages)
         facts = f"runs {' '.join(f'{seconds:.2f}' for seconds in times)}; MPS {report.mps}; slots x chunk {stages}"
+        facts += f"; {' + '.join(str(stage.memory_bytes >> 20) for stage in report.stages)} MiB in torch"
         return {"seconds": statistics.median(times), "error": error, "facts": facts}
 
     def _check(self, name: str, outputs: list[Tensor], count: int | None = None) -> float | None:
