@@ -20,7 +20,7 @@ from types import FrameType
 from typing import NoReturn
 
 from stepline.supervisor import mps, private_folder
-from stepline.supervisor.children import die_with
+from stepline.supervisor.children import die_with, retire
 from stepline.supervisor.keeper import Exited, Spawn
 
 _WATCH_SECONDS = 0.02
@@ -67,7 +67,7 @@ class KeeperProcess:
         """Raises what the import raised."""
         if not wait([self._imported], timeout).done:
             return False
-        self._importer.shutdown()  # No other thread may be there at a fork.
+        retire(self._importer)
         return bool(self._imported.result())
 
     def make_folder(self) -> Path:

@@ -1,9 +1,11 @@
 """What keeps start-up short."""
 
+import ctypes
 import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from stepline import Stage
 from stepline.ipc.layout import Layout
 from stepline.ipc.ring import CudaOffer, RingShape
+from stepline.supervisor.children import retire
 from stepline.supervisor.keeper import Keeper, head_start
 from stepline.workers import stage
 from stepline.workers.errors import ModelError
@@ -43,6 +46,15 @@ def test_a_head_start_is_used_unless_it_holds_a_removed_variable(monkeypatch, re
     assert ("SOME_TOKEN" in psutil.Process(used).environ()) != removes_token
     keeper.close()
     assert keepers() == before and not folder.exists()
+
+
+def test_a_retired_thread_has_run_its_native_destructors():
+    libc, key, pool = ctypes.CDLL(None), ctypes.c_uint(), ThreadPoolExecutor(1)
+    threads = {thread.id for thread in psutil.Process().threads()}
+    libc.pthread_key_create(ctypes.byref(key), libc.usleep)
+    pool.submit(libc.pthread_setspecific, key, ctypes.c_void_p(200_000)).result()
+    retire(pool)
+    assert {thread.id for thread in psutil.Process().threads()} <= threads
 
 
 def test_only_the_last_probe_is_kept_and_only_if_it_passed(monkeypatch):
