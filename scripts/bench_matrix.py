@@ -77,7 +77,7 @@ def waves(rows: Sequence[Row]) -> Iterator[list[Row]]:
     wave, workers = [], 0
     for row in rows:
         needed = len(row.layers) * (1 + len(row.variants))
-        if wave and workers + needed > WAVE:
+        if wave and (workers + needed > WAVE or row.host_bound != wave[-1].host_bound):
             yield wave
             wave, workers = [], 0
         wave.append(row)

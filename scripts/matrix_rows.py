@@ -37,6 +37,8 @@ class Row:
     """Also the baselines' batch size. With None, stepline has its defaults and each baseline its best size."""
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Other settings to time stepline with."""
+    host_bound: bool = False
+    """Such rows run apart from the others, whose idle pipelines would take turns with them for the GIL."""
 
     @property
     def label(self) -> str:
@@ -66,6 +68,7 @@ def _untuned(name: str, title: str, **shape: Any) -> Row:
 _REFERENCE = {"b": 2.0, "d": 1.5}
 _CUDNN: dict[str, Any] = {"baselines": ("cudnn", "cudnn-graphs", "cudnn-streams"), "cell": "nn.LSTM", "queries": 1024}
 _LARGE: dict[str, Any] = {"baselines": ("b",), "queries": 32768, "slots": None}
+_SHORT: dict[str, Any] = {"lengths": (5, 40), "queries": 16384, "host_bound": True}
 _GRID = [(512, 32), (1024, 16), (1024, 32), (2048, 16)]
 
 ROWS = [
@@ -82,7 +85,6 @@ ROWS = [
     _variety("768", "Width 768", width=768),
     _variety("1000", "Width 1000", width=1000),
     _variety("imbalance", "Four cells, then one", layers=(4, 1)),
-    _variety("short", "Lengths 5 to 40", lengths=(5, 40), queries=16384),
     _variety("three", "Three stages", layers=(2, 2, 2)),
     _variety("custom", "A cell that cannot be fused", cell="custom", dtype="float16", queries=512),
     Row(
@@ -108,6 +110,8 @@ ROWS = [
     ),
     # Here (b) is max(N, M). Model 1 has the head of 80 outputs, or it would be timed copying 1024 a step to the host.
     Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
+    _variety("short", "Lengths 5 to 40", **_SHORT),
+    Row("short-defaults", "Lengths 5 to 40, defaults", {}, baselines=("b",), slots=None, **_SHORT),
 ]  # fmt: skip
 
 SCRIPTS = {
