@@ -91,9 +91,9 @@ class Layout:
         return records.view(np.uint8).reshape(-1, self.row_bytes)
 
     def unpack(self, rows: np.ndarray) -> Steps:
-        records = rows.reshape(-1).view(self.record)
         if not self.is_dict:
-            return records["f0"]
+            return rows.view(self.fields[0].dtype).reshape(-1, *self.fields[0].shape)
+        records = rows.reshape(-1).view(self.record)
         return {str(field.name): records[f"f{i}"].copy() for i, field in enumerate(self.fields)}
 
     def __str__(self) -> str:

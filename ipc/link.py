@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepline.ipc.mailbox import Mailbox
-from stepline.ipc.messages import NO_ROWS, Credit, Ending, Opening, Parcel
+from stepline.ipc.messages import NO_ROWS, Credit, Ending, Parcel, Terms
 from stepline.ipc.ring import Reader, RingShape, Writer
 
 _UNBOUNDED = 2**62
@@ -47,6 +47,16 @@ class LinkPlan:
     consumer_chunk: int
 
 
+class _Markers(NamedTuple):
+    """The last fields of a lane's next parcel."""
+
+    opened: list[int]
+    keys: list[int]
+    terms: list[Terms]
+    done: list[int]
+    endings: list[Ending]
+
+
 class Outlet:
     """A producer's side of a link. Blocks are loaded, and later announced in the same order."""
 
@@ -59,8 +69,7 @@ class Outlet:
         self._loaded = 0
         self._returned = [0] * len(writers)
         self._unannounced: deque[tuple[int, int]] = deque()
-        self._openings: list[list[Opening]] = [[] for _ in writers]
-        self._endings: list[list[Ending]] = [[] for _ in writers]
+        self._markers = [_Markers([], [], [], [], []) for _ in writers]
         for peer in plan.consumers:
             mailbox.connect(peer.mailbox)
 
@@ -87,11 +96,21 @@ class Outlet:
         if len(credit.seats):
             self.room[credit.seats] += credit.counts
 
-    def open(self, opening: Opening) -> None:
-        self._openings[opening.seat % len(self._writers)].append(opening)
+    def open(self, seats: list[int], keys: list[int], terms: Sequence[Terms]) -> None:
+        lanes = self._markers
+        for seat, key in zip(seats, keys, strict=True):
+            markers = lanes[seat % len(lanes)]
+            markers.opened.append(seat)
+            markers.keys.append(key)
+        for each in terms:
+            lanes[each.seat % len(lanes)].terms.append(each)
+
+    def complete(self, seats: list[int]) -> None:
+        for seat in seats:
+            self._markers[seat % len(self._markers)].done.append(seat)
 
     def end(self, ending: Ending) -> None:
-        self._endings[ending.seat % len(self._writers)].append(ending)
+        self._markers[ending.seat % len(self._markers)].endings.append(ending)
 
     def load(self, block: Any) -> None:
         entry = self._loaded % self.plan.ring.depth
@@ -115,8 +134,8 @@ class Outlet:
 
     def flush(self) -> None:
         """Send the endings that found no block to travel with."""
-        for lane, endings in enumerate(self._endings):
-            if endings:
+        for lane, markers in enumerate(self._markers):
+            if markers.done or markers.endings:
                 self._send(lane, 0, NO_ROWS, NO_ROWS, None)
 
     def close(self) -> None:
@@ -125,9 +144,8 @@ class Outlet:
 
     def _send(self, lane: int, size: int, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
         peer = self.plan.consumers[lane]
-        markers = self._openings[lane], self._endings[lane]
+        markers, self._markers[lane] = self._markers[lane], _Markers([], [], [], [], [])
         self._mailbox.send(peer.mailbox, Parcel(peer.name, self._replica, size, seats, counts, positions, *markers))
-        self._openings[lane], self._endings[lane] = [], []
 
 
 class Inlet:
@@ -161,7 +179,7 @@ class Inlet:
         self._released[parcel.lane] += 1
         self._owed_entries[parcel.lane] += 1
 
-    def consumed(self, seats: np.ndarray | int, counts: np.ndarray | int) -> None:
+    def consumed(self, seats: np.ndarray, counts: np.ndarray) -> None:
         if self.plan.window is not None:
             self._owed_steps[seats] += counts
             self._has_consumed = True

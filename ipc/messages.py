@@ -11,18 +11,15 @@ NO_ROWS = np.zeros(0, np.int64)
 
 
 class Outcome(IntEnum):
-    DONE = 0
     TRUNCATED = 1
     FAILED = 2
     CANCELLED = 3
 
 
-class Opening(NamedTuple):
-    """A query takes a seat: the number by which every stage knows it until its last marker reaches the sink."""
+class Terms(NamedTuple):
+    """What a query asks for, where that is more than a plain run."""
 
     seat: int
-    key: int
-    """Seeds the query's random draws."""
     max_steps: int | None
     live: bool
     context: dict[int, dict[str, bytes]]
@@ -30,6 +27,8 @@ class Opening(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """Any end but the usual one."""
+
     seat: int
     outcome: int
     reason: str = ""
@@ -38,7 +37,10 @@ class Ending(NamedTuple):
 
 
 class Parcel(NamedTuple):
-    """Announces a ring entry. Its openings apply before its rows, and its endings after them."""
+    """Announces a ring entry. Queries open before its rows, and end after them.
+
+    A query takes a seat: the number by which every stage knows it until its last marker reaches the sink.
+    """
 
     to: str
     lane: int
@@ -48,8 +50,13 @@ class Parcel(NamedTuple):
     counts: np.ndarray
     positions: np.ndarray | None
     """Where the real rows lie in the entry, seat by seat. None if all are real."""
-    openings: list[Any]
+    opened: list[int]
+    keys: list[int]
+    """For each opened seat, the seed of its random draws."""
+    terms: list[Any]
+    done: list[int]
     endings: list[Any]
+    """They follow `done`, since a query that is done here may yet be cancelled further on."""
 
 
 class Credit(NamedTuple):

@@ -1,5 +1,7 @@
 """Each seat's output, as it grows."""
 
+import ctypes
+
 import numpy as np
 
 _NOTHING = np.empty(0, np.uint8)
@@ -28,7 +30,7 @@ class Outputs:
         self._size[seats] = needed = filled + sizes
         if (short := needed > self._capacity[seats]).any():
             grown = list(map(self._grow, *np.array([seats, filled, needed])[:, short].tolist()))
-            self._address[seats[short]] = [memory.ctypes.data for memory in grown]
+            self._address[seats[short]] = [ctypes.addressof(ctypes.c_char.from_buffer(each.data)) for each in grown]
             self._capacity[seats[short]] = list(map(len, grown))
         return self._address[seats] + filled
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class Sink:
     def receive(self, parcel: Parcel) -> None:
         self._arriving.append((parcel, self._collect(parcel) if parcel.size else None))
 
-    def endings(self) -> Iterator[list[Any]]:
+    def arrived(self) -> Iterator[Parcel]:
         while self._arriving:
             parcel, copy = self._arriving[0]
             if copy and not copy.done():
@@ -54,7 +53,7 @@ class Sink:
             self._arriving.popleft()
             if parcel.size:
                 self._inlet.release(parcel)
-            yield from parcel.endings
+            yield parcel
 
     def _collect(self, parcel: Parcel) -> Future[None] | None:
         reader, entry = self._inlet.claim(parcel)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepline.ipc.layout import Steps
-from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
+from stepline.ipc.messages import Credit, Ending, Outcome, Parcel, Terms
 from stepline.ipc.spool import Spool
 from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
@@ -22,7 +22,6 @@ from stepline.supervisor.chain import ReadyChain
 from stepline.workers.plans import Reply
 
 _LIVE_STEPS_AHEAD = 256
-_NO_CONTEXT: dict[int, dict[str, bytes]] = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +64,7 @@ class Traffic:
     def admit(self, ticket: Ticket) -> None:
         query = ticket.query
         try:
-            context = inputs.pack_context(query.fields, self._settings) if self._has_context else _NO_CONTEXT
+            context = inputs.pack_context(query.fields, self._settings) if self._has_context else {}
             max_steps = inputs.max_steps(query.fields) if self._generates else None
         except InputError as error:
             stage = error.stage or self._first.station.settings.label
@@ -75,9 +74,8 @@ class Traffic:
         self._seated[rider.seat] = rider
         if query.stream:
             self._sink.listen(rider.seat, partial(self._deliver, ticket), bool(self.chain.decoders and not query.live))
-        self.chain.source.open(
-            Opening(rider.seat, inputs.query_key(self._seed, query.id), max_steps, query.live, context)
-        )
+        terms = [Terms(rider.seat, max_steps, query.live, context)] if max_steps or query.live or context else ()
+        self.chain.source.open([rider.seat], [inputs.query_key(self._seed, query.id)], terms)
         if query.live:
             self.feed(ticket)
         else:
@@ -127,8 +125,11 @@ class Traffic:
             self._sink.receive(message)
 
     def end_outputs(self) -> None:
-        for fields in self._sink.endings():
-            self._end_output(*fields)
+        for parcel in self._sink.arrived():
+            for seat in parcel.done:
+                self._complete(self._seated[seat], truncated=False)
+            for fields in parcel.endings:
+                self._end_otherwise(Ending(*fields))
 
     def _take_input(self, rider: _Rider, piece: Any) -> None:
         if not (encoders := self.chain.encoders):
@@ -160,29 +161,33 @@ class Traffic:
         if not self._ending:
             return
         seats = np.fromiter(self._ending, np.int64)
-        for seat in seats[self._spool.waiting[seats] == 0].tolist():
-            self._ending.remove(seat)
-            self.chain.source.end(Ending(seat, Outcome.DONE))
+        sent = seats[self._spool.waiting[seats] == 0].tolist()
+        self._ending.difference_update(sent)
+        self.chain.source.complete(sent)
 
     def _deliver(self, ticket: Ticket, steps: Steps) -> None:
         ticket.delivered = True
         self._report(ticket, Progress(ticket.query, steps))
 
-    def _end_output(self, seat: int, outcome: int, reason: str, refused: bool) -> None:
-        rider = self._seated[seat]
-        if outcome == Outcome.FAILED:
-            self._fail(rider, reason, refused)
-        elif not rider.aborted or outcome == Outcome.CANCELLED:
-            del self._seated[seat]
-            self._free.append(seat)
-            output = self._sink.take(seat)
-            if not rider.aborted:
-                rider.truncated = outcome == Outcome.TRUNCATED
-                self._complete(rider, output)
+    def _end_otherwise(self, ending: Ending) -> None:
+        rider = self._seated[ending.seat]
+        if ending.outcome == Outcome.FAILED:
+            self._fail(rider, ending.reason, ending.refused)
+        elif ending.outcome == Outcome.CANCELLED:
+            self._vacate(ending.seat)
+        else:
+            self._complete(rider, truncated=True)
 
-    def _complete(self, rider: _Rider, output: np.ndarray) -> None:
-        query, decoders = rider.ticket.query, self.chain.decoders
-        steps = self._last.traits.gives.unpack(output)
+    def _vacate(self, seat: int) -> np.ndarray:
+        del self._seated[seat]
+        self._free.append(seat)
+        return self._sink.take(seat)
+
+    def _complete(self, rider: _Rider, truncated: bool) -> None:
+        if rider.aborted:
+            return
+        query, decoders, rider.truncated = rider.ticket.query, self.chain.decoders, truncated
+        steps = self._last.traits.gives.unpack(output := self._vacate(rider.seat))
         if decoders and not query.live:
             self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
         elif query.stream:

@@ -47,7 +47,7 @@ class Batcher(Protocol):
     def settle(self, seats: np.ndarray, counts: np.ndarray, statuses: np.ndarray) -> None:
         """Learn what a finished batch's report says."""
 
-    def drop(self, seat: int) -> None: ...
+    def drop(self, seats: np.ndarray) -> None: ...
 
 
 @contextmanager

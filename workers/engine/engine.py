@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepline.ipc.link import Inlet, Outlet
-from stepline.ipc.messages import Credit, Ending, Opening, Outcome, Parcel
+from stepline.ipc.messages import Credit, Ending, Outcome, Parcel, Terms
 from stepline.workers.device import Device, Fence
 from stepline.workers.engine.batch import Batch, Batcher
 from stepline.workers.engine.recorder import Recorder
@@ -26,7 +26,8 @@ class Flight:
     serials: np.ndarray
     fence: Fence
     announced: bool = False
-    endings: list[tuple[int, int]] = field(default_factory=list)
+    endings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    """Seats and their serials."""
 
 
 class Engine:
@@ -68,11 +69,14 @@ class Engine:
             self._outlet.credit(message)
             return
         self._device.activate()
-        for fields in message.openings:
-            self._table.open(opening := Opening(*fields))
-            self._outlet.open(opening)
+        if message.opened:
+            terms = [Terms(*fields) for fields in message.terms]
+            self._table.open(np.array(message.opened), message.keys, terms)
+            self._outlet.open(message.opened, message.keys, terms)
         if message.size:
             self._accept(message)
+        if message.done:
+            self._table.ended[message.done] = True
         for fields in message.endings:
             self._end_input(Ending(*fields))
 
@@ -108,11 +112,10 @@ class Engine:
             self._inlet.consumed(seats[~wanted], counts[~wanted])
 
     def _end_input(self, ending: Ending) -> None:
-        if ending.outcome in (Outcome.FAILED, Outcome.CANCELLED):
-            self._abort(ending)
+        if ending.outcome == Outcome.TRUNCATED:
+            self._table.ended[ending.seat] = self._table.truncated[ending.seat] = True
         else:
-            self._table.ended[ending.seat] = True
-            self._table.truncated[ending.seat] |= ending.outcome == Outcome.TRUNCATED
+            self._abort(ending)
 
     def _launch(self) -> bool:
         if len(self._flights) >= _QUEUED_BATCHES + self._small_flights() or not self._outlet.has_entry:
@@ -165,9 +168,8 @@ class Engine:
             else:
                 positions = (np.arange(batch.columns) < counts[:, None]).ravel().nonzero()[0]
         self._outlet.spend(batch.seats, counts - batch.counts)
-        for seat, serial in flight.endings:
-            if self._table.serial[seat] == serial:
-                self._end_output(seat)
+        for seats, serials in flight.endings:
+            self._end_outputs(seats[self._table.serial[seats] == serials])
         if batch.block is not None:
             self._outlet.announce(batch.seats[counts > 0], counts[counts > 0], positions)
 
@@ -179,27 +181,29 @@ class Engine:
             self._abort(Ending(seat, Outcome.FAILED, f"{self._label}: {reason}"))
         if behind is None and self._flights and not self._flights[-1].announced:
             behind = self._flights[-1]
-        while table.completed:
-            seat = table.completed.pop()
-            if seat not in table.openings:
-                continue
-            if behind is None:
-                self._end_output(seat)
-            else:
-                behind.endings.append((seat, table.serial[seat]))
+        if not table.completed:
+            return
+        seats, table.completed = np.array(table.completed), []
+        seats = seats[table.taken[seats]]
+        if behind is None:
+            self._end_outputs(seats)
+        else:
+            behind.endings.append((seats, table.serial[seats]))
 
-    def _end_output(self, seat: int) -> None:
-        self._outlet.end(Ending(seat, Outcome.TRUNCATED if self._table.truncated[seat] else Outcome.DONE))
-        self._vacate(seat)
+    def _end_outputs(self, seats: np.ndarray) -> None:
+        truncated = self._table.truncated[seats]
+        self._outlet.complete(seats[~truncated].tolist())
+        for seat in seats[truncated].tolist():
+            self._outlet.end(Ending(seat, Outcome.TRUNCATED))
+        self._vacate(seats)
 
     def _abort(self, ending: Ending) -> None:
         """The marker goes on even if the query has left this stage: it may still be running in the next."""
-        if ending.seat in self._table.openings:
-            self._vacate(ending.seat)
+        if self._table.taken[ending.seat]:
+            self._vacate(np.array([ending.seat]))
         self._outlet.end(ending)
 
-    def _vacate(self, seat: int) -> None:
-        if unused := self._batcher.inbox.drop(seat):
-            self._inlet.consumed(seat, unused)
-        self._batcher.drop(seat)
-        self._table.vacate(seat)
+    def _vacate(self, seats: np.ndarray) -> None:
+        self._inlet.consumed(seats, self._batcher.inbox.drop(seats))
+        self._batcher.drop(seats)
+        self._table.vacate(seats)

@@ -71,10 +71,10 @@ class WindowInbox:
         self._head[seats] += counts
         self.available[seats] -= counts
 
-    def drop(self, seat: int) -> int:
-        """Forget a seat's input, and return how many steps that was."""
-        count, self.available[seat] = int(self.available[seat]), 0
-        return count
+    def drop(self, seats: np.ndarray) -> np.ndarray:
+        """Forget the seats' input, and return the steps of credit that each held."""
+        counts, self.available[seats] = self.available[seats], 0
+        return counts
 
 
 class WholeInbox:
@@ -102,6 +102,7 @@ class WholeInbox:
     def whole(self, seat: int) -> Tensor:
         return torch.cat(self._pieces.get(seat) or [self._nothing])
 
-    def drop(self, seat: int) -> int:
-        self._pieces.pop(seat, None)
-        return 0
+    def drop(self, seats: np.ndarray) -> np.ndarray:
+        for seat in seats.tolist():
+            self._pieces.pop(seat, None)
+        return np.zeros_like(seats)

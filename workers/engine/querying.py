@@ -45,13 +45,14 @@ class QueryBatcher:
     def settle(self, seats: np.ndarray, counts: np.ndarray, statuses: np.ndarray) -> None:
         pass
 
-    def drop(self, seat: int) -> None:
-        self._spool.drop(seat)
-        self._called[seat] = False
+    def drop(self, seats: np.ndarray) -> None:
+        for seat in seats.tolist():
+            self._spool.drop(seat)
+        self._called[seats] = False
 
     def _call(self, seat: int) -> None:
         program, rows = self._program, self.inbox.whole(seat)
-        self.inbox.drop(seat)
+        self.inbox.drop(np.array([seat]))
         xs = unpack(rows, self._traits.takes, (1, len(rows)))
         if self._bounds and clamp_tokens(xs, self._bounds)[1].any():
             raise ModelError(BAD_TOKEN)

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from stepline.ipc.messages import Opening
+from stepline.ipc.messages import Terms
 
 
 class Seats:
     """Arrays indexed by seat, so that planning a chunk takes no loop over queries."""
 
     def __init__(self, count: int) -> None:
-        self.openings: dict[int, Opening] = {}
+        self.taken = np.zeros(count, bool)
+        self.key = np.zeros(count, np.int64)
+        self.terms: dict[int, Terms] = {}
         self.serial = np.zeros(count, np.int64)
         """Changes whenever a seat is given up, which voids what is still in flight for it."""
         self.running = np.zeros(count, bool)
@@ -27,18 +29,20 @@ class Seats:
         """Seats whose last output has been launched, for the engine to end."""
         self.failed: list[tuple[int, str]] = []
 
-    def open(self, opening: Opening) -> None:
-        seat = opening.seat
-        self.openings[seat] = opening
-        self.running[seat], self.live[seat] = True, opening.live
-        self.ended[seat] = self.truncated[seat] = self.solo[seat] = self.received[seat] = 0
+    def open(self, seats: np.ndarray, keys: list[int], terms: list[Terms]) -> None:
+        self.taken[seats] = self.running[seats] = True
+        self.ended[seats] = self.truncated[seats] = self.solo[seats] = False
+        self.key[seats], self.received[seats] = keys, 0
         # A newcomer joins the back of the queue. At the front, a stream of short queries would starve the rest.
-        self._last_run[seat] = self._clock
+        self._last_run[seats] = self._clock
+        for each in terms:
+            self.terms[each.seat], self.live[each.seat] = each, each.live
 
-    def vacate(self, seat: int) -> None:
-        del self.openings[seat]
-        self.running[seat] = self.live[seat] = False
-        self.serial[seat] += 1
+    def vacate(self, seats: np.ndarray) -> None:
+        self.taken[seats] = self.running[seats] = self.live[seats] = False
+        self.serial[seats] += 1
+        for seat in seats.tolist() if self.terms else ():
+            self.terms.pop(seat, None)
 
     def complete(self, seats: np.ndarray) -> None:
         self.running[seats] = False

@@ -54,7 +54,6 @@ class StepBatcher:
         self._starts_alike = not (program.settings.context or probed.random)
         self._row = np.full(seats, _NO_ROW)
         self._position = np.zeros(seats, np.int64)
-        self._key = np.zeros(seats, np.int64)
         self._max_steps = np.zeros(seats, np.int64)
         self._stopped = np.zeros(seats, bool)
         self._just_prefilled = False
@@ -105,10 +104,10 @@ class StepBatcher:
         if not self._unroller.closes:
             self._table.complete(stopped)
 
-    def drop(self, seat: int) -> None:
-        if self._row[seat] != _NO_ROW:
-            self.pool.free.append(int(self._row[seat]))
-        self._row[seat], self._position[seat], self._stopped[seat] = _NO_ROW, 0, False
+    def drop(self, seats: np.ndarray) -> None:
+        rows = self._row[seats]
+        self.pool.free += rows[rows != _NO_ROW].tolist()
+        self._row[seats], self._position[seats], self._stopped[seats] = _NO_ROW, 0, False
 
     def _exhausted(self) -> np.ndarray:
         table = self._table
@@ -191,8 +190,7 @@ class StepBatcher:
             self._unroller.prefill(self.pool, plan, self._context(seats), xs, lengths.tolist())
             self._position[seats] = lengths
             table.solo[seats] = False
-            for seat in seats.tolist():
-                self.inbox.drop(seat)
+            self.inbox.drop(seats)
         self._just_prefilled = True
         return Batch(seats[:0], lengths[:0], None)
 
@@ -211,29 +209,28 @@ class StepBatcher:
 
     def _plan(self, seats: np.ndarray, counts: np.ndarray, steps: int) -> np.ndarray:
         table = self._table
-        for seat in seats[self._row[seats] == _NO_ROW].tolist():
-            self._admit(seat)
+        if len(new := seats[self._row[seats] == _NO_ROW]):
+            self._admit(new)
         plan = np.zeros((INPUTS + steps, len(seats)), np.int64)
         plan[SOURCE] = plan[TARGET] = self._row[seats]
-        plan[COUNT], plan[KEY], plan[POSITION] = counts, self._key[seats], self._position[seats]
+        plan[COUNT], plan[KEY], plan[POSITION] = counts, table.key[seats], self._position[seats]
         if self._program.generates:
             plan[LAST_STEP] = table.received[seats] + self._max_steps[seats] - 1 - plan[POSITION]
         return plan
 
-    def _admit(self, seat: int) -> None:
-        opening = self._table.openings[seat]
-        self._row[seat], self._key[seat] = self.pool.free.pop(), opening.key
-        if limit := self._program.settings.max_steps:
-            if self._program.has_cache:
-                limit = min(limit, max(1, self._program.model.capacity - int(self._table.received[seat])))
-            self._max_steps[seat] = min(limit, opening.max_steps or limit)
+    def _admit(self, seats: np.ndarray) -> None:
+        self._row[seats] = [self.pool.free.pop() for _ in range(len(seats))]
+        if most := self._program.settings.max_steps:
+            for seat in seats.tolist():
+                terms, room = self._table.terms.get(seat), self._program.steps_left(int(self._table.received[seat]))
+                self._max_steps[seat] = min(most, room, (terms and terms.max_steps) or most)
 
     def _context(self, seats: np.ndarray) -> dict[str, Tensor]:
         if self._program.has_cache:
             return {"row": self._device.upload(self._row[seats] - pool.RESERVED + 1)}
         context = {}
         for name, text in self._program.settings.context.items():
-            packed = bytearray().join(self._table.openings[seat].context[self._stage][name] for seat in seats.tolist())
+            packed = bytearray().join(self._table.terms[seat].context[self._stage][name] for seat in seats.tolist())
             rows = self._device.upload(np.frombuffer(packed, np.uint8).reshape(len(seats), -1))
             context[name] = torch.as_tensor(unpack(rows, Layout.parse(text), (len(seats),)))
         return context

@@ -16,8 +16,8 @@ class Tap:
 
     def copy(self, parcel: Parcel, block: Tensor) -> None:
         """The copy stays on the device. Waiting for it here would hide the races that `verify` is there to find."""
-        openings = map(self._table.openings.get, parcel.seats.tolist())
-        self._parcels.append(([opening and opening.key for opening in openings], parcel, block.clone()))
+        keys = [self._table.key.item(seat) if self._table.taken[seat] else None for seat in parcel.seats.tolist()]
+        self._parcels.append((keys, parcel, block.clone()))
 
     def rows(self) -> dict[int | None, np.ndarray]:
         """Each query's input as `uint8[T, row_bytes]`, by its key."""

@@ -48,6 +48,9 @@ class LanguageProgram(Program):
     def idle_state(self, stepped: State) -> State:
         return self.start(1, {"row": torch.zeros(1, dtype=torch.int64)})  # The cache's scratch row.
 
+    def steps_left(self, prompt: int) -> float:
+        return max(1, self.model.capacity - prompt)
+
     def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
         return {0: (0, self.model.vocabulary)}
 

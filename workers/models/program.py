@@ -1,6 +1,7 @@
 """The one interface through which the engine calls any model."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -85,6 +86,10 @@ class Program:
     def idle_state(self, stepped: State) -> State:
         """The state of the rows that have no query, given one row that a step has accepted."""
         return stepped
+
+    def steps_left(self, prompt: int) -> float:
+        """The most steps that the model can generate after a prompt of this length."""
+        return math.inf
 
     def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
         """The valid token ids, given the ranges of the tables that a step was seen to index."""
