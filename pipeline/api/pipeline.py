@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from stepline.api.results import InOrder, Result, Stream, output_of
+from stepline.api.results import InOrder, Result, Stream, returned_or_raised
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
 from stepline.errors import PipelineError
-from stepline.runtime import Finished, Query, Report, Runtime
+from stepline.runtime import Query, Report, Runtime
 from stepline.runtime.driver import Driver
 from stepline.workers.values import to_arrays
 
@@ -67,7 +67,7 @@ class Pipeline:
 
         A failed query raises `QueryError` at its turn, and the iterator can go on after it.
         """
-        return map(output_of, self._submit_ahead(sequences, fields))
+        return map(returned_or_raised, self._submit_ahead(sequences, fields))
 
     def stream(self, sequence: Any, id: Any = None, **fields: Any) -> Stream:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
@@ -121,7 +121,7 @@ class Pipeline:
             return _copy(value)
         return value.detach().to("cpu", copy=True) if driver.runtime.encodes else to_arrays(value)
 
-    def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Finished | BaseException]:
+    def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
         driver, fields = self._started(), self._known(fields)
         with closing(InOrder(driver)) as pending:
             for number, sequence in enumerate(sequences):

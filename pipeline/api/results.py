@@ -83,41 +83,48 @@ class InOrder:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._channel = driver, _Channel()
         self._pending: deque[Query] = deque()
-        self._finished: dict[Query, Finished] = {}
+        self._outcomes: dict[Query, Any] = {}
         self._error: BaseException | None = None
 
     def submit(self, query: Query) -> None:
         query.tag = self._channel
         self._pending.append(query)
-        self._driver.submit(query)
+        self._driver.submit(query, more=True)
 
-    def take(self, leave: int) -> Iterator[Finished | BaseException]:
-        """The last words that are due, waiting for them while more than `leave` queries are pending."""
-        items, pending, finished = self._channel.items, self._pending, self._finished
+    def take(self, leave: int) -> Iterator[Any]:
+        """The outputs and errors that are due, waiting for them while more than `leave` queries are pending."""
+        items, pending, outcomes = self._channel.items, self._pending, self._outcomes
         while pending:
-            if pending[0] in finished:
-                yield finished.pop(pending.popleft())
-            elif self._error:
-                pending.popleft()
-                yield self._error
-            elif items.empty() and len(pending) <= leave:
+            if pending[0] in outcomes or self._error:
+                yield outcomes.pop(pending.popleft(), self._error)
+            elif not items.empty():
+                self._collect(items.get())
+            elif len(pending) > leave:
+                self._driver.pause()
+                self._collect(items.get())
+            else:
                 return
-            elif isinstance(item := items.get(), Finished):
-                finished[item.query], item.query.input = item, None
-            elif isinstance(item, BaseException):
-                self._error = item
 
     def close(self) -> None:
         for query in self._pending:
             self._driver.cancel(query)
 
+    def _collect(self, first: object) -> None:
+        items = self._channel.items
+        with self._driver.lock:  # torch lets go of the GIL in every call, and each time it could change hands.
+            for item in [first, *(items.get() for _ in range(items.qsize()))]:
+                if isinstance(item, Finished):
+                    item.query.input = None
+                    failed = item.error is not None
+                    self._outcomes[item.query] = QueryError(item.error) if failed else _as_tensors(item.output)
+                elif isinstance(item, BaseException):
+                    self._error = item
 
-def output_of(word: Finished | BaseException) -> Any:
-    if isinstance(word, BaseException):
-        raise word
-    if word.error is not None:
-        raise QueryError(word.error)
-    return _as_tensors(word.output)
+
+def returned_or_raised(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 class Stream(Iterator[Any]):

@@ -12,7 +12,7 @@ from stepline.runtime.runtime import Runtime
 
 # Each change of thread costs as much as a query does.
 _ROOM_WORTH_WAKING_FOR = 48
-_FILLING_SECONDS = 0.005
+_FILLING_SECONDS = 0.003
 
 
 class Driver:
@@ -25,9 +25,10 @@ class Driver:
         self.runtime = runtime
         self.stopped = Future[PipelineError]()
         """Why the workers are gone, once they are."""
-        self._lock = threading.RLock()
-        self._turn, self._room, self._filled = (threading.Condition(self._lock) for _ in range(3))
-        self._wants_room = False
+        self.lock = threading.RLock()
+        """While a thread holds it the driver stands still, and does not vie with that thread for the GIL."""
+        self._turn, self._room, self._filled = (threading.Condition(self.lock) for _ in range(3))
+        self._wants_room = self._expects_more = False
         self._unfinished: set[Query] = set()
         self._posted: deque[tuple[Query, bool]] = deque()
         self._reports: list[Future[Report]] = []
@@ -36,9 +37,13 @@ class Driver:
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, query: Query) -> None:
-        """Waits while the backlog is full, except in a callback, which the backlog would be waiting for."""
-        with self._lock:
+    def submit(self, query: Query, more: bool = False) -> None:
+        """Waits while the backlog is full, except in a callback, which the backlog would be waiting for.
+
+        With `more`, the driver gives the caller a moment to add others, or until `pause`. It would otherwise send
+        them on a few at a time, and spend the caller's time on the many small parcels.
+        """
+        with self.lock:
             if self.runtime.room <= 0 and threading.current_thread() is not self._thread and not query.live:
                 while not self._error and self.runtime.room <= 0:
                     self._wants_room = True
@@ -47,7 +52,14 @@ class Driver:
             if self._error:
                 raise PipelineError(str(self._error))
             self._unfinished.add(query)
+            self._expects_more = more
             self.runtime.submit(query)
+
+    def pause(self) -> None:
+        """No more are coming for now."""
+        with self.lock:
+            self._expects_more = False
+            self._filled.notify()
 
     def post(self, query: Query) -> None:
         """`submit` for an event loop, which cannot wait while workers are replaced. The caller bounds the backlog."""
@@ -97,7 +109,7 @@ class Driver:
                     self._turn.notify_all()
                 for event in events:
                     event.query.tag.hear(event)
-                if self._wants_room:
+                if self._wants_room or self._expects_more:
                     self._let_submitters_in()
                 self.runtime.wait(1)
         except Interrupted:
@@ -110,7 +122,8 @@ class Driver:
     def _let_submitters_in(self) -> None:
         """Stand still while they fill the backlog. Passing the GIL back and forth would cost more than their work."""
         with self._turn:
-            if self.runtime.room >= _ROOM_WORTH_WAKING_FOR:
+            is_wanted, self._expects_more = self._wants_room or self._expects_more, False
+            if is_wanted and self.runtime.room >= _ROOM_WORTH_WAKING_FOR:
                 self._wants_room = False
                 self._room.notify_all()
                 self._filled.wait(_FILLING_SECONDS)
