@@ -34,7 +34,7 @@ class HostReader:
         os.fchmod(self._file, 0o600)
         os.ftruncate(self._file, shape.total_bytes)
         self._memory = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
-        self._gaps = np.empty(shape.entry_bytes, np.uint8)
+        self._gaps = np.empty(shape.entry_bytes, np.uint8).ctypes  # It keeps its array alive.
 
     def offer(self) -> HostOffer:
         return HostOffer(self._shape, f"/proc/{os.getpid()}/fd/{self._file}")
@@ -46,10 +46,12 @@ class HostReader:
         """Copy ascending stretches of an entry to `addresses`. The kernel does it, so other threads run meanwhile."""
         # A read has no gaps, so what lies before each stretch goes to a place of its own.
         vectors = np.empty((len(starts), 2, 2), np.int64)  # [stretch, gap or not, address or size]
-        vectors[:, 0, 0], vectors[:, 0, 1] = self._gaps.ctypes.data, starts
+        vectors[:, 0, 0], vectors[:, 0, 1] = self._gaps.data, starts
         vectors[1:, 0, 1] -= (starts + sizes)[:-1]
         vectors[:, 1, 0], vectors[:, 1, 1] = addresses, sizes
-        _read_into(self._file, entry * self._shape.entry_bytes, vectors[vectors[..., 1] > 0])
+        _read_into(
+            self._file, entry * self._shape.entry_bytes, vectors.reshape(-1, 2), starts.item(-1) + sizes.item(-1)
+        )
 
     def read(self, entry: int, size: int) -> np.ndarray:
         return self._shape.block(self._memory, entry, size)
@@ -58,12 +60,14 @@ class HostReader:
         pass
 
 
-def _read_into(file: int, offset: int, vectors: np.ndarray) -> None:
+def _read_into(file: int, offset: int, vectors: np.ndarray, total: int) -> None:
     """Fill each `(address, size)` in turn. One call takes only so many of them, and under 2 GiB."""
-    while len(vectors):
+    while True:
         count = _preadv(file, vectors.ctypes.data, min(len(vectors), _VECTORS_PER_READ), offset)
         if count <= 0:
             raise OSError(ctypes.get_errno(), "reading the outputs from shared memory failed")
+        if not (total := total - count):
+            return
         ends = vectors[:_VECTORS_PER_READ, 1].cumsum()
         filled = ends.searchsorted(count, "right")
         offset, vectors, begun = offset + count, vectors[filled:], count - (ends[filled - 1] if filled else 0)

@@ -74,6 +74,11 @@ class Layout:
         return np.dtype([(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)], align=True)
 
     @cached_property
+    def bare(self) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+        """A step's dtype and shape, unless it is a dict."""
+        return None if self.is_dict else (np.dtype(self.fields[0].dtype), self.fields[0].shape)
+
+    @cached_property
     def offsets(self) -> tuple[int, ...]:
         return tuple(place[1] for place in (self.record.fields or {}).values())
 
@@ -84,15 +89,16 @@ class Layout:
     def pack(self, steps: Steps) -> np.ndarray:
         """Sequences of exactly this type, as `uint8[T, row_bytes]`."""
         if isinstance(steps, np.ndarray):
-            return np.ascontiguousarray(steps).reshape(-1, self.row_bytes // steps.itemsize).view(np.uint8)
+            return np.ndarray((len(steps), self.row_bytes), np.uint8, np.ascontiguousarray(steps))
         records = np.zeros(len(next(iter(steps.values()))), self.record)
         for i, field in enumerate(self.fields):
             records[f"f{i}"] = steps[str(field.name)]
         return records.view(np.uint8).reshape(-1, self.row_bytes)
 
     def unpack(self, rows: np.ndarray) -> Steps:
-        if not self.is_dict:
-            return rows.view(self.fields[0].dtype).reshape(-1, *self.fields[0].shape)
+        """`rows` must be contiguous."""
+        if bare := self.bare:
+            return np.ndarray((rows.size // self.row_bytes, *bare[1]), bare[0], rows)
         records = rows.reshape(-1).view(self.record)
         return {str(field.name): records[f"f{i}"].copy() for i, field in enumerate(self.fields)}
 

@@ -48,7 +48,7 @@ class Bench:
     def warm_up(self, name: str) -> None:
         """A pipeline compiles, sizes itself and captures at its first queries."""
         slots = self.row.variants.get(name, {}).get("slots", self.row.slots)
-        list(self.pipes[name].map(self._queries[: 2 * slots if slots else 4096]))
+        list(self.pipes[name].map(self._queries[: 2 * slots if slots and not self.row.host_bound else 4096]))
 
     def runs(self) -> Iterator[tuple[str, dict[str, Any]]]:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.row.tf32

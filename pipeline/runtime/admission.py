@@ -47,22 +47,26 @@ class Admission:
         return self.traffic if self.traffic and ticket in self.traffic.riders else None
 
     def admit(self, traffic: Traffic) -> bool:
-        """Returns whether it stopped short, so as not to keep the chain's messages waiting."""
+        """Returns whether more may be ready. It takes only so many, so as not to keep the chain's messages waiting."""
         # A client with more to give keeps the backlog nearly full.
         dwindling = self.room > self.capacity // 6
         # A nearly full chain waits until it can take several queries in one parcel.
         limit = self.seats if len(traffic.riders) - self.live <= self.seats * 7 // 8 else 0
-        for _ in range(_AT_ONCE):
-            ticket, running = self.backlog.peek(dwindling), len(traffic.riders)
-            if ticket is None or not traffic.has_seat or (not ticket.query.live and running - self.live >= limit):
-                return False
-            if running >= ticket.company or (self._suspects and running >= min(s.company for s in self._suspects)):
-                return False
-            self.backlog.remove(ticket)
+        chosen, backlog, first = [], self.backlog, len(traffic.riders)
+        for running in range(first, first + min(_AT_ONCE, traffic.free_seats)):
+            ticket = backlog.peek(dwindling)
+            if ticket is None or (running - self.live >= limit and not ticket.query.live) or running >= ticket.company:
+                break
+            if self._suspects and running >= min(suspect.company for suspect in self._suspects):
+                break
+            backlog.remove(ticket)
             if ticket.crashes > 1:
                 self._suspects.add(ticket)
-            traffic.admit(ticket)
-        return True
+            chosen.append(ticket)
+        if chosen:
+            traffic.admit(chosen)
+        # A refused query leaves its place to the next, and no message will say so.
+        return len(chosen) == _AT_ONCE or len(traffic.riders) < first + len(chosen)
 
     def take_back(self) -> list[Ticket]:
         """Give the chain up. Returns the queries that were in it, the newest first."""

@@ -18,6 +18,7 @@ _INTEGER = Layout.parse("int64")
 _SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
 _MOST_DIMENSIONS = 32
+_TOO_LARGE = f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it"
 
 
 class InputError(ValueError):
@@ -35,6 +36,8 @@ def query_key(seed: int, query_id: Any) -> int:
 
 def to_rows(value: Any, layout: Layout, bounds: Mapping[int, tuple[int, int]]) -> np.ndarray:
     """A sequence as `uint8[T, row_bytes]`."""
+    if type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.bare:  # The usual case.
+        return layout.pack(_within_limits(value, bounds.get(0)))
     columns = _columns(value)
     if not layout.is_dict:
         if isinstance(columns, dict):
@@ -194,11 +197,10 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
         return np.zeros((0, *field.shape), field.dtype)
     if not array.ndim or array.shape[1:] != field.shape:
         raise InputError(f"the input has shape {list(array.shape)}, and the stage takes a sequence of {field}")
-    dtype = np.dtype(field.dtype)
-    if array.size * dtype.itemsize > MAX_QUERY_BYTES:
-        raise InputError(f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it")
+    if len(array) * field.bytes > MAX_QUERY_BYTES:
+        raise InputError(_TOO_LARGE)
     converted = array
-    if array.dtype != dtype:
+    if array.dtype != field.dtype:
         if array.dtype.kind == "c" and "complex" not in field.dtype:
             raise InputError(f"the input is complex, and the stage takes {field.dtype}")
         with np.errstate(all="ignore"):
@@ -210,9 +212,15 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
         if changed.any():
             hint = "" if inexact else "; if the model takes fractions, say so with takes:"
             raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")
-    if bounds and converted.size:
+    return _within_limits(converted, bounds)
+
+
+def _within_limits(steps: np.ndarray, bounds: tuple[int, int] | None) -> np.ndarray:
+    if steps.nbytes > MAX_QUERY_BYTES:
+        raise InputError(_TOO_LARGE)
+    if bounds and steps.size:
         # For a short array, `min` and `max` take several times as long.
-        for token in (converted.item(converted.argmin()), converted.item(converted.argmax())):
+        for token in (steps.item(steps.argmin()), steps.item(steps.argmax())):
             if not bounds[0] <= token < bounds[1]:
                 raise InputError(f"token id {token} is outside the model's vocabulary, 0 to {bounds[1] - 1}")
-    return converted
+    return steps

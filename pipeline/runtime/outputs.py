@@ -30,7 +30,7 @@ class Outputs:
         self._size[seats] = needed = filled + sizes
         if (short := needed > self._capacity[seats]).any():
             grown = list(map(self._grow, *np.array([seats, filled, needed])[:, short].tolist()))
-            self._address[seats[short]] = [ctypes.addressof(ctypes.c_char.from_buffer(each.data)) for each in grown]
+            self._address[seats[short]] = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in grown]  # type: ignore[arg-type]
             self._capacity[seats[short]] = list(map(len, grown))
         return self._address[seats] + filled
 

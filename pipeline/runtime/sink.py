@@ -8,7 +8,7 @@ import numpy as np
 
 from stepline.ipc.layout import Layout, Steps
 from stepline.ipc.link import Inlet
-from stepline.ipc.messages import Parcel
+from stepline.ipc.messages import NO_ROWS, Parcel
 from stepline.runtime.copiers import Copiers
 from stepline.runtime.outputs import Outputs
 
@@ -20,24 +20,26 @@ class Sink:
     def __init__(self, inlet: Inlet, gives: Layout, copiers: Copiers) -> None:
         self._inlet, self._gives, self._copiers = inlet, gives, copiers
         self._outputs = Outputs(inlet.plan.seats)
-        self._discards = np.zeros(inlet.plan.seats, bool)
+        self._discarded: set[int] = set()
         self._listeners: dict[int, Callable[[Steps], None]] = {}
         self._arriving: deque[tuple[Parcel, Future[None] | None]] = deque()
         self.expect = self._outputs.expect
 
     def listen(self, seat: int, listener: Callable[[Steps], None], keep: bool) -> None:
         """Report the seat's steps as they come. Unless `keep`, they are not gathered as well."""
-        self._listeners[seat], self._discards[seat] = listener, not keep
+        self._listeners[seat] = listener
+        if not keep:
+            self._discarded.add(seat)
 
     def mute(self, seat: int) -> None:
         """Drop whatever still arrives for the seat."""
         self._listeners.pop(seat, None)
-        self._discards[seat] = True
+        self._discarded.add(seat)
 
     def take(self, seat: int) -> np.ndarray:
         """The bytes of a seat whose last marker has been passed on. It is then ready for the next query."""
         self._listeners.pop(seat, None)
-        self._discards[seat] = False
+        self._discarded.discard(seat)
         return self._outputs.take(seat)
 
     def receive(self, parcel: Parcel) -> None:
@@ -59,18 +61,19 @@ class Sink:
         reader, entry = self._inlet.claim(parcel)
         if self._listeners:
             self._tell_listeners(parcel, reader.read(entry, parcel.size))
-        kept = ~self._discards[parcel.seats]
-        if not kept.any():
+        if self._discarded:
+            kept = np.array([seat not in self._discarded for seat in parcel.seats.tolist()], bool)
+            parcel = _only(parcel, kept) if kept.any() else parcel._replace(seats=NO_ROWS)
+        if not len(parcel.seats):
             return None
         row_bytes = self._gives.row_bytes
-        seats, sizes = parcel.seats, parcel.counts * kept * row_bytes
-        if self._arriving and self._outputs.would_move(seats, sizes):
-            wait([copy for _, copy in self._arriving if copy])
-        owners, earlier_rows, starts, lengths = _runs(parcel, kept)
-        places = self._outputs.extend(seats, sizes)[owners] + earlier_rows * row_bytes
+        sizes, copies = parcel.counts * row_bytes, [copy for _, copy in self._arriving if copy]
+        if copies and self._outputs.would_move(parcel.seats, sizes):
+            wait(copies)
+        stretches = _stretches(parcel, self._outputs.extend(parcel.seats, sizes), row_bytes)
 
         def copy(_: Outputs = self._outputs) -> None:  # The places must outlive it, even if the chain does not.
-            reader.scatter(entry, starts * row_bytes, lengths * row_bytes, places)
+            reader.scatter(entry, *stretches)
 
         if parcel.size * row_bytes >= _LARGE_BYTES:
             return self._copiers.start(copy)
@@ -86,17 +89,24 @@ class Sink:
                 listener(self._gives.unpack(rows))
 
 
-def _runs(parcel: Parcel, kept: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each stretch of adjacent rows of one kept seat: that seat's index in the parcel, how many of its rows come
-    before, and where the stretch starts in the entry and how long it is."""
+def _stretches(parcel: Parcel, places: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each run of one seat's adjacent rows starts in the entry, its size, and its place in that seat's output."""
     counts, positions = parcel.counts, parcel.positions
     ends = counts.cumsum()
-    firsts = seat_firsts = ends - counts
-    if positions is not None:
-        begins = np.ones(len(positions), bool)
-        begins[1:] = positions[1:] != positions[:-1] + 1
-        begins[seat_firsts] = True
-        firsts = begins.nonzero()[0]
-    owners, lengths = ends.searchsorted(firsts, "right"), np.concatenate([firsts[1:], ends[-1:]]) - firsts
-    runs = owners, firsts - seat_firsts[owners], firsts if positions is None else positions[firsts], lengths
-    return runs if kept.all() else tuple(column[kept[owners]] for column in runs)
+    firsts = ends - counts
+    starts = firsts if positions is None else positions[firsts]
+    if positions is None or (positions[ends - 1] - starts < counts).all():
+        return starts * row_bytes, counts * row_bytes, places
+    # An `emit` mask has left holes among a seat's rows.
+    begins = np.diff(positions, prepend=0) != 1
+    begins[firsts] = True
+    cuts = begins.nonzero()[0]
+    owners = ends.searchsorted(cuts, "right")
+    sizes = np.diff(cuts, append=ends[-1]) * row_bytes
+    return positions[cuts] * row_bytes, sizes, places[owners] + (cuts - firsts[owners]) * row_bytes
+
+
+def _only(parcel: Parcel, kept: np.ndarray) -> Parcel:
+    positions = np.arange(parcel.size) if parcel.positions is None else parcel.positions
+    positions = positions[kept.repeat(parcel.counts)]
+    return parcel._replace(seats=parcel.seats[kept], counts=parcel.counts[kept], positions=positions)

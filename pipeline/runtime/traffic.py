@@ -53,34 +53,31 @@ class Traffic:
         self._decoding: dict[int, _Rider] = {}
         self._settings = [stage.station.settings for stage in chain.stages if not stage.station.between]
         self._generates = any(settings.max_steps for settings in self._settings)
-        self._has_context = any(settings.context for settings in self._settings)
+        self._reads_fields = self._generates or any(settings.context for settings in self._settings)
         keeps_length = all(stage.keeps_length for stage in chain.stages)
         self._output_bytes_per_step = self._last.traits.gives.row_bytes * keeps_length
 
     @property
-    def has_seat(self) -> bool:
-        return bool(self._free)
+    def free_seats(self) -> int:
+        return len(self._free)
 
-    def admit(self, ticket: Ticket) -> None:
-        query = ticket.query
-        try:
-            context = inputs.pack_context(query.fields, self._settings) if self._has_context else {}
-            max_steps = inputs.max_steps(query.fields) if self._generates else None
-        except InputError as error:
-            stage = error.stage or self._first.station.settings.label
-            self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
-            return
-        rider = self.riders[ticket] = _Rider(ticket, self._free.popleft())
-        self._seated[rider.seat] = rider
-        if query.stream:
-            self._sink.listen(rider.seat, partial(self._deliver, ticket), bool(self.chain.decoders and not query.live))
-        terms = [Terms(rider.seat, max_steps, query.live, context)] if max_steps or query.live or context else ()
-        self.chain.source.open([rider.seat], [inputs.query_key(self._seed, query.id)], terms)
-        if query.live:
-            self.feed(ticket)
-        else:
-            self._take_input(rider, query.input)
-            self._note_end(rider)
+    def admit(self, tickets: list[Ticket]) -> None:
+        seats, keys, terms = [], [], list[Terms]()
+        for ticket in tickets:
+            query, seat = ticket.query, self._free[0]
+            if (self._reads_fields or query.live) and not self._add_terms(terms, ticket, seat):
+                continue
+            rider = self.riders[ticket] = self._seated[seat] = _Rider(ticket, self._free.popleft())
+            seats.append(seat)
+            keys.append(inputs.query_key(self._seed, query.id))
+            if query.stream:
+                self._sink.listen(seat, partial(self._deliver, ticket), bool(self.chain.decoders and not query.live))
+            if query.live:
+                self.feed(ticket)
+            else:
+                self._take_input(rider, query.input)
+                self._note_end(rider)
+        self.chain.source.open(seats, keys, terms)
 
     def feed(self, ticket: Ticket) -> None:
         """Take the ticket's new input, and note whether that was the last."""
@@ -130,6 +127,19 @@ class Traffic:
                 self._complete(self._seated[seat], truncated=False)
             for fields in parcel.endings:
                 self._end_otherwise(Ending(*fields))
+
+    def _add_terms(self, terms: list[Terms], ticket: Ticket, seat: int) -> bool:
+        """Returns False if the query is refused for its fields."""
+        query = ticket.query
+        try:
+            context = inputs.pack_context(query.fields, self._settings)
+            max_steps = inputs.max_steps(query.fields) if self._generates else None
+        except InputError as error:
+            stage = error.stage or self._first.station.settings.label
+            self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
+            return False
+        terms.append(Terms(seat, max_steps, query.live, context))
+        return True
 
     def _take_input(self, rider: _Rider, piece: Any) -> None:
         if not (encoders := self.chain.encoders):

@@ -73,6 +73,12 @@ def test_bad_fields_name_the_cause(pipe):
         pipe.submit([1], speaker=[1, 2, 3]).result()
 
 
+def test_more_refused_queries_than_seats_hold_up_no_other(pipe):
+    refused = [pipe.submit([1]) for _ in range(200)]
+    assert pipe.submit([1], speaker=[0, 0]).result(30).tolist() == [3]
+    assert all("no speaker" in str(future.exception()) for future in refused)
+
+
 def test_a_cancelled_future_counts_as_done(pipe):
     future = pipe.submit(tokens(10**6), speaker=SPEAKER)
     assert future.cancel()

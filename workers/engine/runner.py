@@ -1,7 +1,7 @@
 """Running a chunk: by replaying a CUDA graph where the step can be captured, else eagerly."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ from stepline.workers.graphs import capture
 
 _CAPTURE_AHEAD_SECONDS = 3.0
 _FULL_ENOUGH = 0.85
-# A capture costs as much as dozens of replays, so a shorter graph is made only once it has been missed this often.
-_WISHES_WORTH_A_CAPTURE = 8
+# A shorter graph is made only once the lack of it has cost as long as a capture takes.
+_CAPTURE_SECONDS = 0.015
 
 Work = Callable[[Tensor, bool], Output]
 
@@ -57,7 +57,7 @@ class GraphRunner:
         self._warm_up, self._chunk = warm_up, len(idle_plan) - INPUTS
         self._widths = _widths(slots)
         self._graphs: dict[tuple[int, int, bool], _Graph] = {}
-        self._wishes = Counter[tuple[int, int]]()
+        self._seconds_lost = defaultdict[tuple[int, int], float](float)
         # The graphs run one at a time, and each one's output is copied out at once, so they can share their memory.
         self._memory = torch.cuda.graph_pool_handle()
 
@@ -74,10 +74,12 @@ class GraphRunner:
         if counts.max() == 1:
             return 1
         steps = _best_steps(counts, self._chunk, self._costs)
-        if steps < self._chunk:
-            self._wishes[key := (self._width_for(len(counts)), steps)] += 1
-            if self._wishes[key] < _WISHES_WORTH_A_CAPTURE:
-                return self._chunk
+        width = self._width_for(len(counts))
+        if steps < self._chunk and self._costs and self._seconds_lost[width, steps] < _CAPTURE_SECONDS:
+            share = np.minimum(counts, steps).sum() / counts.sum()
+            lost = share * self._costs.seconds(width, self._chunk) - self._costs.seconds(width, steps)
+            self._seconds_lost[width, steps] += max(0.0, lost)
+            return self._chunk
         return steps
 
     def run(self, plan: np.ndarray, masked: bool) -> Output:
