@@ -23,9 +23,9 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Entry]:
         with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
             header = file.schema_arrow.names
             names = {role: header[place] for role, place in wanted.require(header).items()}
+            used = list(set(names.values()))
             for group in range(file.num_row_groups):
-                rows = _batch_rows(file.metadata.row_group(group))
-                for batch in file.iter_batches(rows, [group], list(set(names.values())), use_threads=False):
+                for batch in file.iter_batches(_batch_rows(file, group, used), [group], used, use_threads=False):
                     columns = {role: batch.column(name) for role, name in names.items()}
                     for row in range(len(batch)):
                         yield None, partial(_parse, columns, row)
@@ -33,9 +33,14 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Entry]:
         raise BadRecord(f"not a whole Parquet file: {error}") from None
 
 
-def _batch_rows(group: pq.RowGroupMetaData) -> int:
-    values = sum(group.column(index).num_values for index in range(group.num_columns))
-    batches = 1 + max(values // _BATCH_VALUES, group.total_byte_size // _BATCH_BYTES)
+def _batch_rows(file: pq.ParquetFile, number: int, names: list[str]) -> int:
+    # Damaged metadata raises here. Asked for it directly, pyarrow aborts the process.
+    if next(file.iter_batches(1, [number], names, use_threads=False), None) is None:
+        return 1
+    group = file.metadata.row_group(number)
+    chunks = [group.column(index) for index, path in enumerate(file.reader.column_paths) if path[0] in names]
+    values, size = sum(chunk.num_values for chunk in chunks), sum(chunk.total_uncompressed_size for chunk in chunks)
+    batches = 1 + max(0, values // _BATCH_VALUES, size // _BATCH_BYTES)
     return max(1, min(_BATCH_ROWS, group.num_rows // batches))
 
 

@@ -186,6 +186,19 @@ def test_a_cut_gzip_file_is_refused(file):
         read(path)
 
 
+def test_damaged_parquet_metadata_is_refused_without_aborting(tmp_path):
+    pq.write_table(pa.table({"id": [1, 2], "input": [[1, 2], [3]]}), path := tmp_path / "in.parquet")
+    whole, refused = path.read_bytes(), 0
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    for place in range(footer, footer + 330):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
+        try:
+            read(path)
+        except SetupError:
+            refused += 1
+    assert refused > 100
+
+
 def test_parquet_lists_become_arrays_and_nulls_stay_nulls(tmp_path):
     inputs = [[[1.0, 2.0], [3.0, 4.0]], [], [[1.0], [2.0, 3.0]], [[None, 1.0]], None]
     ids = [Decimal(10**20 + row) for row in range(5)]
