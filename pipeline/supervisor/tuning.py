@@ -72,6 +72,9 @@ class Tuner:
         }
         good_enough = _TOLERANCE * min(seconds_per_query.values(), default=0)
         good = [sizes for sizes, seconds in seconds_per_query.items() if seconds <= good_enough]
+        if self.demand.count is None and not costs.gpu_sharers:
+            # A server's batches may never fill, and on a CPU nothing hides a thin batch's hand-off.
+            good = [(slots, chunk) for slots, chunk in good if chunk >= self._by_rule()[1]] or good
         return min(good, key=lambda sizes: (math.prod(sizes), seconds_per_query[sizes]), default=self._by_rule())
 
     def _answers_promptly(self, costs: Costs, slots: int, chunk: int) -> bool:

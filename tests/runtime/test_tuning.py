@@ -68,6 +68,12 @@ def test_outside_a_job_a_lone_query_waits_for_no_long_chunk():
     assert tuner(usual=64, most=64, count=10**6).choose(small)[1] > 16
 
 
+def test_outside_a_job_a_cpu_does_not_count_on_full_batches_to_pay_for_a_short_chunk():
+    model = costs(150, 10, gpu_sharers=0)
+    assert tuner(tuple(range(30, 300)), usual=64, count=10**6).choose(model)[1] == 8
+    assert tuner(tuple(range(30, 300)), usual=64).choose(model)[1] == 16
+
+
 def test_a_shared_card_is_timed_beyond_the_widest_batch():
     chooser = tuner(most=1024)
     timed = costs(20, 0.08, widths=chooser.widths_to_time(gpu_sharers=2))
