@@ -18,7 +18,6 @@ _INTEGER = Layout.parse("int64")
 _SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
 _MOST_DIMENSIONS = 32
-_TOO_LARGE = f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it"
 
 
 class InputError(ValueError):
@@ -36,8 +35,9 @@ def query_key(seed: int, query_id: Any) -> int:
 
 def to_rows(value: Any, layout: Layout, bounds: Mapping[int, tuple[int, int]]) -> np.ndarray:
     """A sequence as `uint8[T, row_bytes]`."""
-    if type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.bare:  # The usual case.
-        return layout.pack(_within_limits(value, bounds.get(0)))
+    fits = type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.bare
+    if fits and value.nbytes <= MAX_QUERY_BYTES:  # The usual case.
+        return layout.pack(_in_vocabulary(value, bounds.get(0)))
     columns = _columns(value)
     if not layout.is_dict:
         if isinstance(columns, dict):
@@ -198,7 +198,7 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
     if not array.ndim or array.shape[1:] != field.shape:
         raise InputError(f"the input has shape {list(array.shape)}, and the stage takes a sequence of {field}")
     if len(array) * field.bytes > MAX_QUERY_BYTES:
-        raise InputError(_TOO_LARGE)
+        raise InputError(f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it")
     converted = array
     if array.dtype != field.dtype:
         if array.dtype.kind == "c" and "complex" not in field.dtype:
@@ -212,12 +212,10 @@ def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) ->
         if changed.any():
             hint = "" if inexact else "; if the model takes fractions, say so with takes:"
             raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")
-    return _within_limits(converted, bounds)
+    return _in_vocabulary(converted, bounds)
 
 
-def _within_limits(steps: np.ndarray, bounds: tuple[int, int] | None) -> np.ndarray:
-    if steps.nbytes > MAX_QUERY_BYTES:
-        raise InputError(_TOO_LARGE)
+def _in_vocabulary(steps: np.ndarray, bounds: tuple[int, int] | None) -> np.ndarray:
     if bounds and steps.size:
         # For a short array, `min` and `max` take several times as long.
         for token in (steps.item(steps.argmin()), steps.item(steps.argmax())):
