@@ -125,7 +125,7 @@ class Pipeline:
         driver, fields = self._started(), self._known(fields)
         with closing(InOrder(driver)) as pending:
             for number, sequence in enumerate(sequences):
-                next(self._ids)
+                next(self._ids)  # Default ids count every query, so a later `submit` draws other numbers.
                 pending.submit(Query(self._snapshot(sequence, driver), number, fields))
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
                 yield from pending.take(leave=2 * driver.runtime.capacity)

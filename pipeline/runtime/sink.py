@@ -8,7 +8,7 @@ import numpy as np
 
 from stepline.ipc.layout import Layout, Steps
 from stepline.ipc.link import Inlet
-from stepline.ipc.messages import NO_ROWS, Parcel
+from stepline.ipc.messages import Parcel
 from stepline.runtime.copiers import Copiers
 from stepline.runtime.outputs import Outputs
 
@@ -63,7 +63,9 @@ class Sink:
             self._tell_listeners(parcel, reader.read(entry, parcel.size))
         if self._discarded:
             kept = np.array([seat not in self._discarded for seat in parcel.seats.tolist()], bool)
-            parcel = _only(parcel, kept) if kept.any() else parcel._replace(seats=NO_ROWS)
+            if not kept.any():
+                return None
+            parcel = _only(parcel, kept)
         if not len(parcel.seats):
             return None
         row_bytes = self._gives.row_bytes
