@@ -79,8 +79,8 @@ class Fuser(TorchFunctionMode):
         return self._run(kind, xs, state, weights, "run_steps") if self._card else None
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        # An nn.LSTM's output has a dimension for its one step.
-        if x.dim() == 3 and is_ordinary(x) and 1 in x.shape[:2]:
+        # The kernels take rows. Only an input that flattens without a copy is worth offering to them.
+        if x.dim() == 3 and is_ordinary(x) and (1 in x.shape[:2] or x.is_contiguous()):
             y = self._linear(x.flatten(0, 1), weight, bias)
             return None if y is None else y.unflatten(0, x.shape[:2])
         outputs = self._run("linear", x, (), Weights(weight, None, bias))

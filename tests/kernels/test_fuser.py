@@ -67,10 +67,10 @@ def test_single_steps_of_stacks_are_fused(device, build, steps, expected):
     assert used == expected
 
 
-@pytest.mark.parametrize("time", [0, 1])
-def test_a_head_on_one_step_of_a_stack_is_fused(device, time):
+@pytest.mark.parametrize("leading", [(1, -1), (-1, 1), (2, -1)])
+def test_a_linear_layer_over_sequences_is_fused(device, leading):
     case = large(device, "linear")
-    case.x = case.x.unsqueeze(time)
+    case.x = case.x.unflatten(0, leading)
     got, used = fused(case.by_module, device)
     assert used == {"linear"}
     torch.testing.assert_close(got, case.by_module())

@@ -1,14 +1,10 @@
 """Running groups on a GPU: one CUDA graph for each width, always at its full height."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import nullcontext
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from stepline.workers.device import Gpu
 from stepline.workers.errors import ModelError, is_out_of_memory
@@ -25,7 +21,7 @@ class GraphRunner:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._memory = torch.cuda.graph_pool_handle()
         # At these sizes cuBLAS is as fast, except in float32, where it leaves the tensor cores idle.
-        self._modes = [] if tf32 or frozen.dtype != torch.float32 else [Fuser(device.torch_device), _LinearOverRows()]
+        self._fuser = Fuser(device.torch_device) if frozen.dtype == torch.float32 and not tf32 else nullcontext()
         self.failure: str | None = None
         """Why the groups run without graphs."""
 
@@ -50,9 +46,7 @@ class GraphRunner:
         inputs = self._device.upload(block)
 
         def work() -> None:
-            with ExitStack() as modes:
-                for mode in self._modes:
-                    modes.enter_context(mode)
+            with self._fuser:
                 self._frozen.write(inputs, self._window)
 
         work()  # Compiles kernels and sets up libraries, which a graph cannot.
@@ -78,12 +72,3 @@ class GraphRunner:
         replayed = self._window[rows]
         self._frozen.write(inputs, self._window)
         return row_distances([replayed[None]], [self._window[rows][None]]).item() <= self._frozen.tolerance
-
-
-class _LinearOverRows(TorchFunctionMode):
-    """Gives linear layers `[texts * tokens, features]`, the form that the fused kernel takes."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and args[0].dim() == 3:
-            return func(args[0].flatten(0, 1), *args[1:]).unflatten(0, args[0].shape[:2])
-        return func(*args, **(kwargs or {}))
