@@ -79,8 +79,7 @@ class Stage:
     def measure(self, plan: Blueprint, widths: list[int], turns: Path) -> tuple[Timing, ...]:
         """Timings for as many of `widths` as are worth having."""
         assignment, program = self._assignment, self._program
-        # A language model's time lies in its cache, which idle rows do not read.
-        if not widths or self._probed.trial is None or program.has_cache:
+        if not widths or self._probed.trial is None or not program.can_be_timed_idle:
             return ()
         with refusing("the model fails in a full batch"):
             stopwatch = Stopwatch(self._step_batcher(plan, Seats(1)), plan.chunk, self.device.stream, turns)

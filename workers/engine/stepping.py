@@ -49,8 +49,7 @@ class StepBatcher:
             idle_row = pack(sample(takes, 1, 1, self._device.torch_device), takes, (1, 1))
             self._window = self.inbox = WindowInbox(plan.inlet, self._device, idle_row)
         self._available = np.zeros(seats, np.int64) if self._window is None else self._window.available
-        # A cache is too large to keep for every seat, so there the queries wait for a row.
-        self.pool = unroller.make_pool(plan.slots if program.has_cache else -(-seats // len(plan.inlet.consumers)))
+        self.pool = unroller.make_pool(program.state_rows(-(-seats // len(plan.inlet.consumers)), plan.slots))
         self._starts_alike = not (program.settings.context or probed.random)
         self._row = np.full(seats, _NO_ROW)
         self._position = np.zeros(seats, np.int64)
@@ -176,12 +175,7 @@ class StepBatcher:
         if not len(seats) or not isinstance(self.inbox, WholeInbox):
             return None
         lengths = table.received[seats]
-        work = (
-            lengths.cumsum()
-            if self._program.has_cache
-            else np.maximum.accumulate(lengths) * np.arange(1, len(seats) + 1)
-        )
-        count = max(1, np.count_nonzero(work <= _PREFILL_STEPS))
+        count = max(1, np.count_nonzero(self._program.prefill_work(lengths) <= _PREFILL_STEPS))
         seats, lengths = seats[:count], lengths[:count]
         with blaming(table, seats, sized_by_query=True):
             plan = self._device.upload(self._plan(seats, lengths, 0))
@@ -226,9 +220,7 @@ class StepBatcher:
                 self._max_steps[seat] = min(most, room, (terms and terms.max_steps) or most)
 
     def _context(self, seats: np.ndarray) -> dict[str, Tensor]:
-        if self._program.has_cache:
-            return {"row": self._device.upload(self._row[seats] - pool.RESERVED + 1)}
-        context = {}
+        context = self._program.row_context(self._row[seats] - pool.RESERVED)
         for name, text in self._program.settings.context.items():
             packed = bytearray().join(self._table.terms[seat].context[self._stage][name] for seat in seats.tolist())
             rows = self._device.upload(np.frombuffer(packed, np.uint8).reshape(len(seats), -1))

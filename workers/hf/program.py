@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from stepline.workers.values import Value, dtype_name
 
 
 class LanguageProgram(Program):
-    has_cache = True
+    can_be_timed_idle = False  # Its time lies in its cache, which idle rows do not read.
     checks_itself = True
 
     def __init__(self, assignment: Assignment, device: Device) -> None:
@@ -42,8 +43,14 @@ class LanguageProgram(Program):
             slots=self._slots,
         )
 
-    def trial_context(self, n: int) -> dict[str, Tensor]:
-        return {"row": torch.arange(1, n + 1, device=self.device.torch_device)}
+    def state_rows(self, seats: int, slots: int) -> int:
+        return slots
+
+    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
+        return {"row": self.device.upload(rows + 1)}
+
+    def prefill_work(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths.cumsum()
 
     def idle_state(self, stepped: State) -> State:
         return self.start(1, {"row": torch.zeros(1, dtype=torch.int64)})  # The cache's scratch row.

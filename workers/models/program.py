@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,8 +38,8 @@ class Draws(NamedTuple):
 class Program:
     """A model on its device, with flat state. Call its members inside `scope()`."""
 
-    has_cache = False
-    """The model keeps a large state of its own, which it finds by the context value `row`."""
+    can_be_timed_idle = True
+    """Rows that have no query cost as much as real ones."""
     checks_itself = False
     """It has compared its steps with its own forward, and brings its own kernels."""
 
@@ -79,9 +80,17 @@ class Program:
             under_mps=self.device.under_mps(),
         )
 
-    def trial_context(self, n: int) -> dict[str, Tensor]:
-        """Context values for `n` made-up queries, where the settings declare none."""
+    def state_rows(self, seats: int, slots: int) -> int:
+        """How many queries may hold state at once. The others wait for a row."""
+        return seats
+
+    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
+        """Context values that follow from which rows of state, counted from 0, the queries hold."""
         return {}
+
+    def prefill_work(self, lengths: np.ndarray) -> np.ndarray:
+        """The steps that the first one, two and more of these prompts take together, padding included."""
+        return np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
 
     def idle_state(self, stepped: State) -> State:
         """The state of the rows that have no query, given one row that a step has accepted."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -33,7 +34,7 @@ def sample(layout: Layout, n: int, length: int, device: torch.device) -> Value:
 
 def sample_context(program: Program, n: int) -> dict[str, Tensor]:
     if not program.settings.context:
-        return program.trial_context(n)
+        return program.row_context(np.arange(n))
     values: Any = sample(Layout.parse(program.settings.context), n, 1, program.device.torch_device)
     return {name: value[:, 0] for name, value in values.items()}
 
