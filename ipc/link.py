@@ -98,16 +98,15 @@ class Outlet:
 
     def open(self, seats: list[int], keys: list[int], terms: Sequence[Terms]) -> None:
         lanes = self._markers
-        for seat, key in zip(seats, keys, strict=True):
-            markers = lanes[seat % len(lanes)]
-            markers.opened.append(seat)
-            markers.keys.append(key)
+        for lane, markers in enumerate(lanes):
+            markers.opened.extend(self._in_lane(lane, seats, seats))
+            markers.keys.extend(self._in_lane(lane, seats, keys))
         for each in terms:
             lanes[each.seat % len(lanes)].terms.append(each)
 
     def complete(self, seats: list[int]) -> None:
-        for seat in seats:
-            self._markers[seat % len(self._markers)].done.append(seat)
+        for lane, markers in enumerate(self._markers):
+            markers.done.extend(self._in_lane(lane, seats, seats))
 
     def end(self, ending: Ending) -> None:
         self._markers[ending.seat % len(self._markers)].endings.append(ending)
@@ -141,6 +140,11 @@ class Outlet:
     def close(self) -> None:
         for writer in self._writers:
             writer.close()
+
+    def _in_lane(self, lane: int, seats: list[int], values: list[int]) -> list[int]:
+        if (lanes := len(self._markers)) == 1:
+            return values
+        return [value for seat, value in zip(seats, values, strict=True) if seat % lanes == lane]
 
     def _send(self, lane: int, size: int, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
         peer = self.plan.consumers[lane]

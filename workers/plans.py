@@ -64,6 +64,7 @@ class Traits:
     has_emit: bool = False
     """Whether a step or `flush` may skip outputs."""
     flush_width: int = 0
+    uses_rng: bool = False
     operations: int = 0
     state_bytes: int = 0
 

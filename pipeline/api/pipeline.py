@@ -5,13 +5,16 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from stepline.api.results import InOrder, Result, Stream, returned_or_raised
+from stepline.api.bundles import Bundler
+from stepline.api.mapping import InOrder, returned_or_raised
+from stepline.api.results import Result, Stream
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
 from stepline.errors import PipelineError
@@ -123,10 +126,12 @@ class Pipeline:
 
     def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
         driver, fields = self._started(), self._known(fields)
-        with closing(InOrder(driver)) as pending:
-            for number, sequence in enumerate(sequences):
-                next(self._ids)  # Default ids count every query, so a later `submit` draws other numbers.
-                pending.submit(Query(self._snapshot(sequence, driver), number, fields))
+        bundler = Bundler(driver.runtime, partial(self._snapshot, driver=driver), fields)
+        with closing(InOrder(driver, bundler, self._config.stages[-1].keep == "last")) as pending:
+            for query in bundler.queries(sequences):
+                for _ in range(query.size):
+                    next(self._ids)  # Default ids count every sequence, so a later `submit` draws other numbers.
+                pending.submit(query)
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
                 yield from pending.take(leave=2 * driver.runtime.capacity)
             yield from pending.take(leave=0)

@@ -1,9 +1,8 @@
-"""How a query's outputs reach its caller: whole in a future or in turn, or piece by piece in a stream."""
+"""How a query's outputs reach its caller: whole in a future, or piece by piece in a stream."""
 
 import queue
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -20,7 +19,7 @@ from stepline.workers.values import to_tensors
 _UNREAD_PIECES = 64
 
 
-def _as_tensors(output: Any) -> Any:
+def as_tensors(output: Any) -> Any:
     """A decoded value holds no arrays, and stays as it is."""
     first = next(iter(output.values()), None) if isinstance(output, dict) else output
     return to_tensors(output) if isinstance(first, np.ndarray) else output
@@ -52,7 +51,7 @@ class Result(Future[Any]):
             self.truncated = event.truncated
             with suppress(InvalidStateError):  # It was cancelled in the meantime.
                 if event.error is None:
-                    self.set_result(_as_tensors(event.output))
+                    self.set_result(as_tensors(event.output))
                 else:
                     self.set_exception(QueryError(event.error))
             self._query = None  # A finished future must not keep its input.
@@ -62,7 +61,7 @@ class Result(Future[Any]):
             self.set_exception(error)
 
 
-class _Channel:
+class Channel:
     """The side that the driver holds. It has no reference to its reader, so dropping that can cancel."""
 
     def __init__(self) -> None:
@@ -77,56 +76,6 @@ class _Channel:
         self.items.put(error)
 
 
-class InOrder:
-    """The queries of one `map`. A future for each would cost more than all its other work, in garbage collection."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._channel = driver, _Channel()
-        self._pending: deque[Query] = deque()
-        self._outcomes: dict[Query, Any] = {}
-        self._error: BaseException | None = None
-
-    def submit(self, query: Query) -> None:
-        query.tag = self._channel
-        self._pending.append(query)
-        self._driver.submit(query, more=True)
-
-    def take(self, leave: int) -> Iterator[Any]:
-        """The outputs and errors that are due, waiting for them while more than `leave` queries are pending."""
-        items, pending, outcomes = self._channel.items, self._pending, self._outcomes
-        while pending:
-            if pending[0] in outcomes or self._error:
-                yield outcomes.pop(pending.popleft(), self._error)
-            elif not items.empty():
-                self._collect(items.get())
-            elif len(pending) > leave:
-                self._driver.pause()
-                self._collect(items.get())
-            else:
-                return
-
-    def close(self) -> None:
-        for query in self._pending:
-            self._driver.cancel(query)
-
-    def _collect(self, first: object) -> None:
-        items = self._channel.items
-        with self._driver.lock:  # torch lets go of the GIL in every call, and each time it could change hands.
-            for item in [first, *(items.get() for _ in range(items.qsize()))]:
-                if isinstance(item, Finished):
-                    item.query.input = None
-                    failed = item.error is not None
-                    self._outcomes[item.query] = QueryError(item.error) if failed else _as_tensors(item.output)
-                elif isinstance(item, BaseException):
-                    self._error = item
-
-
-def returned_or_raised(outcome: Any) -> Any:
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
-
-
 class Stream(Iterator[Any]):
     """Yields `[steps, ...]` as outputs appear. Closing it, or dropping it, cancels the query."""
 
@@ -135,7 +84,7 @@ class Stream(Iterator[Any]):
     """Once exhausted: `decode` of the whole output, if the last stage has one and the input was not live."""
 
     def __init__(self, driver: Driver, query: Query, live: Iterator[Any] | None) -> None:
-        self._channel = query.tag = _Channel()
+        self._channel = query.tag = Channel()
         driver.submit(query)
         self._cancel: Callable[[], Any] = weakref.finalize(self, _cancel, driver, query)
         if live is not None:
@@ -168,7 +117,7 @@ class Stream(Iterator[Any]):
 
 
 def _cancel(driver: Driver, query: Query) -> None:
-    channel: _Channel = query.tag
+    channel: Channel = query.tag
     channel.closed = True
     channel.items.put(None)
     driver.cancel(query)
@@ -176,7 +125,7 @@ def _cancel(driver: Driver, query: Query) -> None:
 
 def _pump(driver: Driver, query: Query, live: Iterator[Any]) -> None:
     """Reads a live input in a thread of its own, so that an input that stalls holds up nothing else."""
-    channel: _Channel = query.tag
+    channel: Channel = query.tag
     try:
         for piece in live:
             if not driver.feed(query, piece):

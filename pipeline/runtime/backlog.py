@@ -18,6 +18,8 @@ class Ticket:
 
     query: Query
     length: int
+    size: int
+    """The query's own, at hand."""
     pieces: tuple[Any, ...] = ()
     """Live input that has not been sent yet."""
     input_is_open: bool = False
@@ -34,7 +36,7 @@ class Ticket:
             length = len(value)
         except TypeError:
             length = 0
-        return cls(query, length, input_is_open=query.live)
+        return cls(query, length, query.size, input_is_open=query.live)
 
     def witness_crash(self, running: int) -> bool:
         """Returns whether the query is now known to be the cause. One crash proves nothing, and changes nothing."""
@@ -90,8 +92,12 @@ class Backlog:
             if queue[0] not in self._waiting:
                 queue.popleft()
             elif dwindling and queue is self._arrivals:
-                self._round = deque(sorted(queue, key=lambda each: 0 if each.query.in_turn else -each.length))
+                self._round = deque(sorted(queue, key=_longest_first))
                 queue.clear()
             else:
                 return queue[0]
         return None
+
+
+def _longest_first(ticket: Ticket) -> int:
+    return 0 if ticket.query.in_turn else -(ticket.length // ticket.size)

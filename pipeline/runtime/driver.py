@@ -62,7 +62,7 @@ class Driver:
             self._filled.notify()
 
     def post(self, query: Query) -> None:
-        """`submit` for an event loop, which cannot wait while workers are replaced. The caller bounds the backlog."""
+        """`submit` without waiting, as an event loop must while workers are replaced. The caller bounds the backlog."""
         self._posted.append((query, False))
         if self._error:  # Only now, or a query that came during `_stop` would never hear of it.
             raise PipelineError(str(self._error))

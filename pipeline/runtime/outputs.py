@@ -19,6 +19,21 @@ class Outputs:
         """With a right guess, each byte is copied once."""
         self._expected[seat] += size
 
+    def join(self, seats: list[int], sizes: np.ndarray) -> np.ndarray:
+        """Lay outputs of exactly these sizes end to end in the array that is returned, until `release`."""
+        index, ends = np.array(seats), sizes.cumsum()
+        joined = np.empty(ends[-1], np.uint8)
+        for seat in seats:
+            self._memory[seat] = joined
+        self._address[index], self._capacity[index] = joined.ctypes.data + ends - sizes, sizes
+        return joined
+
+    def release(self, seats: list[int]) -> None:
+        for seat in seats:
+            self._memory[seat] = _NOTHING
+        index = np.array(seats)
+        self._capacity[index] = self._size[index] = 0
+
     def would_move(self, seats: np.ndarray, sizes: np.ndarray) -> bool:
         """Whether `extend` would move an output, whose earlier places must then have been filled."""
         filled = self._size[seats]

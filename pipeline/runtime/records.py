@@ -23,6 +23,16 @@ class Query:
     """The client's own handle, such as a row number or a future."""
     in_turn: bool = False
     """It overtakes no earlier query, even if it is a stream or longer: each of a server's clients is waiting."""
+    lengths: list[int] | None = None
+    """It is a bundle, within `Runtime.bundle_limits`: an array of sequences end to end, whose ids count up from `id`.
+
+    Their outputs lie end to end too. It fails as a whole, and a crash fails it; the client then sends them one by one.
+    """
+
+    @property
+    def size(self) -> int:
+        """How many sequences it holds, and so how many seats it takes."""
+        return len(self.lengths) if self.lengths else 1
 
 
 class Progress(NamedTuple):

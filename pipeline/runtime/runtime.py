@@ -12,6 +12,7 @@ from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.runtime.admission import Admission
 from stepline.runtime.backlog import Ticket
+from stepline.runtime.bundling import BundleLimits, bundle_limits
 from stepline.runtime.copiers import Copiers
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.records import Finished, Progress, Query, Report
@@ -48,6 +49,8 @@ class Runtime:
         self._copiers = Copiers(partial(os.eventfd_write, self._wake, 1))
         self._events: list[Finished | Progress] = []
         self._tally = Tally(config.placement)
+        self.bundle_limits = BundleLimits()
+        """Any thread may read it. No bundle fits while the workers are not running."""
         self._fruitless_restarts = 0
         self._has_better_sample = self._waited_for_samples = False
 
@@ -111,8 +114,11 @@ class Runtime:
         if query.live and self._admission.live >= self._max_streams:
             error = f"{self._max_streams} live streams are open already; close one, or raise max_streams"
             self._events.append(Finished(query, error=error))
-            return
-        self._has_better_sample |= self._launcher.could_learn_from(self._admission.enter(query))
+        elif query.lengths and query.size > self.bundle_limits.sequences:
+            self._events.append(Finished(query, error="the bundle was made for workers that have been replaced"))
+            self.wake()
+        else:
+            self._has_better_sample |= self._launcher.could_learn_from(self._admission.enter(query))
 
     def feed(self, query: Query, *pieces: Any, last: bool = False) -> None:
         """Add to a live query's input, and send it on at once."""
@@ -202,6 +208,7 @@ class Runtime:
     def _bring_up(self, samples: Sequence[Any] | None) -> None:
         if chain := self._launcher.launch(samples):
             self._admission.follow(Traffic(chain, self._config.seed, self._copiers, self._record))
+            self.bundle_limits = BundleLimits() if self._launcher.is_guessing else bundle_limits(chain)
             self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])
 
     def _restart(self) -> None:
@@ -238,7 +245,7 @@ class Runtime:
 
     def _recover(self, crash: Crash) -> None:
         """Put the running queries back, to start again from their first step."""
-        running = self._admission.take_back()
+        running, self.bundle_limits = self._admission.take_back(), BundleLimits()
         self._launcher.abandon(crash)
         self._tally.restarts += 1
         self._fruitless_restarts += bool(running)
@@ -248,10 +255,14 @@ class Runtime:
             )
         reason = str(crash).partition("\n")[0]
         self._notify(f"{reason}; replacing the workers")
+        count = sum(ticket.size for ticket in running)
         for ticket in running:
             if ticket.query.live or ticket.delivered:
                 self._record(ticket, Finished(ticket.query, error=f"{reason}, and a stream cannot be replayed"))
-            elif not crash.out_of_memory and ticket.witness_crash(len(running)):
+            elif not crash.out_of_memory and ticket.witness_crash(count):
                 self._record(ticket, Finished(ticket.query, error=f"{reason}, twice, while this query ran alone"))
             else:
                 self._admission.backlog.add(ticket, replay=True)
+        # Blame needs queries that can run alone, and the next chain may have fewer seats than a bundle.
+        for ticket in [ticket for ticket in self._admission.tickets.values() if ticket.query.lengths]:
+            self._record(ticket, Finished(ticket.query, error=reason))

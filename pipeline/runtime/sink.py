@@ -23,7 +23,7 @@ class Sink:
         self._discarded: set[int] = set()
         self._listeners: dict[int, Callable[[Steps], None]] = {}
         self._arriving: deque[tuple[Parcel, Future[None] | None]] = deque()
-        self.expect = self._outputs.expect
+        self.expect, self.join, self.release = self._outputs.expect, self._outputs.join, self._outputs.release
 
     def listen(self, seat: int, listener: Callable[[Steps], None], keep: bool) -> None:
         """Report the seat's steps as they come. Unless `keep`, they are not gathered as well."""

@@ -1,9 +1,7 @@
-"""The queries in one running chain: their seats, their input, and their last words."""
+"""The queries in one running chain: their input, and their last words."""
 
 import pickle
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,23 +14,13 @@ from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
 from stepline.runtime.copiers import Copiers
 from stepline.runtime.inputs import InputError
-from stepline.runtime.records import Finished, Progress
+from stepline.runtime.records import Finished, Progress, Query
+from stepline.runtime.seating import Rider, Seating
 from stepline.runtime.sink import Sink
 from stepline.supervisor.chain import ReadyChain
 from stepline.workers.plans import Reply
 
 _LIVE_STEPS_AHEAD = 256
-
-
-@dataclass(eq=False, slots=True)
-class _Rider:
-    ticket: Ticket
-    seat: int
-    encoding: int = 0
-    """Pieces that are with the encoder."""
-    truncated: bool = False
-    aborted: bool = False
-    """A cancel marker is on its way, and the seat is free only when that arrives."""
 
 
 class Traffic:
@@ -43,62 +31,58 @@ class Traffic:
         self._first, self._last = chain.stages[0], chain.stages[-1]
         self._spool = Spool(chain.source.plan)
         self._sink = Sink(chain.sink, self._last.traits.gives, copiers)
-        self._free = deque(range(chain.source.plan.seats))
-        self._seated: dict[int, _Rider] = {}
-        self.riders: dict[Ticket, _Rider] = {}
-        """Every query from its admission to its last word."""
+        self.seating = Seating(chain.source.plan.seats)
         self._ending: set[int] = set()
         """Seats whose input is complete, and whose end marker follows its last row."""
-        self._encoding: dict[int, _Rider] = {}
-        self._decoding: dict[int, _Rider] = {}
+        self._encoding: dict[int, Rider] = {}
+        self._decoding: dict[int, Rider] = {}
         self._settings = [stage.station.settings for stage in chain.stages if not stage.station.between]
         self._generates = any(settings.max_steps for settings in self._settings)
         self._reads_fields = self._generates or any(settings.context for settings in self._settings)
+        self._draws = any(stage.traits.uses_rng for stage in chain.stages)
         keeps_length = all(stage.keeps_length for stage in chain.stages)
         self._output_bytes_per_step = self._last.traits.gives.row_bytes * keeps_length
 
-    @property
-    def free_seats(self) -> int:
-        return len(self._free)
-
     def admit(self, tickets: list[Ticket]) -> None:
-        seats, keys, terms = [], [], list[Terms]()
+        opened, keys, terms = [], [], list[Terms]()
         for ticket in tickets:
-            query, seat = ticket.query, self._free[0]
-            if (self._reads_fields or query.live) and not self._add_terms(terms, ticket, seat):
+            query = ticket.query
+            if (self._reads_fields or query.live) and not self._add_terms(terms, ticket):
                 continue
-            rider = self.riders[ticket] = self._seated[seat] = _Rider(ticket, self._free.popleft())
-            seats.append(seat)
-            keys.append(inputs.query_key(self._seed, query.id))
+            rider = self.seating.board(ticket)
+            opened += rider.seats
+            keys += self._keys(query)
             if query.stream:
-                self._sink.listen(seat, partial(self._deliver, ticket), bool(self.chain.decoders and not query.live))
+                keep = bool(self.chain.decoders and not query.live)
+                self._sink.listen(rider.seat, partial(self._deliver, ticket), keep)
             if query.live:
                 self.feed(ticket)
             else:
                 self._take_input(rider, query.input)
                 self._note_end(rider)
-        self.chain.source.open(seats, keys, terms)
+        self.chain.source.open(opened, keys, terms)
 
     def feed(self, ticket: Ticket) -> None:
         """Take the ticket's new input, and note whether that was the last."""
-        rider, pieces, ticket.pieces = self.riders[ticket], ticket.pieces, ()
+        rider, pieces, ticket.pieces = self.seating.riders[ticket], ticket.pieces, ()
         for piece in pieces:
             if not rider.aborted:
                 self._take_input(rider, piece)
         self._note_end(rider)
 
     def is_backed_up(self, ticket: Ticket) -> bool:
-        rider = self.riders[ticket]
+        rider = self.seating.riders[ticket]
         return bool(self._spool.waiting[rider.seat] + rider.encoding >= _LIVE_STEPS_AHEAD)
 
     def abort(self, ticket: Ticket) -> None:
-        rider = self.riders.pop(ticket)
+        rider = self.seating.dismiss(ticket)
         rider.aborted = True
-        if self._seated.get(rider.seat) is rider:
-            self._sink.mute(rider.seat)
-            self._spool.drop(rider.seat)
-            self._ending.discard(rider.seat)
-            self.chain.source.end(Ending(rider.seat, Outcome.CANCELLED))
+        for seat in rider.seats:
+            if self.seating.seated.get(seat) is rider:
+                self._sink.mute(seat)
+                self._spool.drop(seat)
+                self._ending.discard(seat)
+                self.chain.source.end(Ending(seat, Outcome.CANCELLED))
 
     def send(self) -> None:
         """Give the first stage all the rows and markers that it has room for."""
@@ -123,12 +107,17 @@ class Traffic:
 
     def end_outputs(self) -> None:
         for parcel in self._sink.arrived():
-            for seat in parcel.done:
-                self._complete(self._seated[seat], truncated=False)
+            self._complete_each(parcel.done)
             for fields in parcel.endings:
                 self._end_otherwise(Ending(*fields))
 
-    def _add_terms(self, terms: list[Terms], ticket: Ticket, seat: int) -> bool:
+    def _keys(self, query: Query) -> list[int]:
+        if not query.lengths:
+            return [inputs.query_key(self._seed, query.id)]
+        ids = range(query.id, query.id + query.size)
+        return [inputs.query_key(self._seed, each) for each in ids] if self._draws else [0] * len(ids)
+
+    def _add_terms(self, terms: list[Terms], ticket: Ticket) -> bool:
         """Returns False if the query is refused for its fields."""
         query = ticket.query
         try:
@@ -138,10 +127,10 @@ class Traffic:
             stage = error.stage or self._first.station.settings.label
             self._report(ticket, Finished(query, error=f"{stage}: {error}", refused=True))
             return False
-        terms.append(Terms(seat, max_steps, query.live, context))
+        terms += [Terms(seat, max_steps, query.live, context) for seat in self.seating.next_seats(ticket)]
         return True
 
-    def _take_input(self, rider: _Rider, piece: Any) -> None:
+    def _take_input(self, rider: Rider, piece: Any) -> None:
         if not (encoders := self.chain.encoders):
             self._spool_input(rider, piece, is_step=rider.ticket.query.live)
             return
@@ -151,11 +140,11 @@ class Traffic:
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             self._refuse(rider, f"the input cannot be sent to encode: {error}")
 
-    def _note_end(self, rider: _Rider) -> None:
+    def _note_end(self, rider: Rider) -> None:
         if not (rider.ticket.input_is_open or rider.encoding or rider.aborted):
-            self._ending.add(rider.seat)
+            self._ending.update(rider.seats)
 
-    def _spool_input(self, rider: _Rider, value: Any, is_step: bool) -> None:
+    def _spool_input(self, rider: Rider, value: Any, is_step: bool) -> None:
         traits = self._first.traits
         try:
             rows = inputs.to_rows(
@@ -163,6 +152,11 @@ class Traffic:
             )
         except InputError as error:
             self._refuse(rider, str(error))
+            return
+        if lengths := rider.ticket.query.lengths:
+            self._spool.add_joined(np.array(rider.seats), steps := np.array(lengths), rows)
+            outputs = steps if self._last.keeps_length else np.ones_like(steps)
+            rider.joined_output = self._sink.join(rider.seats, outputs * self._last.traits.gives.row_bytes)
         else:
             self._spool.add(rider.seat, rows)
             self._sink.expect(rider.seat, len(rows) * self._output_bytes_per_step)
@@ -180,23 +174,35 @@ class Traffic:
         self._report(ticket, Progress(ticket.query, steps))
 
     def _end_otherwise(self, ending: Ending) -> None:
-        rider = self._seated[ending.seat]
+        rider = self.seating.seated[ending.seat]
         if ending.outcome == Outcome.FAILED:
             self._fail(rider, ending.reason, ending.refused)
         elif ending.outcome == Outcome.CANCELLED:
             self._vacate(ending.seat)
-        else:
-            self._complete(rider, truncated=True)
+        elif not rider.aborted:
+            rider.truncated = True
+            self._complete(rider)
 
     def _vacate(self, seat: int) -> np.ndarray:
-        del self._seated[seat]
-        self._free.append(seat)
+        self.seating.vacate(seat)
         return self._sink.take(seat)
 
-    def _complete(self, rider: _Rider, truncated: bool) -> None:
-        if rider.aborted:
-            return
-        query, decoders, rider.truncated = rider.ticket.query, self.chain.decoders, truncated
+    def _complete_each(self, seats: list[int]) -> None:
+        members, seated = [], self.seating.seated
+        for seat in seats:
+            if (rider := seated[seat]).aborted:
+                continue
+            if rider.ticket.query.lengths:
+                members.append(seat)
+            else:
+                self._complete(rider)
+        if members:
+            self._sink.release(members)
+            for bundle in self.seating.end_members(members):
+                self._finish(bundle, self._last.traits.gives.unpack(bundle.joined_output))
+
+    def _complete(self, rider: Rider) -> None:
+        query, decoders = rider.ticket.query, self.chain.decoders
         steps = self._last.traits.gives.unpack(output := self._vacate(rider.seat))
         if decoders and not query.live:
             self._decoding[self.chain.crew.ask(decoders[rider.seat % len(decoders)], "decode", steps)] = rider
@@ -221,14 +227,14 @@ class Traffic:
             else:
                 self._finish(rider, reply.value)
 
-    def _finish(self, rider: _Rider, output: Any) -> None:
-        del self.riders[rider.ticket]
+    def _finish(self, rider: Rider, output: Any) -> None:
+        self.seating.dismiss(rider.ticket)
         self._report(rider.ticket, Finished(rider.ticket.query, output, rider.truncated))
 
-    def _refuse(self, rider: _Rider, reason: str) -> None:
+    def _refuse(self, rider: Rider, reason: str) -> None:
         self._fail(rider, f"{self._first.station.settings.label}: {reason}", refused=True)
 
-    def _fail(self, rider: _Rider, error: str, refused: bool = False) -> None:
+    def _fail(self, rider: Rider, error: str, refused: bool = False) -> None:
         if not rider.aborted:
             self.abort(rider.ticket)
             self._report(rider.ticket, Finished(rider.ticket.query, error=error, refused=refused))

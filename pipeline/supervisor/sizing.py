@@ -39,9 +39,12 @@ class Sized:
         return self.station.settings.per == "query"
 
     @property
+    def gives_one_a_step(self) -> bool:
+        return not (self.spools or self.traits.has_emit or self.station.settings.max_steps)
+
+    @property
     def keeps_length(self) -> bool:
-        settings = self.station.settings
-        return not (self.spools or self.traits.has_emit or settings.max_steps or settings.keep == "last")
+        return self.gives_one_a_step and self.station.settings.keep != "last"
 
     @property
     def columns(self) -> int:

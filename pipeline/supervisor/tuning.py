@@ -24,8 +24,8 @@ _STEPS_WORTH_TIMING = 128
 _TOLERANCE = 1.04
 # Outside a job, someone may be waiting. Timings may then lengthen a thin batch and a full one only up to these.
 _THIN_BATCH_SECONDS, _FULL_BATCH_SECONDS = 0.002, 0.05
-# What the supervisor spends on a query meanwhile. A stage gains little by being much faster than that.
-_SUPERVISOR_SECONDS = 20e-6
+# What the supervisor spends on a query meanwhile, at the least. A stage gains little by being much faster than that.
+_SUPERVISOR_SECONDS = 8e-6
 # These err on the long side, since a batch of short queries takes fewer steps by itself.
 _UNKNOWN_LENGTHS = 64, 1024
 _FEWEST_GENERATED = 16

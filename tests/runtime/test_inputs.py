@@ -34,6 +34,7 @@ def test_tokens_read_the_same_in_any_spelling(value):
         ("1,,2", "int64", "lacks a number"),
         ("hello", "int64", "no encode"),
         ("1,5 2,5", "float32", "decimals with a point"),
+        (np.broadcast_to(np.int64(1), 2**27 + 1), "int64", "over the limit of 1024 MiB"),
         ({"a": [1]}, "int64", "not of objects"),
         ({"a": [1], "b": [1, 2]}, {"a": "int64", "b": "int64"}, "differ in length"),
     ],

@@ -73,6 +73,7 @@ def _probe_steps(program: Program, takes: Layout, rng_before: torch.Tensor) -> P
         burst=trial.burst,
         has_emit=trial.last.emit is not None or program.flushes,
         flush_width=trial.flush_width,
+        uses_rng=program.uses_rng,
         operations=trial.operations,
         state_bytes=sum(leaf[0].nbytes for leaf in trial.fresh.values()),
     )
