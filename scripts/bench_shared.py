@@ -3,7 +3,8 @@
 python scripts/bench_shared.py [CASE ...]
 
 Each thread sends one image at a time, and has its result on the host before it sends the next. The graphs are
-timed on the model as it is, and under "tuned" on a channels-last copy.
+timed on the model as it is, and under "tuned" on a channels-last copy. "error" is how far Shared's outputs lie from
+those of the eager model on one image, and "batched" how far the eager model's own do in a batch.
 """
 
 import statistics
@@ -75,8 +76,11 @@ def measure(callers: list[Caller], images: Tensor, expected: Tensor, seconds: fl
             starts, counts = zip(*pool.map(work, range(len(callers))), strict=True)
             rounds.append((time.perf_counter() - min(starts)) / sum(counts))
     indices, found = zip(*answers, strict=True)
-    error = (torch.cat(found) - expected[list(indices)]).norm(dim=1).max() / expected.norm(dim=1).mean()
-    return 1e6 * statistics.median(rounds[1:]), error.item()
+    return 1e6 * statistics.median(rounds[1:]), relative_error(torch.cat(found), expected[list(indices)])
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return ((found - expected).norm(dim=1).max() / expected.norm(dim=1).mean()).item()
 
 
 def prepare(case: str) -> tuple[nn.Module, Tensor, Tensor]:
@@ -90,6 +94,8 @@ def prepare(case: str) -> tuple[nn.Module, Tensor, Tensor]:
 
 def run_case(case: str, wait: Callable[[], None]) -> None:
     (model, images, expected), crowds = prepare(case), CASES[case][2]
+    with torch.no_grad():
+        batched = relative_error(model(images[:, 0]).cpu(), expected)
     turned = deepcopy(model).to(memory_format=torch.channels_last)
     graphs = [[own_graph(each, images[0]) for _ in range(max(crowds))] for each in (model, turned)]
     with Shared(model) as shared:  # This warms up cuDNN. The timed one is new, and chooses its layout on an idle GPU.
@@ -102,12 +108,12 @@ def run_case(case: str, wait: Callable[[], None]) -> None:
             *others, (ours, error) = (measure(callers[:threads], images, expected) for callers in ways)
             times = "".join(f"{each:8.0f}" for each, _ in others)
             gains = "".join(f"{each / ours:7.2f}x" for each, _ in others)
-            print(f"{case:10}{threads:7}{times}{ours:8.0f}{gains}{error:8.0e}")
+            print(f"{case:10}{threads:7}{times}{ours:8.0f}{gains}{error:8.0e}{batched:8.0e}")
 
 
 def main() -> None:
     print(f"{hardware()}, µs per image")
-    print("case      threads   eager  graphs   tuned  Shared  /eager /graphs  /tuned   error", flush=True)
+    print("case      threads   eager  graphs   tuned  Shared  /eager /graphs  /tuned   error batched", flush=True)
     take_turns(partial(run_case, case) for case in sys.argv[1:] or CASES)
 
 

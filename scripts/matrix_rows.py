@@ -37,6 +37,8 @@ class Row:
     """Also the baselines' batch size. With None, stepline has its defaults and each baseline its best size."""
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Other settings to time stepline with."""
+    lazy: bool = False
+    """stepline gets the queries from an iterator, and so copies each as it reads it."""
     host_bound: bool = False
     """Such rows run apart from the others, whose idle pipelines would take turns with them for the GIL."""
 
@@ -112,6 +114,10 @@ ROWS = [
     Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
     _variety("short", "Lengths 5 to 40", **_SHORT),
     Row("short-defaults", "Lengths 5 to 40, defaults", {}, baselines=("b",), slots=None, **_SHORT),
+    Row("short-lazy", "Lengths 5 to 40, defaults, from an iterator", {}, baselines=("b",), slots=None, lazy=True,
+        **_SHORT),
+    _untuned("short", "GRU 768, float32, lengths 2 to 70, defaults", cell="gru", layers=(2, 2), width=768,
+             dtype="float32", slots=None, queries=30000, lengths=(2, 70), host_bound=True),
 ]  # fmt: skip
 
 SCRIPTS = {

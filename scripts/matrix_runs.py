@@ -130,7 +130,7 @@ class Bench:
     def _time_pipeline(self, name: str, pipe: Pipeline) -> dict[str, Any]:
         times, error = [], 0.0
         while len(times) < 3 and sum(times) < REPEAT_SECONDS:
-            seconds, outputs = timed(lambda: list(pipe.map(self._queries)))
+            seconds, outputs = timed(lambda: list(pipe.map(iter(self._queries) if self.row.lazy else self._queries)))
             times.append(seconds)
             error = max(error, self._check(name, outputs))
             del outputs
