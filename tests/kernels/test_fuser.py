@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from stepline.workers.fuse import Fuser
 from stepline.workers.graphs import capture
 from stepline.workers.kernels import cache
+from stepline.workers.kernels.overlap import Overlap
 
 
 def fused(work, device):
@@ -222,7 +223,7 @@ def edited_state(cells, x, states):
 @pytest.mark.gpu
 @pytest.mark.parametrize("step", [stacked, chained_state, edited_state])
 @pytest.mark.parametrize(("dtype", "batch"), [(torch.bfloat16, 5), (torch.bfloat16, 256), (torch.float32, 64)])
-def test_overlapped_kernels_in_a_graph_equal_kernels_run_one_at_a_time(step, dtype, batch):
+def test_overlapped_kernels_in_a_graph_equal_kernels_run_one_at_a_time(step, dtype, batch, monkeypatch):
     cells = [nn.LSTMCell(1024, 1024).to("cuda", dtype) for _ in range(3)]
     xs = torch.randn(8, batch, 1024, device="cuda", dtype=dtype)
     fuser, graph = Fuser(torch.device("cuda"), neighbours=1), torch.cuda.CUDAGraph()
@@ -238,8 +239,11 @@ def test_overlapped_kernels_in_a_graph_equal_kernels_run_one_at_a_time(step, dty
     for cell in waiting:
         cell.register_forward_hook(lambda *call: torch.cuda.synchronize())
     run(cells)
+    answers, is_settled = [], Overlap.is_settled
+    monkeypatch.setattr(Overlap, "is_settled", lambda *args: answers.append(is_settled(*args)) or answers[-1])
     with torch.cuda.graph(graph):
         got = run(cells)
+    assert answers == [False] + [step is stacked] * (len(xs) * len(cells) - 1)
     for _ in range(10):
         xs.normal_()
         graph.replay()

@@ -28,8 +28,10 @@ class GpuLayers:
         if packed is None:
             return None
         self._weight_bytes[packed.matrix.data_ptr()] = packed.matrix.nbytes
+        # Asked before the outputs exist, since any new tensor counts as a sign of unseen work.
+        settled = bool(state and self._overlap and self._overlap.is_settled(state))
         outputs = tuple(x.new_empty(len(x), len(weights.w_ih) // GATES[kind]) for _ in range(max(1, len(state))))
-        self._launch(kind, x, state, packed, outputs)
+        self._launch(kind, x, state, packed, outputs, settled=settled)
         return outputs
 
     def run_steps(
@@ -75,16 +77,16 @@ class GpuLayers:
         packed: Packed,
         outputs: tuple[Tensor, ...],
         shares: Tensor | None = None,
+        settled: bool = False,
     ) -> None:
         card, overlap, (batch, width) = self._card, self._overlap, outputs[0].shape
         columns, whole = product_columns(kind, width), packed.depth == packed.whole_depth
         in_place = all(map(_readable_in_place, (x, *state)))
-        settled = in_place and packed.state_depth > 0 and overlap is not None and overlap.is_settled(state)
         if not all(part.is_contiguous() for part in state):
             state, settled = tuple(part.contiguous() for part in state), False
         h, row_scale = state[0] if packed.state_depth else None, None
         if not in_place:
-            (x, row_scale), h = self._join(x, h, packed, width), None
+            (x, row_scale), h, settled = self._join(x, h, packed, width), None, False
 
         # Whole layers take turns in the cache. The neighbours' weights are unknown, so they count as equal to ours.
         in_use = sum(self._weight_bytes.values()) if whole else 2 * packed.terms * columns * packed.depth
