@@ -8,7 +8,8 @@ from torch import Tensor
 
 from stepline.ipc.layout import Steps
 from stepline.workers.errors import ModelError, refusing
-from stepline.workers.models.load import load_model, place
+from stepline.workers.models.load import load_model
+from stepline.workers.models.precision import place
 from stepline.workers.settings import StageSettings
 from stepline.workers.values import each, to_arrays, to_tensors
 

@@ -30,7 +30,8 @@ from stepline.workers.errors import ModelError, refusing
 from stepline.workers.fuse import Fuser
 from stepline.workers.graphs import CaptureError
 from stepline.workers.models.compare import row_distances, tolerance
-from stepline.workers.models.load import load_model, place
+from stepline.workers.models.load import load_model
+from stepline.workers.models.precision import place
 from stepline.workers.models.probe import Probed, probe
 from stepline.workers.models.program import Program
 from stepline.workers.plans import MAX_QUERY_BYTES, Assignment, Blueprint, Built, Loaded, Recording, Traits, Usage

@@ -11,7 +11,7 @@ from stepline import Pipeline, SetupError, Stage
 from stepline.ipc.layout import Layout
 from stepline.workers.device import Cpu
 from stepline.workers.errors import ModelError
-from stepline.workers.models.load import place
+from stepline.workers.models.precision import place
 from stepline.workers.models.probe import probe
 from stepline.workers.models.program import Program
 

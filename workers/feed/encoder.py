@@ -22,7 +22,7 @@ from stepline.workers.feed.frozen import Frozen
 from stepline.workers.feed.groups import SCRATCH, Blocks, Grouping
 from stepline.workers.feed.runner import GraphRunner
 from stepline.workers.feed.tokens import Tokens, heights_of, starts
-from stepline.workers.models.load import place
+from stepline.workers.models.precision import place
 
 # Enough tokens for full-speed matrix products. Larger groups would mix more lengths.
 _GPU_BUDGET, _CPU_BUDGET = 4096, 2048

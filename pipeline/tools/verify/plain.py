@@ -16,7 +16,8 @@ from stepline.runtime import Query, inputs
 from stepline.supervisor.sizing import Sized
 from stepline.workers.codec import Codec, Retokenizer
 from stepline.workers.models.compare import tolerance
-from stepline.workers.models.load import load_model, place
+from stepline.workers.models.load import load_model
+from stepline.workers.models.precision import place
 from stepline.workers.reference import PlainLoop, split
 from stepline.workers.values import Value, each, to_tensors
 
