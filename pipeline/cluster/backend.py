@@ -1,4 +1,4 @@
-"""Dealing a job's queries to the cluster's pipelines, as each asks for more."""
+"""The job's backend on Ray. It sends queries to each of the cluster's pipelines as that one has room."""
 
 import itertools
 import math
@@ -8,26 +8,70 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from stepline.cluster.actor import ActorReply, PipelineActor, digests
+from stepline.cluster.allocation import Allocation, Nodes, allocate, gpus_per_pipeline
 from stepline.cluster.connection import Connection
-from stepline.cluster.host import digests
-from stepline.cluster.member import Member, Order
-from stepline.cluster.places import Nodes, Place, gpus_per_pipeline, places
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.runtime import Finished, Query, Report
 
-_SURVEY_SECONDS = 1.0
+_NODE_CHECK_SECONDS = 1.0
 # The first pipeline to start would take all of a small job, so the others get this long to join it.
-_LATECOMER_SECONDS = 3.0
+_JOIN_SECONDS = 3.0
 _WAITING_NOTE_SECONDS = 30.0
 _NO_NODE_SECONDS = 120.0
 _CLOSE_SECONDS = 5.0
 _DEATHS_TO_GIVE_UP = 3
+
+_RemoteActor: Any = ray.remote(PipelineActor)
+
+
+class PendingQuery(NamedTuple):
+    """A query that has no result yet, with its pickled input."""
+
+    number: int
+    query: Query
+    data: bytes
+
+
+class RemotePipeline:
+    """The job's handle on one `PipelineActor`. One call is always in flight: `start`, and then each `exchange`."""
+
+    def __init__(self, allocation: Allocation, config: Config, samples: list[bytes], digests: dict[str, str]) -> None:
+        self.allocation = allocation
+        self.pending: dict[int, PendingQuery] = {}
+        """The queries that were sent and have no result yet, by number."""
+        self.window = 0
+        """The most queries that it should hold; 0 until it has started."""
+        self.encodes = False
+        self.report: Report | None = None
+        self.actor = _RemoteActor.options(
+            num_cpus=allocation.cores,
+            num_gpus=allocation.gpus,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(allocation.node, soft=False),
+            max_concurrency=3,  # A thread each for an exchange, a report and the closing.
+        ).remote(config, allocation.cores)
+        self.call = self.actor.start.remote(samples, digests)
+
+    def send(self, pending: list[PendingQuery]) -> None:
+        self.pending.update((each.number, each) for each in pending)
+        self.call = self.actor.exchange.remote([(each.number, each.data) for each in pending])
+
+    def receive(self, reply: ActorReply, notify: Callable[[str], None]) -> list[Finished]:
+        # One set runs while the next waits. More would leave a slow node with much to do at the end.
+        self.window = max(self.window, 2 * reply.seats)
+        self.encodes = reply.encodes
+        if reply.report.stages:
+            self.report = reply.report
+        for note in reply.notes:
+            notify(f"{self.allocation}: {note}")
+        return [Finished(self.pending.pop(number).query, *rest) for number, *rest in pickle.loads(reply.results)]
 
 
 class Cluster:
@@ -36,22 +80,22 @@ class Cluster:
     def __init__(self, config: Config, notify: Callable[[str], None], address: str) -> None:
         self._config, self._notify = config, notify
         self._connection = Connection(address)
-        self._members: dict[Place, Member] = {}
-        self._former: list[Report] = []
-        self._deaths = Counter[Place]()
-        self._given_up: dict[Place, str] = {}
-        self._waiting: deque[Order] = deque()
+        self._pipelines: dict[Allocation, RemotePipeline] = {}
+        self._ended_reports: list[Report] = []
+        self._deaths = Counter[Allocation]()
+        self._given_up: dict[Allocation, str] = {}
+        self._waiting: deque[PendingQuery] = deque()
         self._finished: list[Finished] = []
         self._numbers = itertools.count()
         self._interrupted = False
         self._gpus = 0
         self._samples: list[bytes] = []
         self._digests: dict[str, str] = {}
-        self._surveyed_at = self._staffed_at = self._worked_at = self._startup_seconds = 0.0
+        self._nodes_checked_at = self._had_pipeline_at = self._was_running_at = self._startup_seconds = 0.0
 
     @property
     def room(self) -> int:
-        """Besides the windows, half as much waits here, so that an exchange never waits for the file."""
+        """How many more queries are wanted: the pipelines' windows and half again, so that none waits for the input."""
         return max(0, self._windows() * 3 // 2 - self._unfinished())
 
     @property
@@ -60,39 +104,39 @@ class Cluster:
 
     @property
     def encodes(self) -> bool:
-        return any(member.encodes for member in self._members.values())
+        return any(pipeline.encodes for pipeline in self._pipelines.values())
 
     def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None:
-        """Returns once some pipeline runs. Raises `SetupError` if none can. Each one's share of `count` is unknown."""
+        """Return once a pipeline runs, or raise `SetupError`. `count` is unused, since no pipeline knows its share."""
         began = time.monotonic()
         self._samples = [data for sample in samples if (data := _pickled(sample))]
         self._digests = digests(self._config)
         self._connection.open(self._check_interrupt)
-        nodes = _living_nodes()
+        nodes = _live_nodes()
         self._gpus = gpus_per_pipeline(self._config, nodes)
-        if not places(nodes, self._gpus):
+        if not allocate(nodes, self._gpus):
             wanted = f"{self._gpus} GPUs and a CPU core" if self._gpus else "a CPU core"
             raise SetupError(f"no node of the Ray cluster offers {wanted}; add one, or change the stages' device")
-        self._worked_at = time.monotonic()
+        self._was_running_at = time.monotonic()
         try:
             while not self._windows():
-                self._turn(0.05)
-            deadline = time.monotonic() + _LATECOMER_SECONDS
-            while time.monotonic() < deadline and not all(member.window for member in self._members.values()):
-                self._turn(0.05)
+                self._poll_pipelines(0.05)
+            deadline = time.monotonic() + _JOIN_SECONDS
+            while time.monotonic() < deadline and not all(pipeline.window for pipeline in self._pipelines.values()):
+                self._poll_pipelines(0.05)
         except PipelineError as error:
             raise SetupError(str(error)) from None
         self._startup_seconds = time.monotonic() - began
 
     def submit(self, query: Query) -> None:
         if data := _pickled((query.input, query.id, query.fields)):
-            self._waiting.append(Order(next(self._numbers), query, data))
+            self._waiting.append(PendingQuery(next(self._numbers), query, data))
         else:
             self._finished.append(Finished(query, error="input: it is nested too deeply", refused=True))
 
     def poll(self, timeout: float) -> list[Finished]:
         if not self._finished:
-            self._turn(timeout)
+            self._poll_pipelines(timeout)
         finished, self._finished = self._finished, []
         return finished
 
@@ -102,9 +146,9 @@ class Cluster:
     def report(self) -> Report:
         """The first pipeline's settings, with every pipeline's devices and counts."""
         if not self._interrupted:
-            for member, call in self._ask_all("report"):
+            for pipeline, call in self._ask_all("report"):
                 with suppress(RayError):
-                    member.report = ray.get(call)
+                    pipeline.report = ray.get(call)
         return _summed(self._reports(), self._startup_seconds, self._deaths.total())
 
     def close(self) -> None:
@@ -112,12 +156,12 @@ class Cluster:
             # Ray would kill the actors' children, and leave their sockets and MPS daemons behind.
             self._ask_all("close")
         finally:
-            self._members.clear()
+            self._pipelines.clear()
             self._connection.close()
 
-    def _ask_all(self, method: str) -> list[tuple[Member, Any]]:
-        """The running pipelines that answered in time, each with its finished call."""
-        calls = {getattr(each.actor, method).remote(): each for each in self._members.values() if each.window}
+    def _ask_all(self, method: str) -> list[tuple[RemotePipeline, Any]]:
+        """Call a method of every running pipeline. Returns those that answered in time, each with its call."""
+        calls = {getattr(each.actor, method).remote(): each for each in self._pipelines.values() if each.window}
         done = ray.wait(list(calls), num_returns=len(calls), timeout=_CLOSE_SECONDS)[0] if calls else []
         return [(calls[call], call) for call in done]
 
@@ -126,81 +170,81 @@ class Cluster:
             raise Interrupted
 
     def _windows(self) -> int:
-        return sum(member.window for member in self._members.values())
+        return sum(pipeline.window for pipeline in self._pipelines.values())
 
     def _unfinished(self) -> int:
-        return len(self._waiting) + sum(len(member.orders) for member in self._members.values())
+        return len(self._waiting) + sum(len(pipeline.pending) for pipeline in self._pipelines.values())
 
     def _reports(self) -> list[Report]:
-        return [*(member.report for member in self._members.values() if member.report), *self._former]
+        return [*(pipeline.report for pipeline in self._pipelines.values() if pipeline.report), *self._ended_reports]
 
-    def _turn(self, timeout: float) -> None:
+    def _poll_pipelines(self, timeout: float) -> None:
         self._check_interrupt()
-        if time.monotonic() - self._surveyed_at >= _SURVEY_SECONDS:
-            self._survey()
-        calls = {member.call: member for member in self._members.values()}
+        if time.monotonic() - self._nodes_checked_at >= _NODE_CHECK_SECONDS:
+            self._check_nodes()
+        calls = {pipeline.call: pipeline for pipeline in self._pipelines.values()}
         if not calls:
             time.sleep(timeout)
         elif ray.wait(list(calls), timeout=timeout)[0]:
             for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
-                self._hear(calls[call])
+                self._exchange(calls[call])
 
-    def _survey(self) -> None:
-        """Follow the nodes as they come and go."""
-        now = self._surveyed_at = time.monotonic()
-        current = places(_living_nodes(), self._gpus)
-        for place in self._members.keys() - current:
-            self._lose(self._members[place], "it left the cluster")
-        for place in current:
-            if place not in self._members and place not in self._given_up:
-                self._members[place] = Member(place, self._config, self._samples, self._digests)
-        if self._members:
-            self._staffed_at = now
+    def _check_nodes(self) -> None:
+        """Start pipelines on nodes that have joined, and give up those on nodes that have left."""
+        now = self._nodes_checked_at = time.monotonic()
+        current = allocate(_live_nodes(), self._gpus)
+        for allocation in self._pipelines.keys() - current:
+            self._note_death(self._pipelines[allocation], "it left the cluster")
+        for allocation in current:
+            if allocation not in self._pipelines and allocation not in self._given_up:
+                self._pipelines[allocation] = RemotePipeline(allocation, self._config, self._samples, self._digests)
+        if self._pipelines:
+            self._had_pipeline_at = now
         elif current:
-            place = current[0]
-            raise PipelineError(f"no node can run the pipeline. On {place}: {self._given_up[place]}")
-        elif now - self._staffed_at > _NO_NODE_SECONDS:
+            allocation = current[0]
+            raise PipelineError(f"no node can run the pipeline. On {allocation}: {self._given_up[allocation]}")
+        elif now - self._had_pipeline_at > _NO_NODE_SECONDS:
             raise PipelineError("the Ray cluster has no suitable node left; add one, and the same command resumes")
         if self._windows():
-            self._worked_at = now
-        elif now - self._worked_at > _WAITING_NOTE_SECONDS:
-            self._worked_at = now
+            self._was_running_at = now
+        elif now - self._was_running_at > _WAITING_NOTE_SECONDS:
+            self._was_running_at = now
             self._notify("No pipeline runs yet: the models are loading, or Ray has no free node (see `ray status`).")
 
-    def _hear(self, member: Member) -> None:
+    def _exchange(self, pipeline: RemotePipeline) -> None:
         try:
-            answer = ray.get(member.call)
+            reply = ray.get(pipeline.call)
         except RayError as error:
-            self._lose(member, str(error))
+            self._note_death(pipeline, str(error))
             return
-        self._finished += member.receive(answer, self._notify)
-        if answer.failure is not None:
-            self._given_up[member.place] = answer.failure
-            ray.wait([member.actor.close.remote()], timeout=_CLOSE_SECONDS)
-            self._dismiss(member, answer.failure)
+        self._finished += pipeline.receive(reply, self._notify)
+        if reply.failure is not None:
+            self._given_up[pipeline.allocation] = reply.failure
+            ray.wait([pipeline.actor.close.remote()], timeout=_CLOSE_SECONDS)
+            self._remove(pipeline, reply.failure)
             return
         # When too little is left to fill every window, each pipeline gets its share of it.
-        share = math.ceil(member.window * min(1, self._unfinished() / self._windows()))
-        count = min(share - len(member.orders), len(self._waiting))
-        member.send([self._waiting.popleft() for _ in range(count)])
+        share = math.ceil(pipeline.window * min(1, self._unfinished() / self._windows()))
+        count = min(share - len(pipeline.pending), len(self._waiting))
+        pipeline.send([self._waiting.popleft() for _ in range(count)])
 
-    def _lose(self, member: Member, reason: str) -> None:
-        """If its node lives, the next survey starts another pipeline there."""
-        self._deaths[member.place] += 1
-        if self._deaths[member.place] >= _DEATHS_TO_GIVE_UP:
-            self._given_up[member.place] = reason
-        self._dismiss(member, reason)
+    def _note_death(self, pipeline: RemotePipeline, reason: str) -> None:
+        """Give up a pipeline that died. If its node is alive, the next check of the nodes starts another there."""
+        self._deaths[pipeline.allocation] += 1
+        if self._deaths[pipeline.allocation] >= _DEATHS_TO_GIVE_UP:
+            self._given_up[pipeline.allocation] = reason
+        self._remove(pipeline, reason)
 
-    def _dismiss(self, member: Member, reason: str) -> None:
-        del self._members[member.place]
-        ray.kill(member.actor)
-        self._waiting.extendleft(reversed(member.orders.values()))
-        self._former += [member.report] if member.report else []
-        moved = f", and its {len(member.orders):,} queries will run again" if member.orders else ""
-        self._notify(f"Lost the pipeline on {member.place}{moved}: {reason.splitlines()[0]}")
+    def _remove(self, pipeline: RemotePipeline, reason: str) -> None:
+        del self._pipelines[pipeline.allocation]
+        ray.kill(pipeline.actor)
+        self._waiting.extendleft(reversed(pipeline.pending.values()))
+        self._ended_reports += [pipeline.report] if pipeline.report else []
+        moved = f", and its {len(pipeline.pending):,} queries will run again" if pipeline.pending else ""
+        self._notify(f"Lost the pipeline on {pipeline.allocation}{moved}: {reason.splitlines()[0]}")
 
 
-def _living_nodes() -> Nodes:
+def _live_nodes() -> Nodes:
     return [node for node in ray.nodes() if node["Alive"]]
 
 

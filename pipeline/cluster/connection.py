@@ -18,7 +18,7 @@ _DISCONNECT_SECONDS = 10
 
 
 class Connection:
-    """Made and held by a thread of its own.
+    """A connection to Ray, which a thread of its own opens and holds.
 
     In the main thread, Ray would take SIGTERM from the job, and retry a wrong address for many minutes. The thread
     lasts as long as the connection, because the processes that Ray starts die with the thread that started them.

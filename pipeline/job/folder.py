@@ -1,45 +1,42 @@
-"""`OUTPUT.job/`: the lock, the manifest, and the order of steps that makes a kill harmless at any point."""
+"""The job folder, `OUTPUT.job/`. Its files change in an order that makes a kill harmless at any point."""
 
 import errno
 import fcntl
+import hashlib
+import io
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from stepline.errors import PipelineError, SetupError
-from stepline.job.draft import write_draft
-from stepline.job.fingerprint import FileMark, Fingerprint
+from stepline.job.manifest import FileMark, Manifest
 
-
-class Manifest(BaseModel):
-    format: Literal[1] = 1
-    """Of this file and of the journal."""
-    fingerprint: Fingerprint
-    outputs: list[str] = []
-    """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
-    overwriting: bool = False
-    """Begun by `--overwrite`, and not yet finished."""
-    finished: bool = False
-    succeeded: int = 0
-    failed: int = 0
+_BLOCK_BYTES = 1 << 20
+_BLOCKS_BEHIND = 32
+# A signal cannot cut a sync short, and one at the end of a large file takes minutes.
+_MAX_UNSYNCED = 16 << 20
 
 
 class JobFolder:
+    """The files that belong to one output. Each but the journal is written as `NAME.part`, and renamed when whole."""
+
     def __init__(self, output: Path) -> None:
         self.output = output
         self.path = output.with_name(f"{output.name}.job")
         self.journal = self.path / "journal"
         self.report = self.path / "report.json"
-        self.draft = self._draft_of(output)
+        self.temporary_output = self._temporary(output)
         self._manifest = self.path / "manifest.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel drops the lock with the process, so none is ever stale."""
+        """Hold the folder against other jobs. The kernel drops the lock with the process, so none is ever stale."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / "lock").open("a")
@@ -54,11 +51,11 @@ class JobFolder:
                 raise SetupError(
                     f"{self.path} is locked: another job is running with this output; wait for it, or choose another"
                 ) from None
-            self._discard_drafts()
+            self._discard_temporaries()
             try:
                 yield
             finally:
-                self._discard_drafts()
+                self._discard_temporaries()
 
     def load(self, overwrite: bool) -> Manifest | None:
         try:
@@ -77,15 +74,15 @@ class JobFolder:
         self.write(self._manifest, manifest.model_dump_json(indent=2).encode())
 
     def write(self, path: Path, data: bytes) -> None:
-        self.draft_for(path, lambda file: file.write(data))
+        self.write_temporary(path, lambda file: file.write(data))
         self._put_in_place(path)
 
-    def draft_for(self, path: Path, write: Callable[[IO[bytes]], object]) -> str:
-        """Returns the draft's SHA-256."""
+    def write_temporary(self, path: Path, write: Callable[[IO[bytes]], object]) -> str:
+        """Write the temporary file that will replace `path`, and return its SHA-256."""
         try:
-            return write_draft(self._draft_of(path), write)
+            return write_synced(self._temporary(path), write)
         except OSError as error:
-            self._draft_of(path).unlink(missing_ok=True)  # The report needs the room.
+            self._temporary(path).unlink(missing_ok=True)  # The report needs the room.
             error.filename = error.filename or str(path)
             raise
 
@@ -94,7 +91,7 @@ class JobFolder:
             self.journal.unlink(missing_ok=True)
 
     def discard_results(self) -> None:
-        """Comes before a new manifest is saved, which must never stand beside an old journal."""
+        """Call this before saving a new manifest, which must never stand beside an old journal."""
         self.journal.unlink(missing_ok=True)
         self.report.unlink(missing_ok=True)
         _sync_folder(self.path)
@@ -103,7 +100,7 @@ class JobFolder:
         return FileMark.of(self.output).sha256 if self.output.exists() else None
 
     def publish(self, manifest: Manifest, digest: str) -> None:
-        """Put the output's draft, which has this SHA-256, in place."""
+        """Rename the output's temporary file, which has this SHA-256, to the output."""
         if self.output_digest() not in (None, *manifest.outputs):
             raise PipelineError(
                 f"another file was put at {self.output} while the job ran; move it away and run the command again"
@@ -114,16 +111,16 @@ class JobFolder:
         self._put_in_place(self.output)
         manifest.outputs = [digest]
 
-    def _draft_of(self, path: Path) -> Path:
+    def _temporary(self, path: Path) -> Path:
         return self.path / f"{path.name}.part"
 
     def _put_in_place(self, path: Path) -> None:
-        self._draft_of(path).replace(path)
+        self._temporary(path).replace(path)
         _sync_folder(path.parent)
 
-    def _discard_drafts(self) -> None:
-        for draft in self.path.glob("*.part"):
-            draft.unlink()
+    def _discard_temporaries(self) -> None:
+        for path in self.path.glob("*.part"):
+            path.unlink()
 
 
 def _sync_folder(path: Path) -> None:
@@ -132,3 +129,57 @@ def _sync_folder(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def write_synced(path: Path, write: Callable[[IO[bytes]], object]) -> str:
+    """Write and sync a file, and return its SHA-256. `write` may seek only in order to start again."""
+    with path.open("wb") as target, ThreadPoolExecutor(1) as thread:
+        raw = _BackgroundWriter(target, thread)
+        with io.BufferedWriter(raw, _BLOCK_BYTES) as file:
+            write(file)
+        raw.wait()
+        target.flush()
+        os.fsync(target.fileno())
+    return raw.digest.hexdigest()
+
+
+class _BackgroundWriter(io.RawIOBase):
+    """A file that hashes, writes and syncs each block in a thread, while the next block is being encoded."""
+
+    def __init__(self, target: IO[bytes], thread: ThreadPoolExecutor) -> None:
+        self._target, self._thread = target, thread
+        self._pending: deque[Future[None]] = deque()
+        self._unsynced = 0
+        self.digest = hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.wait(_BLOCKS_BEHIND)
+        self._pending.append(self._thread.submit(self._store, bytes(data)))
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.wait()
+        return self._target.seek(offset, whence)
+
+    def truncate(self, size: int | None = None) -> int:
+        self.wait()
+        self.digest = hashlib.sha256()
+        return self._target.truncate(size)
+
+    def wait(self, but: int = 0) -> None:
+        while len(self._pending) > but:
+            self._pending.popleft().result()
+
+    def _store(self, data: bytes) -> None:
+        self.digest.update(data)
+        self._target.write(data)
+        self._unsynced += len(data)
+        if self._unsynced > _MAX_UNSYNCED:
+            os.fdatasync(self._target.fileno())
+            self._unsynced = 0

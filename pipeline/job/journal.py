@@ -1,21 +1,57 @@
-"""Results in the order they finished, and an index that gives them back in the order of the input."""
+"""The journal: an append-only file of results, in the order they finished. It is what a stopped job resumes from.
 
+Each result is one frame:
+
+    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the arrays u64 | fields | arrays
+
+All are little-endian, and the CRC-32 covers everything after itself. The fields are a `Result` in msgpack, in which an
+array is only its dtype and shape. The arrays' own bytes follow in the same order, so they are written without a copy.
+"""
+
+import math
+import os
+import struct
+import threading
+import time
+import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import msgpack
+import numpy as np
 
 from stepline.formats import Result
-from stepline.job import frames
-from stepline.job.appender import Appender
+
+_CHECKSUM = struct.Struct("<I")
+_HEAD = struct.Struct("<Q?QQ")
+_PREFIX = _CHECKSUM.size + _HEAD.size
+_ARRAY, _LONG_INTEGER = 0, 1
+
+_WRITE_SECONDS = 0.02
+# A sync is due after this time or this many bytes, so that the one at the end is short.
+_SYNC_SECONDS, _SYNC_BYTES = 0.5, 16 << 20
+# Past either backlog the job admits no more queries. The first bounds memory, and the second the time to stop.
+_MAX_UNWRITTEN, _MAX_UNSYNCED = 64 << 20, 512 << 20
+_BUFFERS_A_CALL = 512
+
+_Frame = list[Any]
+"""The buffers that make up one frame, without its checksum."""
 
 
 class Journal:
-    """A later frame for a row replaces an earlier one. All that is held in memory is 8 bytes a row."""
+    """The journal file, and an index that gives its results back in the order of the input.
 
-    _appender: Appender
-    _encoder: frames.Encoder
+    A later frame for a row replaces an earlier one. The index, 8 bytes a row, is all that stays in memory.
+    """
+
+    _appender: "_Appender"
+    _encoder: "_Encoder"
 
     def __init__(self, path: Path, rows: range) -> None:
         self._path = path
@@ -26,20 +62,20 @@ class Journal:
         self._end = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process's copy can only read."""
+        """Leaves out the writing end, so that another process gets a read-only copy."""
         return {name: value for name, value in vars(self).items() if name not in ("_appender", "_encoder")}
 
     def load(self) -> None:
         """Index what an earlier run or another process has saved, up to a torn tail."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._end)
-            for row, failed, size in frames.scan(file):
+            for row, failed, size in _scan(file):
                 if row not in self.rows:
                     break
                 self._note(row, failed, size)
 
     def forget_failures(self) -> None:
-        """Only in memory: until a new result is saved, the file still has the old one."""
+        """Mark the failed rows as missing. The file keeps each old result until a new one is saved."""
         for place, mark in enumerate(self._index):
             if mark < 0:
                 self._index[place] = 0
@@ -54,8 +90,8 @@ class Journal:
 
     @contextmanager
     def appending(self) -> Iterator[None]:
-        """Cuts a torn tail first. On the way out, for whatever reason, all that was added is on the disk."""
-        self._appender, self._encoder = Appender(self._path, self._end), frames.Encoder()
+        """Open the file for `add`, cutting off a torn tail. However the block ends, all that was added is synced."""
+        self._appender, self._encoder = _Appender(self._path, self._end), _Encoder()
         try:
             yield
         finally:
@@ -81,9 +117,9 @@ class Journal:
         return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
 
     def read(self, rows: Iterable[int]) -> Iterator[Result]:
-        if self.rows:  # Or else there is no file.
+        if self.rows:  # A job without rows has no file.
             with self._path.open("rb") as file:
-                decoder = frames.Decoder(file)
+                decoder = _Decoder(file)
                 for row in rows:
                     yield decoder.decode(abs(self._index[row // self.rows.step]) - 1)
 
@@ -98,5 +134,162 @@ class Journal:
 
 def holds_a_success(path: Path) -> bool:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        return any(not failed for _, failed, _ in frames.scan(file))
+        return any(not failed for _, failed, _ in _scan(file))
     return False
+
+
+class _Encoder:
+    """Turns results into frames."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._packer = msgpack.Packer(default=self._extend, unicode_errors="surrogatepass")
+
+    def encode(self, row: int, result: Result) -> tuple[_Frame, int]:
+        """The frame and its size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
+        arrays = self._arrays = []
+        fields = self._packer.pack(result)
+        array_bytes = sum(map(len, arrays))
+        head = _HEAD.pack(row, result.error is not None, len(fields), array_bytes)
+        return [head + fields, *arrays], _PREFIX + len(fields) + array_bytes
+
+    def _extend(self, value: Any) -> msgpack.ExtType:
+        if isinstance(value, int):
+            return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
+        if not isinstance(value, np.ndarray | np.generic):
+            raise TypeError(f"{type(value).__name__} is not a type of JSON")
+        self._arrays.append(value.ravel().view(np.uint8))
+        return _describe(value.dtype, value.shape)
+
+
+class _Decoder:
+    """Reads the frame at a given offset of an open journal."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def decode(self, offset: int) -> Result:
+        self._file.seek(offset)
+        fields = self._file.read(_HEAD.unpack_from(self._file.read(_PREFIX), _CHECKSUM.size)[2])
+        unpacked = msgpack.unpackb(fields, ext_hook=self._extend, strict_map_key=False, unicode_errors="surrogatepass")
+        return Result(*unpacked)
+
+    def _extend(self, code: int, data: bytes) -> Any:
+        if code == _LONG_INTEGER:
+            return int(data)
+        shape, dtype, size = _described(data)
+        return np.ndarray(shape, dtype, self._file.read(size))
+
+
+# Without their caches, these two take longer than all the rest.
+@lru_cache(maxsize=4096)
+def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> msgpack.ExtType:
+    return msgpack.ExtType(_ARRAY, " ".join([dtype.name, *map(str, shape)]).encode())
+
+
+@lru_cache(maxsize=4096)
+def _described(text: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    name, *sizes = text.decode().split()
+    shape, dtype = tuple(map(int, sizes)), np.dtype(name)
+    return shape, dtype, math.prod(shape) * dtype.itemsize
+
+
+def _checksum(frame: _Frame) -> bytes:
+    crc = 0
+    for part in frame:
+        crc = zlib.crc32(part, crc)
+    return _CHECKSUM.pack(crc)
+
+
+def _scan(file: IO[bytes]) -> Iterator[tuple[int, bool, int]]:
+    """The row, failure and size of each frame, up to the first that is cut short or damaged."""
+    left = os.fstat(file.fileno()).st_size - file.tell()
+    while left >= _PREFIX:
+        expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
+        row, failed, field_bytes, array_bytes = _HEAD.unpack(head)
+        size = _PREFIX + field_bytes + array_bytes
+        if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
+            return
+        left -= size
+        yield row, failed, size
+
+
+class _Appender:
+    """Appends frames to the file in the background, so that the job's loop never waits for the disk.
+
+    A written frame survives a kill, and a synced one survives a loss of power. Writing and syncing have a thread each,
+    so that a slow sync holds back no write.
+    """
+
+    def __init__(self, path: Path, start: int) -> None:
+        self._path = path
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        os.ftruncate(self._fd, start)
+        self._waiting: deque[_Frame] = deque()
+        # Offsets in the file. One thread sets each.
+        self.end = self._written = self._synced = start
+        self._synced_at = time.monotonic()
+        self._error: BaseException | None = None
+        self._closing = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._repeat, args=(task,), daemon=True)
+            for task in (self._write, self._sync_if_due)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def append(self, frame: _Frame, size: int) -> None:
+        self._waiting.append(frame)
+        self.end += size
+
+    def keeps_up(self) -> bool:
+        """Whether there is room for more. Raises what a write has met, such as a full disk."""
+        if isinstance(self._error, OSError):
+            self._error.filename = str(self._path)
+        if self._error:
+            raise self._error
+        return self.end - self._written < _MAX_UNWRITTEN and self.end - self._synced < _MAX_UNSYNCED
+
+    def close(self) -> None:
+        self._closing.set()
+        for thread in self._threads:
+            thread.join()
+        self._attempt(self._write)
+        self._attempt(self._sync)
+        os.close(self._fd)
+        self.keeps_up()
+
+    def _repeat(self, task: Callable[[], None]) -> None:
+        while not self._closing.wait(_WRITE_SECONDS):
+            self._attempt(task)
+
+    def _attempt(self, task: Callable[[], None]) -> None:
+        # Frames written after a torn one could never be read.
+        if self._error is None:
+            try:
+                task()
+            except Exception as error:
+                self._error = error
+
+    def _write(self) -> None:
+        while self._waiting:
+            buffers: list[Any] = []
+            while self._waiting and len(buffers) < _BUFFERS_A_CALL:
+                frame = self._waiting.popleft()
+                buffers += (_checksum(frame), *frame)
+            size, written = sum(map(len, buffers)), os.writev(self._fd, buffers[: 2 * _BUFFERS_A_CALL])
+            if written < size:
+                rest = memoryview(b"".join(buffers))[written:]
+                while rest:
+                    rest = rest[os.write(self._fd, rest) :]
+            self._written += size
+
+    def _sync_if_due(self) -> None:
+        if self._written - self._synced >= _SYNC_BYTES or time.monotonic() - self._synced_at >= _SYNC_SECONDS:
+            self._sync()
+
+    def _sync(self) -> None:
+        self._synced_at = time.monotonic()
+        if (written := self._written) > self._synced:
+            os.fdatasync(self._fd)
+            self._synced = written

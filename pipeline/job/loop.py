@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 from stepline.errors import PipelineError
 from stepline.formats import Result
+from stepline.job.io_processes import READ_SECONDS, QueryStream
 from stepline.job.journal import Journal
-from stepline.job.reading import READ_SECONDS, Reading
 from stepline.runtime.records import Finished, Query, Report
 
 _POLL_SECONDS = 0.05
-_TRIAL_QUERIES = 100
+_EARLY_QUERIES = 100
 
 
 class Backend(Protocol):
-    """What runs the queries. `Runtime` describes each member."""
+    """What runs a job's queries: a `Runtime`, which documents each member, or a Ray cluster."""
 
     @property
     def room(self) -> int: ...
@@ -41,8 +41,10 @@ class Backend(Protocol):
 
 
 class Loop:
-    def __init__(self, reading: Reading, backend: Backend, journal: Journal, trial: "Trial") -> None:
-        self._reading, self._backend, self._journal, self._trial = reading, backend, journal, trial
+    """Moves queries from the input to the backend, and their results to the journal, until every row has one."""
+
+    def __init__(self, queries: QueryStream, backend: Backend, journal: Journal, early_stop: "EarlyStop") -> None:
+        self._queries, self._backend, self._journal, self._early_stop = queries, backend, journal, early_stop
         self._unread = journal.remaining
 
     def run(self, show_progress: Callable[[], None]) -> None:
@@ -50,23 +52,23 @@ class Loop:
             has_more = self._journal.keeps_up() and self._read()
             for finished in self._backend.poll(0 if has_more else _POLL_SECONDS):
                 self._save(finished)
-                self._trial.judge(finished)
+                self._early_stop.note_result(finished)
             if self._journal.remaining:
-                self._trial.stop_if_hopeless()
+                self._early_stop.raise_if_all_failed()
             show_progress()
 
     def _read(self) -> bool:
-        """Whether it stopped only for lack of time."""
+        """Submit queries while there is room. Returns whether it stopped only for lack of time."""
         deadline = time.monotonic() + READ_SECONDS
         room = self._backend.room
         while self._unread and room > 0:
             if time.monotonic() > deadline:
                 return True
-            if (parsed := next(self._reading)) is None:
+            if (parsed := next(self._queries)) is None:
                 continue
             self._unread -= 1
             if isinstance(parsed, Query):
-                self._trial.enter(parsed)
+                self._early_stop.note_query(parsed)
                 self._backend.submit(parsed)
                 room -= 1
             else:
@@ -78,7 +80,7 @@ class Loop:
         self._journal.add(query.tag, Result(query.id, finished.output, finished.truncated, finished.error))
 
 
-class Trial:
+class EarlyStop:
     """Stops a job whose first queries all fail, unless one has ever succeeded.
 
     It goes by the order of the input: refusals come back at once, so the first to finish may all be failures in a
@@ -86,26 +88,26 @@ class Trial:
     """
 
     def __init__(self, journal: Journal) -> None:
-        self._size = max(_TRIAL_QUERIES, 4 * journal.failed)
+        self._size = max(_EARLY_QUERIES, 4 * journal.failed)
         self._passed = journal.succeeded > 0
         self._last_row = -1
         self._entered = self._failed = 0
         self._reasons: Counter[str] = Counter()
 
-    def enter(self, query: Query) -> None:
+    def note_query(self, query: Query) -> None:
         if self._entered < self._size:
             self._entered += 1
             self._last_row = query.tag
 
-    def judge(self, finished: Finished) -> None:
+    def note_result(self, finished: Finished) -> None:
         if finished.error is None:
             self._passed = True
         elif not self._passed and finished.query.tag <= self._last_row:
             self._failed += 1
-            if self._failed <= _TRIAL_QUERIES:
+            if self._failed <= _EARLY_QUERIES:
                 self._reasons[finished.error] += 1
 
-    def stop_if_hopeless(self) -> None:
+    def raise_if_all_failed(self) -> None:
         if self._failed == self._size and not self._passed:
             raise PipelineError(
                 f"stopped early: the first {self._size:,} queries all failed, most often with\n"

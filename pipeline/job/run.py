@@ -16,12 +16,12 @@ from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.formats import Source, read_queries, result_writer
 from stepline.formats.results import to_json
-from stepline.job.clerks import Clerks
 from stepline.job.dependencies import model_files
-from stepline.job.fingerprint import INPUT, FileMark, Fingerprint
-from stepline.job.folder import JobFolder, Manifest
+from stepline.job.folder import JobFolder
+from stepline.job.io_processes import IOProcesses
 from stepline.job.journal import Journal, holds_a_success
-from stepline.job.loop import Backend, Loop, Trial
+from stepline.job.loop import Backend, EarlyStop, Loop
+from stepline.job.manifest import INPUT, FileMark, Fingerprint, Manifest
 from stepline.job.shard import Shard
 from stepline.job.summary import Summary
 from stepline.signals import Signals
@@ -56,24 +56,24 @@ class Job:
             journal = Journal(self._folder.journal, self._shard.rows(self._source.count()))
             if manifest is earlier:
                 journal.load()
-            trial = Trial(journal)
+            early_stop = EarlyStop(journal)
             if retry_failed:
                 journal.forget_failures()
             self._announce(journal)
 
-            clerks = stack.enter_context(Clerks(self._config, self._folder, journal))
+            io = stack.enter_context(IOProcesses(self._config, self._folder, journal))
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
                 with _closed_meanwhile(make_backend(), stack) as backend, self._signals.calling(backend.interrupt):
                     backend.start(samples, journal.remaining)
-                    clerks.learn(samples, backend.encodes)
+                    io.choose_input_form(samples, backend.encodes)
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
-                    self._run_queries(backend, journal, trial, clerks)
+                    self._run_queries(backend, journal, early_stop, io)
             else:
                 under_way.enter_context(work)
-            self._finish(manifest, journal, clerks)
+            self._finish(manifest, journal, io)
         return self._summary
 
     def _choose_manifest(self, earlier: Manifest | None, overwrite: bool) -> Manifest:
@@ -128,11 +128,11 @@ class Job:
                 raise PipelineError(f"{error}. Free some space or mend the cause; the same command resumes") from None
             raise
 
-    def _run_queries(self, backend: Backend, journal: Journal, trial: Trial, clerks: Clerks) -> None:
+    def _run_queries(self, backend: Backend, journal: Journal, early_stop: EarlyStop, io: IOProcesses) -> None:
         summary, started = self._summary, time.monotonic()
         try:
             with journal.appending(), self._console.progress(summary.queries, summary.resumed) as progress:
-                Loop(clerks.begin(), backend, journal, trial).run(
+                Loop(io.start(), backend, journal, early_stop).run(
                     lambda: progress.show(journal.succeeded, journal.failed, backend.steps)
                 )
         finally:
@@ -141,7 +141,7 @@ class Job:
             summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
 
-    def _finish(self, manifest: Manifest, journal: Journal, clerks: Clerks) -> None:
+    def _finish(self, manifest: Manifest, journal: Journal, io: IOProcesses) -> None:
         started = time.monotonic()
         mark = manifest.fingerprint.files[INPUT]
         if self._source.path.exists() and FileMark.of(self._source.path, mark).sha256 != mark.sha256:
@@ -149,7 +149,7 @@ class Job:
             manifest.fingerprint.files[INPUT] = FileMark(sha256="")
             self._folder.save(manifest)
             raise PipelineError(f"{self._source.path} changed while the job ran; pass --overwrite to start again")
-        self._folder.publish(manifest, clerks.finish_draft())
+        self._folder.publish(manifest, io.finish_output())
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
         manifest.finished, manifest.overwriting = True, False

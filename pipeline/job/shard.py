@@ -8,7 +8,7 @@ from stepline.errors import SetupError
 
 
 class Shard(NamedTuple):
-    """Rows `first`, `first + stride` and so on. Interleaving keeps shards even when the file is sorted by length."""
+    """The rows `first`, `first + stride` and so on. Interleaving balances shards even if rows are sorted by length."""
 
     first: int
     stride: int

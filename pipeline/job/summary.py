@@ -10,6 +10,8 @@ from stepline.stage_table import show_stages
 
 @dataclass
 class Summary:
+    """The outcome of one run of a job."""
+
     output: str
     status: Literal["finished", "stopped", "failed"] = "failed"
     queries: int = 0
@@ -21,12 +23,12 @@ class Summary:
     """Why the run failed."""
     first_errors: list[dict[str, Any]] = field(default_factory=list)
     steps: int = 0
-    """Of the last stage, in this run."""
+    """The steps that the last stage took in this run."""
     seconds: float = 0.0
-    """From the first query in to the last result on the disk."""
+    """The time from submitting the first query to saving the last result."""
     steps_per_second: float = 0.0
     write_seconds: float = 0.0
-    """For writing the output file at the end."""
+    """The time spent writing the output file after the last query."""
     pipeline: Report | None = None
     """None if no query had to run."""
 

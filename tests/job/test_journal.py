@@ -83,7 +83,7 @@ def test_short_writes_lose_nothing(tmp_path, monkeypatch):
 def test_a_stalled_disk_asks_for_a_pause_and_never_blocks_the_caller(tmp_path, monkeypatch):
     disk_moves, writev = threading.Event(), os.writev
     monkeypatch.setattr(os, "writev", lambda *args: disk_moves.wait() and writev(*args))
-    monkeypatch.setattr("stepline.job.appender._MAX_UNWRITTEN", 1000)
+    monkeypatch.setattr("stepline.job.journal._MAX_UNWRITTEN", 1000)
     journal = load(tmp_path / "journal")
     with journal.appending():
         room = [journal.add(row, Result(row, np.zeros(50))) or journal.keeps_up() for row in range(4)]

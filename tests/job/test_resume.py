@@ -140,7 +140,7 @@ def test_a_changed_file_is_named(project, name, finished):
 
 
 def test_a_change_that_keeps_the_size_and_time_is_noticed(project, monkeypatch):
-    monkeypatch.setattr("stepline.job.fingerprint._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("stepline.job.manifest._SETTLED_NS", -(10**9))
     project.stop_after(5)
     weights = project.folder / "weights.pt"
     before = weights.stat()
@@ -313,17 +313,17 @@ def test_a_folder_of_version_0_1_resumes(project):
 @pytest.fixture
 def large(project, monkeypatch):
     """A job that is read and written by processes of their own."""
-    monkeypatch.setattr("stepline.job.clerks._LARGE", 1)
+    monkeypatch.setattr("stepline.job.io_processes._LARGE", 1)
     yield project
-    assert not clerks()
+    assert not io_processes()
 
 
-def clerks():
-    return [child for child in psutil.Process().children() if "stepline.job.aside" in " ".join(child.cmdline())]
+def io_processes():
+    return [child for child in psutil.Process().children() if "stepline.job.io_processes" in " ".join(child.cmdline())]
 
 
 def test_a_large_job_is_written_meanwhile_after_a_torn_tail_and_with_failures_retried(large, monkeypatch):
-    monkeypatch.setattr("stepline.job.clerks.result_writer", pytest.fail)
+    monkeypatch.setattr("stepline.job.io_processes.result_writer", pytest.fail)
     large.stop_after(8, fails=is_odd, shard=Shard(1, 3))
     saved = sum(not is_odd(value) for value in large.backend.ran)
     assert not list(large.folder.glob("*.job/*.part"))
@@ -352,10 +352,10 @@ def test_a_large_job_gets_arrays_unless_it_encodes_and_bad_records_fail_alone(la
 
 
 @pytest.mark.parametrize("reader", [False, True])
-def test_the_death_of_a_clerk_loses_nothing(large, reader):
+def test_the_death_of_the_reader_or_writer_loses_nothing(large, reader):
     class Killer(Doubler):
         def start(self, samples, count):
-            sorted(clerks(), key=lambda child: child.pid)[not reader].kill()
+            sorted(io_processes(), key=lambda child: child.pid)[not reader].kill()
 
     if reader:
         with pytest.raises(PipelineError, match="reads the input died; the same command resumes"):

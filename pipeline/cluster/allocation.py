@@ -7,11 +7,11 @@ from stepline.config import Config
 from stepline.errors import SetupError
 
 Nodes = Sequence[Mapping[str, Any]]
-"""The living ones, as `ray.nodes` describes them."""
+"""The live nodes, as `ray.nodes` describes them."""
 
 
-class Place(NamedTuple):
-    """A node, or one group of its GPUs with that group's share of the cores."""
+class Allocation(NamedTuple):
+    """The resources of one pipeline: a node, or one group of its GPUs with that group's share of the cores."""
 
     node: str
     number: int
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 def gpus_per_pipeline(config: Config, nodes: Nodes) -> int:
-    """`cuda:N` counts within the pipeline's own group. With `auto`, one GPU each wastes the least."""
+    """How many GPUs a pipeline needs. `cuda:N` counts within its own group, and `auto` takes one."""
     needed = 0
     for stage in config.stages:
         if stage.device == "auto":
@@ -36,13 +36,13 @@ def gpus_per_pipeline(config: Config, nodes: Nodes) -> int:
     return int(needed)
 
 
-def places(nodes: Nodes, gpus: int) -> list[Place]:
-    """A node that offers no cores, as many head nodes do, gets no work."""
+def allocate(nodes: Nodes, gpus: int) -> list[Allocation]:
+    """Divide the nodes among pipelines of `gpus` GPUs. A node that offers no cores, such as a head node, gets none."""
     found = []
     for node in nodes:
         cores = _count(node, "CPU")
         count = min(cores, _count(node, "GPU") // gpus if gpus else 1)
-        found += [Place(node["NodeID"], i, node["NodeManagerAddress"], cores // count, gpus) for i in range(count)]
+        found += [Allocation(node["NodeID"], i, node["NodeManagerAddress"], cores // count, gpus) for i in range(count)]
     return found
 
 

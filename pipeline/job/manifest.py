@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
@@ -64,6 +64,19 @@ class Fingerprint(BaseModel):
             elif self.files[name].sha256 != mark.sha256:
                 changes.append(f"{name} has changed")
         return changes
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    """Of this file and of the journal."""
+    fingerprint: Fingerprint
+    outputs: list[str] = []
+    """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
+    overwriting: bool = False
+    """Begun by `--overwrite`, and not yet finished."""
+    finished: bool = False
+    succeeded: int = 0
+    failed: int = 0
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

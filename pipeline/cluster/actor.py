@@ -11,15 +11,17 @@ from typing import NamedTuple
 from stepline.config import Config
 from stepline.errors import PipelineError, SetupError
 from stepline.job.dependencies import model_files
-from stepline.job.fingerprint import FileMark
+from stepline.job.manifest import FileMark
 from stepline.runtime import Finished, Progress, Query, Report, Runtime
 from stepline.runtime.driver import Driver
 from stepline.supervisor.placement import CORES_VARIABLE
 
-_ANSWER_SECONDS = 0.02
+_REPLY_SECONDS = 0.02
 
 
-class Answer(NamedTuple):
+class ActorReply(NamedTuple):
+    """What each call to the actor returns."""
+
     results: bytes
     """A pickled list of (number, output, truncated, error). Ray would store each small array apart."""
     seats: int
@@ -35,8 +37,8 @@ def digests(config: Config) -> dict[str, str]:
     return {name: FileMark.of(path).sha256 for name, path in model_files(config).items()}
 
 
-class Host:
-    """The pipeline runs on between calls. `close` may come during any other."""
+class PipelineActor:
+    """Runs one pipeline, which keeps working between calls. `close` may be called during any other call."""
 
     def __init__(self, config: Config, cores: int) -> None:
         os.environ[CORES_VARIABLE] = str(cores)
@@ -47,31 +49,31 @@ class Host:
         self._starting = threading.Lock()
         self._finished: deque[Finished] = deque()
         self._numbers: dict[Query, int] = {}
-        self._worth_answering = threading.Event()
+        self._reply_is_due = threading.Event()
 
-    def start(self, samples: list[bytes], expected: dict[str, str]) -> Answer:
+    def start(self, samples: list[bytes], expected: dict[str, str]) -> ActorReply:
         with self._starting:
             try:
                 self._check_files(expected)
                 self._runtime.start([pickle.loads(sample) for sample in samples])
             except SetupError as error:
-                return self._answer(str(error))
+                return self._reply(str(error))
             self._driver = Driver(self._runtime)
-        return self._answer()
+        return self._reply()
 
-    def exchange(self, queries: list[tuple[int, bytes]]) -> Answer:
+    def exchange(self, queries: list[tuple[int, bytes]]) -> ActorReply:
         """Take more queries, and give back those that have finished by a moment later."""
         driver = self._driver
         if driver is None:
             raise RuntimeError("the pipeline has not started")
-        with suppress(PipelineError):  # The answer tells of it.
+        with suppress(PipelineError):  # The reply reports it.
             for number, data in queries:
                 value, query_id, fields = pickle.loads(data)
                 self._numbers[query := Query(value, query_id, fields, tag=self)] = number
                 driver.submit(query)
-        self._worth_answering.wait(_ANSWER_SECONDS)
-        self._worth_answering.clear()
-        return self._answer(str(driver.stopped.result()) if driver.stopped.done() else None)
+        self._reply_is_due.wait(_REPLY_SECONDS)
+        self._reply_is_due.clear()
+        return self._reply(str(driver.stopped.result()) if driver.stopped.done() else None)
 
     def report(self) -> Report:
         return self._driver.report() if self._driver else self._runtime.report(exact=False)
@@ -85,17 +87,17 @@ class Host:
         if isinstance(event, Finished):
             self._finished.append(event)
             if 4 * len(self._finished) >= self._runtime.seats:
-                self._worth_answering.set()
+                self._reply_is_due.set()
 
     def abandon(self, error: PipelineError) -> None:
-        self._worth_answering.set()
+        self._reply_is_due.set()
 
-    def _answer(self, failure: str | None = None) -> Answer:
+    def _reply(self, failure: str | None = None) -> ActorReply:
         finished = [self._finished.popleft() for _ in range(len(self._finished))]
         results = [(self._numbers.pop(each.query), each.output, each.truncated, each.error) for each in finished]
         notes = [self._notes.popleft() for _ in range(len(self._notes))]
         runtime = self._runtime
-        return Answer(
+        return ActorReply(
             pickle.dumps(results), runtime.seats, runtime.encodes, runtime.report(exact=False), notes, failure
         )
 

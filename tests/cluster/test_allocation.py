@@ -2,8 +2,8 @@
 
 import pytest
 
-from stepline.cluster.host import Host, digests
-from stepline.cluster.places import gpus_per_pipeline, places
+from stepline.cluster.actor import PipelineActor, digests
+from stepline.cluster.allocation import allocate, gpus_per_pipeline
 from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.supervisor.placement import CORES_VARIABLE, usable_cores
@@ -32,8 +32,8 @@ MIXED = CPUS + nodes(one={"CPU": 8.0, "GPU": 1.0}, five={"CPU": 20.0, "GPU": 5.0
     ],
 )
 def test_a_pipeline_gets_the_gpus_that_its_stages_name(devices, cluster, expected):
-    found = places(cluster, gpus_per_pipeline(config(*devices), cluster))
-    assert [(place.node, place.cores, place.gpus) for place in found] == expected
+    found = allocate(cluster, gpus_per_pipeline(config(*devices), cluster))
+    assert [(allocation.node, allocation.cores, allocation.gpus) for allocation in found] == expected
     assert len(set(found)) == len(found)
 
 
@@ -49,5 +49,5 @@ def test_a_node_with_other_files_takes_no_work(tmp_path, monkeypatch, content, p
     job = config("cpu", folder=tmp_path)
     expected = digests(job)
     _ = model.unlink() if content is None else model.write_text(content)
-    answer = Host(job, cores=1).start([], expected)
-    assert (answer.seats, answer.failure.startswith(problem), usable_cores()) == (0, True, 1)
+    reply = PipelineActor(job, cores=1).start([], expected)
+    assert (reply.seats, reply.failure.startswith(problem), usable_cores()) == (0, True, 1)
