@@ -72,10 +72,21 @@ def with_config(function: Command) -> Command:
     return loading
 
 
+def once(*names: str, default: str | None = None, **settings: Any) -> Callable[[Command], Command]:
+    """An option that is refused if it is repeated. click would keep the last value and drop the others."""
+
+    def only_value(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+        if len(values) > 1:
+            raise click.BadParameter(f"it takes one path, and was given {len(values)}: {', '.join(values)}. Keep one.")
+        return values[0] if values else default
+
+    return click.option(*names, multiple=True, callback=only_value, **settings)
+
+
 def with_input(function: Command) -> Command:
     """Take `-i`. It goes right under `@with_config`."""
 
-    @click.option("-i", "--input", "path", metavar="FILE", help="Read this file instead of the config's input.")
+    @once("-i", "--input", "path", metavar="FILE", help="Read this file instead of the config's input.")
     @functools.wraps(function)
     def replacing(config: "Config", path: str | None, **options: Any) -> int | None:
         if path is not None:
@@ -96,7 +107,7 @@ def require_extra(extra: str, *modules: str) -> None:
 @command
 @with_config
 @with_input
-@click.option("-o", "--output", "output_path", metavar="FILE", help="Write this .jsonl or .parquet file instead.")
+@once("-o", "--output", "output_path", metavar="FILE", help="Write this .jsonl or .parquet file instead.")
 @click.option("--overwrite", is_flag=True, help="Start again, and replace the output.")
 @click.option("--retry-failed", is_flag=True, help="Run the queries that failed again, and keep the other results.")
 @click.option(
@@ -190,7 +201,7 @@ def serve(config: "Config", console: "Console", signals: Signals, host: str, por
 @with_config
 @with_input
 @click.option("--queries", type=click.IntRange(1), help="The size of the sample.  [default: 4 x what runs at once]")
-@click.option(
+@once(
     "-o", "--output", "folder", default="stepline-profile", metavar="DIR", help="Write the trace and the picture here."
 )
 def profile(config: "Config", console: "Console", signals: Signals, queries: int | None, folder: str) -> None:
