@@ -1,4 +1,4 @@
-"""Stopping a command on Ctrl-C, SIGTERM or a lost terminal."""
+"""Stopping a command in good order when it gets a signal."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -7,18 +7,24 @@ from typing import Self
 
 from stepline.errors import Interrupted
 
+# Schedulers warn of a time limit with the last three. SIGQUIT is left out, so that Ctrl-\ ends a command at once.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
 
 class Signals:
-    """The first signal raises `Interrupted` in the main thread. Later ones are ignored, so that saving can end."""
+    """Handles `STOP_SIGNALS` within a `with` block.
+
+    The first one raises `Interrupted` in the main thread. Later ones are ignored, so that the job can finish saving.
+    """
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self._callback: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Not under nohup.
-            numbers.append(signal.SIGHUP)
+        numbers = set(STOP_SIGNALS)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The command runs under nohup.
+            numbers.remove(signal.SIGHUP)
         self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -28,7 +34,7 @@ class Signals:
 
     @contextmanager
     def calling(self, callback: Callable[[], object]) -> Iterator[None]:
-        """For code that must choose where it stops: a signal calls `callback`, and raises only after the block."""
+        """Within the block a signal calls `callback` and raises only afterwards, so the code chooses where to stop."""
         self._raise_if_received()
         self._callback = callback
         try:

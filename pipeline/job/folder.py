@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,8 @@ _BLOCK_BYTES = 1 << 20
 _BLOCKS_BEHIND = 32
 # A signal cannot cut a sync short, and one at the end of a large file takes minutes.
 _MAX_UNSYNCED = 16 << 20
+# How a file system says that it has no locks, or no syncs.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class JobFolder:
@@ -36,7 +38,7 @@ class JobFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder against other jobs. The kernel drops the lock with the process, so none is ever stale."""
+        """Keep other jobs out of the folder. The kernel drops the lock with the process, so it is never stale."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / "lock").open("a")
@@ -44,18 +46,18 @@ class JobFolder:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The command is right, and works once there is room.
                 raise
             raise SetupError(f"cannot use {self.path} for the job: {error.strerror}; choose another output") from None
-        with lock:
+        with lock, ExitStack() as stack:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise SetupError(
-                    f"{self.path} is locked: another job is running with this output; wait for it, or choose another"
-                ) from None
+                raise self._in_use() from None
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._claim(stack)
             self._discard_temporaries()
-            try:
-                yield
-            finally:
-                self._discard_temporaries()
+            stack.callback(self._discard_temporaries)
+            yield
 
     def load(self, overwrite: bool) -> Manifest | None:
         try:
@@ -111,6 +113,31 @@ class JobFolder:
         self._put_in_place(self.output)
         manifest.outputs = [digest]
 
+    def _claim(self, until: ExitStack) -> None:
+        """Lock the folder without `flock`, by a file that is named for this process.
+
+        Each job makes its file before it looks for others, so two never both go on. A file is cleared away only if
+        its process is known to be dead: on another machine, a job that shows no sign of life may be suspended.
+        """
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        machine = f"lock.{os.uname().nodename}.{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
+        ours = self.path / f"{machine}.{os.getpid()}"
+        try:
+            ours.touch(exist_ok=False)
+        except FileExistsError:
+            raise self._in_use(ours) from None
+        until.callback(ours.unlink, missing_ok=True)
+        for theirs in set(self.path.glob("lock.*.*.*")) - {ours}:
+            if theirs.stem != machine or _is_running(int(theirs.suffix[1:])):
+                raise self._in_use(theirs)
+            theirs.unlink(missing_ok=True)
+
+    def _in_use(self, claim: Path | None = None) -> SetupError:
+        return SetupError(
+            f"{self.path} is locked: another job is running with this output; wait for it, or choose another"
+            + (f". If that job was killed, delete {claim}" if claim else "")
+        )
+
     def _temporary(self, path: Path) -> Path:
         return self.path / f"{path.name}.part"
 
@@ -123,12 +150,27 @@ class JobFolder:
             path.unlink()
 
 
-def _sync_folder(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def _is_running(pid: int) -> bool:
     try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def sync(how: Callable[[int], None], fd: int) -> None:
+    """Call `os.fsync` or `os.fdatasync`. A file system that has no such thing is no error, but a full one is."""
+    try:
+        how(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _sync_folder(path: Path) -> None:
+    with suppress(PermissionError), ExitStack() as stack:  # A folder may be writable and not readable.
+        stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        sync(os.fsync, fd)
 
 
 def write_synced(path: Path, write: Callable[[IO[bytes]], object]) -> str:
@@ -139,7 +181,7 @@ def write_synced(path: Path, write: Callable[[IO[bytes]], object]) -> str:
             write(file)
         raw.wait()
         target.flush()
-        os.fsync(target.fileno())
+        sync(os.fsync, target.fileno())
     return raw.digest.hexdigest()
 
 
@@ -181,5 +223,5 @@ class _BackgroundWriter(io.RawIOBase):
         self._target.write(data)
         self._unsynced += len(data)
         if self._unsynced > _MAX_UNSYNCED:
-            os.fdatasync(self._target.fileno())
+            sync(os.fdatasync, self._target.fileno())
             self._unsynced = 0

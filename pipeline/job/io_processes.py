@@ -22,6 +22,7 @@ from stepline.formats import Result, Source, result_writer
 from stepline.job.folder import JobFolder, write_synced
 from stepline.job.journal import Journal
 from stepline.runtime import Finished, Query, inputs
+from stepline.signals import STOP_SIGNALS
 from stepline.supervisor.children import die_with
 
 # The workers get their next queries only when the job polls, so it reads for no longer than this at a time.
@@ -105,12 +106,14 @@ def run_in_subprocess(function: Callable[..., None], *arguments: Any) -> Iterato
                 fcntl.fcntl(our_in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             fds = their_in.fileno(), their_out.fileno()
             code = f"from {__name__} import _subprocess_main as main; main{(*fds, os.getpid())}"
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code],
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                start_new_session=True,  # Ctrl-C is for the job to handle.
-            )
+            # Slurm signals every process of a job. The child inherits this mask, so stopping is left to this one.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", code], stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
             channel = Channel(our_in, our_out)
             channel.send((function, arguments))

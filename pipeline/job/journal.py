@@ -27,6 +27,7 @@ import msgpack
 import numpy as np
 
 from stepline.formats import Result
+from stepline.job.folder import sync
 
 _CHECKSUM = struct.Struct("<I")
 _HEAD = struct.Struct("<Q?QQ")
@@ -291,5 +292,5 @@ class _Appender:
     def _sync(self) -> None:
         self._synced_at = time.monotonic()
         if (written := self._written) > self._synced:
-            os.fdatasync(self._fd)
+            sync(os.fdatasync, self._fd)
             self._synced = written

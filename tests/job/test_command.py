@@ -43,15 +43,16 @@ def test_bad_queries_fail_alone_and_the_same_command_exits_as_before(harness):
     assert (status, "Nothing to do" in log) == (3, True)
 
 
-def test_a_signal_saves_the_work_and_the_job_resumes_with_other_slots(harness):
+def test_slurms_warning_saves_the_work_and_the_job_resumes_with_other_slots(harness):
     inputs = [[row] * (row % 9) for row in range(400)]
     harness.write_input(json.dumps({"input": tokens}) for tokens in inputs)
     slow = "--set=stages.1.args.step_seconds=0.003"
     job = harness.start(slow)
     assert wait_until(harness.journal_bytes, 120)
-    os.killpg(job.pid, signal.SIGTERM)
+    os.killpg(job.pid, signal.SIGUSR1)
     status, log = harness.finish(job)
-    assert (status, harness.output.exists(), harness.report()["status"]) == (143, False, "stopped"), log
+    assert (status, harness.output.exists(), harness.report()["status"]) == (138, False, "stopped"), log
+    assert "Traceback" not in log
     saved = harness.report()["succeeded"]
 
     status, log = harness.run(slow, "--set=stages.0.slots=64", "--set=stages.1.slots=64", "--set=placement=streams")
@@ -66,6 +67,8 @@ def test_a_signal_saves_the_work_and_the_job_resumes_with_other_slots(harness):
         (["--set=stages.0.slot=1"], "did you mean slots?"),
         (["-i", "[red]\x1b.jsonl"], r"[red]\x1b.jsonl does not exist"),
         (["--set=output=out.csv"], "must end in .jsonl or .parquet"),
+        (["-i", "in.jsonl", "--input", "more.jsonl"], "was given 2: in.jsonl, more.jsonl"),
+        (["-o", "a.jsonl", "-o", "b.jsonl"], "was given 2: a.jsonl, b.jsonl"),
         (["--shard=2/2"], "I from 0 to N-1"),
         (["--set=stages.1.model=absent.py:Model"], "absent.py"),
     ],

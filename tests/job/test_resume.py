@@ -1,9 +1,13 @@
 """The job's decisions. A stand-in for the runtime lets each test choose the instant of a stop."""
 
+import errno
+import fcntl
 import json
 import os
 import random
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -211,13 +215,46 @@ def test_an_output_that_cannot_be_made_is_a_bad_command(project, output):
         project.run(f"output={output}")
 
 
-def test_a_running_job_locks_its_folder(project):
+def fail_with(monkeypatch, code, *functions):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    for module, name in functions:
+        monkeypatch.setattr(module, name, fail)
+
+
+@pytest.mark.parametrize("flock_error", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_running_job_locks_its_folder(project, monkeypatch, flock_error):
     def second_job():
         with pytest.raises(SetupError, match="is locked"):
             project.run(overwrite=True)
 
+    if flock_error:
+        fail_with(monkeypatch, flock_error, (fcntl, "flock"))
+    project.stop_after(5)
     project.run(backend=Doubler(on_poll=second_job))
     assert project.records() == EXPECTED
+
+
+def test_without_flock_only_a_lock_whose_process_is_known_to_be_dead_is_taken_over(project, monkeypatch):
+    fail_with(monkeypatch, errno.ENOSYS, (fcntl, "flock"))
+    claims = set()
+    project.run(backend=Doubler(on_poll=lambda: claims.update(project.folder.glob("*.job/lock.*"))))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other_job:
+        (claim := claims.pop().with_suffix(f".{other_job.pid}")).touch()
+        with pytest.raises(SetupError, match="is locked"):
+            project.run()
+    elsewhere = claim.rename(claim.with_name(f"lock.node7.boot.{other_job.pid}"))
+    with pytest.raises(SetupError, match=f"is locked.*delete {elsewhere}"):
+        project.run()
+    elsewhere.rename(claim)
+    assert (project.run().succeeded, list(project.folder.glob("*.job/lock.*"))) == (ROWS, [])
+
+
+def test_a_file_system_that_cannot_sync_still_takes_a_job(project, monkeypatch):
+    fail_with(monkeypatch, errno.EINVAL, (os, "fsync"), (os, "fdatasync"))
+    project.stop_after(5)
+    assert (project.run().resumed, project.records()) == (5, EXPECTED)
 
 
 def test_a_journal_of_another_format_is_not_guessed_at(project):
@@ -362,6 +399,25 @@ def test_the_death_of_the_reader_or_writer_loses_nothing(large, reader):
             large.run(backend=Killer())
     large.run(backend=Doubler() if reader else Killer())
     assert large.records() == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_a_signal_stops_the_command_and_is_ignored_by_its_reader_and_writer(large, monkeypatch, name):
+    class Signaller(Doubler):
+        def start(self, samples, count):
+            for child in io_processes():
+                child.send_signal(number)
+
+    number = signal.Signals[name]
+    monkeypatch.setattr("stepline.job.io_processes.result_writer", pytest.fail)
+    large.run(backend=Signaller())
+    assert large.records() == EXPECTED
+    with pytest.raises(Interrupted), Signals() as signals:
+        try:
+            signal.raise_signal(number)
+        finally:
+            received, signals.received = signals.received, None  # So that the handlers are put back.
+    assert received == number
 
 
 def test_a_large_input_that_is_cut_short_fails_the_job(large):
