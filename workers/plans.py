@@ -9,6 +9,7 @@ import numpy as np
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import LinkPlan
 from stepline.workers.costs import Costs
+from stepline.workers.file_versions import RecordFile
 from stepline.workers.settings import StageSettings
 
 SUPERVISOR = "supervisor"
@@ -141,6 +142,8 @@ class Reply(NamedTuple):
     value: Any = None
     error: str | None = None
     out_of_memory: bool = False
+    files: tuple[RecordFile, ...] = ()
+    """For a job's `encode`, the files that the record names."""
 
 
 class Heartbeat(NamedTuple):

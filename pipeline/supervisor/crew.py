@@ -13,6 +13,7 @@ from stepline.errors import SetupError
 from stepline.ipc.link import Peer
 from stepline.ipc.mailbox import Mailbox
 from stepline.supervisor.keeper import Crash, Keeper, Spawn
+from stepline.workers.file_versions import FileEvent
 from stepline.workers.plans import SUPERVISOR, Fatal, Heartbeat, Reply, Request, Usage
 
 _WATCH_SECONDS = 0.05
@@ -34,6 +35,8 @@ class Crew:
         self.turns = mailboxes / "turns.lock"
         """A lock file for the workers."""
         self.usage: dict[str, Usage] = {}
+        self.file_events: list[FileEvent] = []
+        """What the workers have reported of the models' files, for the runtime to take."""
         self.is_starting = True
         self._keeper, self._mailboxes, self._check_interrupt = keeper, mailboxes, check_interrupt
         self._members: dict[str, _Member] = {}
@@ -98,6 +101,8 @@ class Crew:
             if isinstance(message, Heartbeat):
                 self._members[message.mailbox].moved_at = now - message.stalled_for
                 self.usage.update(message.usage)
+            elif isinstance(message, FileEvent):
+                self.file_events.append(message)
             elif isinstance(message, Fatal):
                 self._crash = Crash(f"{self._members[message.mailbox].label}: {message.error}", message.out_of_memory)
             else:
