@@ -136,12 +136,12 @@ def run(
         config = config.model_copy(update={"output": Path(output_path).absolute()})
     job = Job(config, console, signals, None if shard is None else Shard.parse(shard))
     if ray_address is None:
-        summary = job.run(lambda: Runtime(config, console.note), overwrite, retry_failed)
+        summary = job.run(lambda files: Runtime(config, console.note, job_files=files), overwrite, retry_failed)
     else:
         require_extra("ray", "ray")
         from stepline.cluster import ray_backend
 
-        summary = job.run(lambda: ray_backend(config, console.note, ray_address), overwrite, retry_failed)
+        summary = job.run(lambda files: ray_backend(config, console.note, files, ray_address), overwrite, retry_failed)
     summary.show(console)
     return EXIT_SOME_QUERIES_FAILED if summary.failed else 0
 

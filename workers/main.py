@@ -4,6 +4,7 @@ import gc
 import math
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from stepline.ipc.mailbox import Mailbox
 from stepline.workers.codec import Codec
 from stepline.workers.errors import explain, is_out_of_memory, summary
+from stepline.workers.file_watcher import FileWatcher
 from stepline.workers.plans import SUPERVISOR, Assignment, Fatal, Heartbeat, Reply, Request
 from stepline.workers.stage import Stage
 
@@ -28,6 +30,7 @@ class Worker:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
         self._mailbox = Mailbox(folder, name)
+        self._files = FileWatcher(partial(self._mailbox.send, SUPERVISOR), folder)
         self._stages: dict[str, Stage] = {}
         self._guest: Any = None
         """A codec, or what a `host` request has built, in place of stages. It answers all later requests."""
@@ -67,6 +70,7 @@ class Worker:
                     self._answer(message)
                 elif engine := self._stages[message.to].engine:
                     engine.receive(message)
+            self._files.flush()
             more = any([engine.tick() for engine in engines]) or self._mailbox.has_own_mail  # noqa: C419
 
     def _expects_live_input(self, heard_at: float) -> bool:
@@ -77,18 +81,24 @@ class Worker:
     def _answer(self, request: Request) -> None:
         self._due_at += _GRACE_SECONDS.get(request.method, 0.0)
         try:
+            self._files.begin(request)
             reply = Reply(request.number, self._call(request))
         except Exception as error:
             per_query = request.method in ("encode", "decode")
             reply = Reply(
                 request.number, None, summary(error) if per_query else explain(error), is_out_of_memory(error)
             )
+        if files := self._files.end():
+            reply = reply._replace(files=files)
         self._mailbox.send(SUPERVISOR, reply)
         if request.method == "accept":
             gc.freeze()  # A full collection walks all of torch's objects, for longer than several chunks last.
 
     def _call(self, request: Request) -> Any:
         method, args = request.method, request.args
+        if method == "return_record_files":
+            self._files.returns_record_files = True
+            return None
         if self._guest:
             return getattr(self._guest, method)(*args)
         if method == "host":

@@ -4,59 +4,84 @@ import os
 import pickle
 import threading
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepline.config import Config
 from stepline.errors import PipelineError, SetupError
-from stepline.job.dependencies import model_files
-from stepline.job.manifest import FileMark
 from stepline.runtime import Finished, Progress, Query, Report, Runtime
 from stepline.runtime.driver import Driver
+from stepline.runtime.file_guard import describe
+from stepline.runtime.model_files import Changes, ModelFiles
 from stepline.supervisor.placement import CORES_VARIABLE
+from stepline.workers.file_versions import FileEvent
 
 _REPLY_SECONDS = 0.02
+SAME_FILES_ADVICE = "every node needs the job's folder at the same path, with the files that the job began with"
 
 
 class ActorReply(NamedTuple):
     """What each call to the actor returns."""
 
     results: bytes
-    """A pickled list of (number, output, truncated, error). Ray would store each small array apart."""
+    """A pickled list of (number, files, output, truncated, error). Ray would store each small array apart."""
     seats: int
     """How many queries this pipeline runs at once."""
     encodes: bool
     report: Report
     notes: list[str]
+    file_events: list[FileEvent]
+    """What the models have read since the last reply, for the job to compare with the other nodes."""
     failure: str | None = None
     """Why the pipeline cannot go on."""
 
 
-def digests(config: Config) -> dict[str, str]:
-    return {name: FileMark.of(path).sha256 for name, path in model_files(config).items()}
+class _NodeFiles(ModelFiles):
+    """The models' files on one node. It keeps the workers' reports, with their hashes, to pass them on to the job."""
+
+    def __init__(self, job_files: ModelFiles) -> None:
+        # Installed packages and the Hub's cache may lie elsewhere here. Loading reports those that are missing.
+        expected = {
+            name: version
+            for name, version in job_files.files.items()
+            if not Path(name).is_absolute() or Path(name).exists()
+        }
+        super().__init__(job_files.folder, expected, written=job_files.written)
+        self.unsent: deque[FileEvent] = deque()
+
+    def apply(self, events: Iterable[FileEvent]) -> Changes:
+        changes = super().apply(events := list(events))
+        for event in events:
+            if not event.stamp:
+                self.unsent.append(event)
+            elif version := self.files.get(self.name(event.path)):
+                version.hash(event.path)
+                self.unsent.append(event._replace(stamp=None, sha256=version.sha256 or "unknown"))
+        return changes
 
 
 class PipelineActor:
     """Runs one pipeline, which keeps working between calls. `close` may be called during any other call."""
 
-    def __init__(self, config: Config, cores: int) -> None:
+    def __init__(self, config: Config, cores: int, job_files: ModelFiles) -> None:
         os.environ[CORES_VARIABLE] = str(cores)
-        self._config = config
+        self._files = _NodeFiles(job_files)
         self._notes: deque[str] = deque()
-        self._runtime = Runtime(config, self._notes.append)
+        self._runtime = Runtime(config, self._notes.append, job_files=self._files)
         self._driver: Driver | None = None
         self._starting = threading.Lock()
         self._finished: deque[Finished] = deque()
         self._numbers: dict[Query, int] = {}
         self._reply_is_due = threading.Event()
 
-    def start(self, samples: list[bytes], expected: dict[str, str]) -> ActorReply:
+    def start(self, samples: list[bytes]) -> ActorReply:
         with self._starting:
             try:
-                self._check_files(expected)
+                self._check_files()
                 self._runtime.start([pickle.loads(sample) for sample in samples])
-            except SetupError as error:
+            except (SetupError, PipelineError) as error:
                 return self._reply(str(error))
             self._driver = Driver(self._runtime)
         return self._reply()
@@ -93,21 +118,22 @@ class PipelineActor:
         self._reply_is_due.set()
 
     def _reply(self, failure: str | None = None) -> ActorReply:
-        finished = [self._finished.popleft() for _ in range(len(self._finished))]
-        results = [(self._numbers.pop(each.query), each.output, each.truncated, each.error) for each in finished]
-        notes = [self._notes.popleft() for _ in range(len(self._notes))]
-        runtime = self._runtime
-        return ActorReply(
-            pickle.dumps(results), runtime.seats, runtime.encodes, runtime.report(exact=False), notes, failure
-        )
+        results = [
+            (self._numbers.pop(each.query), each.query.files, each.output, each.truncated, each.error)
+            for each in _take_all(self._finished)
+        ]
+        runtime, notes, events = self._runtime, _take_all(self._notes), _take_all(self._files.unsent)
+        report = runtime.report(exact=False)
+        return ActorReply(pickle.dumps(results), runtime.seats, runtime.encodes, report, notes, events, failure)
 
-    def _check_files(self, expected: dict[str, str]) -> None:
-        """A stale copy would give other results, and nothing else would show it."""
-        advice = "every node needs the job's folder at the same path, with the same files"
-        if not self._config.folder.is_dir():
-            raise SetupError(f"{self._config.folder} is missing; {advice}")
-        found = digests(self._config)
-        for name, digest in expected.items():
-            # Installed packages and the hub's cache may lie elsewhere here. Loading reports those that are missing.
-            if found.get(name, digest if Path(name).is_absolute() else None) != digest:
-                raise SetupError(f"{name} {'differs' if name in found else 'is missing'}; {advice}")
+    def _check_files(self) -> None:
+        """Refuse a node with a stale copy of the job's folder, before it loads anything."""
+        if not Path(self._files.folder).is_dir():
+            raise SetupError(f"{self._files.folder} is missing; {SAME_FILES_ADVICE}")
+        if changes := self._files.changes():
+            raise SetupError(f"{describe(changes.values())}; {SAME_FILES_ADVICE}")
+
+
+def _take_all(items: deque[Any]) -> list[Any]:
+    """Empty a queue that another thread may be adding to."""
+    return [items.popleft() for _ in range(len(items))]

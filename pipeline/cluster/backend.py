@@ -14,12 +14,14 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stepline.cluster.actor import ActorReply, PipelineActor, digests
+from stepline.cluster.actor import SAME_FILES_ADVICE, ActorReply, PipelineActor
 from stepline.cluster.allocation import Allocation, Nodes, allocate, gpus_per_pipeline
 from stepline.cluster.connection import Connection
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.runtime import Finished, Query, Report
+from stepline.runtime.file_guard import describe
+from stepline.runtime.model_files import ModelFiles
 
 _NODE_CHECK_SECONDS = 1.0
 # The first pipeline to start would take all of a small job, so the others get this long to join it.
@@ -43,7 +45,7 @@ class PendingQuery(NamedTuple):
 class RemotePipeline:
     """The job's handle on one `PipelineActor`. One call is always in flight: `start`, and then each `exchange`."""
 
-    def __init__(self, allocation: Allocation, config: Config, samples: list[bytes], digests: dict[str, str]) -> None:
+    def __init__(self, allocation: Allocation, config: Config, samples: list[bytes], files: ModelFiles) -> None:
         self.allocation = allocation
         self.pending: dict[int, PendingQuery] = {}
         """The queries that were sent and have no result yet, by number."""
@@ -56,8 +58,8 @@ class RemotePipeline:
             num_gpus=allocation.gpus,
             scheduling_strategy=NodeAffinitySchedulingStrategy(allocation.node, soft=False),
             max_concurrency=3,  # A thread each for an exchange, a report and the closing.
-        ).remote(config, allocation.cores)
-        self.call = self.actor.start.remote(samples, digests)
+        ).remote(config, allocation.cores, files)
+        self.call = self.actor.start.remote(samples)
 
     def send(self, pending: list[PendingQuery]) -> None:
         self.pending.update((each.number, each) for each in pending)
@@ -71,14 +73,19 @@ class RemotePipeline:
             self.report = reply.report
         for note in reply.notes:
             notify(f"{self.allocation}: {note}")
-        return [Finished(self.pending.pop(number).query, *rest) for number, *rest in pickle.loads(reply.results)]
+        finished = []
+        for number, files, *rest in pickle.loads(reply.results):
+            query = self.pending.pop(number).query
+            query.files = files
+            finished.append(Finished(query, *rest))
+        return finished
 
 
 class Cluster:
     """A job's `Backend`. Results are journaled by the job alone, so losing a node loses nothing that was finished."""
 
-    def __init__(self, config: Config, notify: Callable[[str], None], address: str) -> None:
-        self._config, self._notify = config, notify
+    def __init__(self, config: Config, notify: Callable[[str], None], files: ModelFiles, address: str) -> None:
+        self._config, self._notify, self._files = config, notify, files
         self._connection = Connection(address)
         self._pipelines: dict[Allocation, RemotePipeline] = {}
         self._ended_reports: list[Report] = []
@@ -90,7 +97,6 @@ class Cluster:
         self._interrupted = False
         self._gpus = 0
         self._samples: list[bytes] = []
-        self._digests: dict[str, str] = {}
         self._nodes_checked_at = self._had_pipeline_at = self._was_running_at = self._startup_seconds = 0.0
 
     @property
@@ -108,9 +114,9 @@ class Cluster:
 
     def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None:
         """Return once a pipeline runs, or raise `SetupError`. `count` is unused, since no pipeline knows its share."""
-        began = time.monotonic()
+        began_ns = time.time_ns()
         self._samples = [data for sample in samples if (data := _pickled(sample))]
-        self._digests = digests(self._config)
+        self._files.hash_all(self._check_interrupt)
         self._connection.open(self._check_interrupt)
         nodes = _live_nodes()
         self._gpus = gpus_per_pipeline(self._config, nodes)
@@ -126,7 +132,8 @@ class Cluster:
                 self._poll_pipelines(0.05)
         except PipelineError as error:
             raise SetupError(str(error)) from None
-        self._startup_seconds = time.monotonic() - began
+        self._files.first_load = self._files.first_load or (began_ns, time.time_ns())
+        self._startup_seconds = (time.time_ns() - began_ns) / 1e9
 
     def submit(self, query: Query) -> None:
         if data := _pickled((query.input, query.id, query.fields)):
@@ -197,7 +204,7 @@ class Cluster:
             self._note_death(self._pipelines[allocation], "it left the cluster")
         for allocation in current:
             if allocation not in self._pipelines and allocation not in self._given_up:
-                self._pipelines[allocation] = RemotePipeline(allocation, self._config, self._samples, self._digests)
+                self._pipelines[allocation] = RemotePipeline(allocation, self._config, self._samples, self._files)
         if self._pipelines:
             self._had_pipeline_at = now
         elif current:
@@ -217,7 +224,10 @@ class Cluster:
         except RayError as error:
             self._note_death(pipeline, str(error))
             return
-        self._finished += pipeline.receive(reply, self._notify)
+        if changes := self._files.apply(reply.file_events):
+            reply = reply._replace(failure=f"{describe(changes.values())}; {SAME_FILES_ADVICE}")
+        else:
+            self._finished += pipeline.receive(reply, self._notify)
         if reply.failure is not None:
             self._given_up[pipeline.allocation] = reply.failure
             ray.wait([pipeline.actor.close.remote()], timeout=_CLOSE_SECONDS)

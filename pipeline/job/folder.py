@@ -4,19 +4,23 @@ import errno
 import fcntl
 import hashlib
 import io
+import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic import ValidationError
+import msgpack
 
 from stepline.errors import PipelineError, SetupError
-from stepline.job.manifest import FileMark, Manifest
+from stepline.formats import Result
+from stepline.job.manifest import Manifest
+from stepline.workers.file_versions import RecordFile, sha256_of
 
+_LARGEST_KEPT_JOURNAL = 256 << 20
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_BEHIND = 32
 # A signal cannot cut a sync short, and one at the end of a large file takes minutes.
@@ -34,6 +38,7 @@ class JobFolder:
         self.journal = self.path / "journal"
         self.report = self.path / "report.json"
         self.temporary_output = self._temporary(output)
+        self._record_files = self.path / "record_files"
         self._manifest = self.path / "manifest.json"
 
     @contextmanager
@@ -61,10 +66,10 @@ class JobFolder:
 
     def load(self, overwrite: bool) -> Manifest | None:
         try:
-            return Manifest.model_validate_json(self._manifest.read_bytes())
+            return Manifest.model_validate(json.loads(self._manifest.read_bytes()))
         except FileNotFoundError:
             return None
-        except ValidationError:
+        except (ValueError, TypeError):
             if overwrite:
                 return None
             raise SetupError(
@@ -73,7 +78,7 @@ class JobFolder:
             ) from None
 
     def save(self, manifest: Manifest) -> None:
-        self.write(self._manifest, manifest.model_dump_json(indent=2).encode())
+        self.write(self._manifest, manifest.to_json())
 
     def write(self, path: Path, data: bytes) -> None:
         self.write_temporary(path, lambda file: file.write(data))
@@ -88,18 +93,46 @@ class JobFolder:
             error.filename = error.filename or str(path)
             raise
 
+    def save_record_files(self, files_by_row: Iterable[Sequence[RecordFile]]) -> None:
+        """Keep each row's files apart from the journal, which a finished job deletes."""
+        packer = msgpack.Packer(unicode_errors="surrogatepass")
+        self.write_temporary(self._record_files, lambda file: file.writelines(map(packer.pack, files_by_row)))
+        self._put_in_place(self._record_files)
+
+    def record_files(self) -> Iterator[Sequence[RecordFile]]:
+        with self._record_files.open("rb") as file:
+            for files in msgpack.Unpacker(file, unicode_errors="surrogatepass"):
+                yield [RecordFile(*each) for each in files]
+
+    @property
+    def can_read_output(self) -> bool:
+        """Whether the output gives its results back exactly. Parquet does not say which columns were made text."""
+        return self.output.suffix.lower() == ".jsonl"
+
+    def read_output(self) -> Iterator[Result]:
+        with self.output.open("rb") as file:
+            yield from (Result(**json.loads(line)) for line in file)
+
     def tidy(self, finished: Manifest) -> None:
-        if not finished.failed:  # Only --retry-failed reads the journal again, and it is as large as the output.
-            self.journal.unlink(missing_ok=True)
+        """Delete the journal, which is as large as the output, unless a later run may need it.
+
+        `--retry-failed` does. So does running a record again whose file has changed, if the other results cannot be
+        read back from the output; but a large journal is not kept for that, and then all records run again.
+        """
+        with suppress(FileNotFoundError):
+            is_wanted = finished.records_name_files and not self.can_read_output
+            if not finished.failed and not (is_wanted and self.journal.stat().st_size <= _LARGEST_KEPT_JOURNAL):
+                self.journal.unlink()
 
     def discard_results(self) -> None:
         """Call this before saving a new manifest, which must never stand beside an old journal."""
         self.journal.unlink(missing_ok=True)
         self.report.unlink(missing_ok=True)
+        self._record_files.unlink(missing_ok=True)
         _sync_folder(self.path)
 
     def output_digest(self) -> str | None:
-        return FileMark.of(self.output).sha256 if self.output.exists() else None
+        return sha256_of(str(self.output)) if self.output.exists() else None
 
     def publish(self, manifest: Manifest, digest: str) -> None:
         """Rename the output's temporary file, which has this SHA-256, to the output."""

@@ -2,10 +2,11 @@
 
 Each result is one frame:
 
-    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the arrays u64 | fields | arrays
+    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the rest u64 | fields | arrays | files
 
 All are little-endian, and the CRC-32 covers everything after itself. The fields are a `Result` in msgpack, in which an
 array is only its dtype and shape. The arrays' own bytes follow in the same order, so they are written without a copy.
+If the record names files, their `RecordFile`s come last, in msgpack: a result is never saved without them.
 """
 
 import math
@@ -16,7 +17,7 @@ import time
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -28,6 +29,7 @@ import numpy as np
 
 from stepline.formats import Result
 from stepline.job.folder import sync
+from stepline.workers.file_versions import RecordFile
 
 _CHECKSUM = struct.Struct("<I")
 _HEAD = struct.Struct("<Q?QQ")
@@ -75,12 +77,13 @@ class Journal:
                     break
                 self._note(row, failed, size)
 
-    def forget_failures(self) -> None:
-        """Mark the failed rows as missing. The file keeps each old result until a new one is saved."""
-        for place, mark in enumerate(self._index):
-            if mark < 0:
-                self._index[place] = 0
-        self.failed = 0
+    def forget(self, rows: Iterable[int]) -> None:
+        """Mark rows as missing. The file keeps each old result until a new one is saved."""
+        for row in rows:
+            self._set(row, 0)
+
+    def failed_rows(self) -> Iterator[int]:
+        return (row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
 
     @property
     def remaining(self) -> int:
@@ -101,36 +104,43 @@ class Journal:
     def keeps_up(self) -> bool:
         return self._appender.keeps_up()
 
-    def add(self, row: int, result: Result) -> None:
+    def add(self, row: int, result: Result, files: Sequence[RecordFile] = ()) -> None:
         try:
-            frame, size = self._encoder.encode(row, result)
+            frame, size = self._encoder.encode(row, result, files)
         except (TypeError, ValueError) as error:
             query_id = result.id if isinstance(result.id, str | int) else row
             result = Result(query_id, error=f"output: cannot be written: {error}")
-            frame, size = self._encoder.encode(row, result)
+            frame, size = self._encoder.encode(row, result, files)
         self._appender.append(frame, size)
         self._note(row, result.error is not None, size)
 
     def __iter__(self) -> Iterator[Result]:
         return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark)
 
-    def failures(self) -> Iterator[Result]:
-        return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
-
     def read(self, rows: Iterable[int]) -> Iterator[Result]:
+        return self._decode(rows, _Decoder.result)
+
+    def record_files(self) -> Iterator[Sequence[RecordFile]]:
+        """For every row in order, the files from which its result was made."""
+        saved = self._decode((row for row in self.rows if not self.lacks(row)), _Decoder.files)
+        return (() if self.lacks(row) else next(saved) for row in self.rows)
+
+    def _decode(self, rows: Iterable[int], part: Callable[["_Decoder", int], Any]) -> Iterator[Any]:
         if self.rows:  # A job without rows has no file.
             with self._path.open("rb") as file:
                 decoder = _Decoder(file)
                 for row in rows:
-                    yield decoder.decode(abs(self._index[row // self.rows.step]) - 1)
+                    yield part(decoder, abs(self._index[row // self.rows.step]) - 1)
 
     def _note(self, row: int, failed: bool, size: int) -> None:
-        place = row // self.rows.step
-        earlier = self._index[place]
-        self.failed += failed - (earlier < 0)
-        self.succeeded += (not failed) - (earlier > 0)
-        self._index[place] = -(self._end + 1) if failed else self._end + 1
+        self._set(row, -(self._end + 1) if failed else self._end + 1)
         self._end += size
+
+    def _set(self, row: int, mark: int) -> None:
+        place = row // self.rows.step
+        earlier, self._index[place] = self._index[place], mark
+        self.failed += (mark < 0) - (earlier < 0)
+        self.succeeded += (mark > 0) - (earlier > 0)
 
 
 def holds_a_success(path: Path) -> bool:
@@ -143,16 +153,18 @@ class _Encoder:
     """Turns results into frames."""
 
     def __init__(self) -> None:
-        self._arrays: list[np.ndarray] = []
+        self._arrays: list[Any] = []
         self._packer = msgpack.Packer(default=self._extend, unicode_errors="surrogatepass")
 
-    def encode(self, row: int, result: Result) -> tuple[_Frame, int]:
+    def encode(self, row: int, result: Result, files: Sequence[RecordFile]) -> tuple[_Frame, int]:
         """The frame and its size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
         arrays = self._arrays = []
         fields = self._packer.pack(result)
-        array_bytes = sum(map(len, arrays))
-        head = _HEAD.pack(row, result.error is not None, len(fields), array_bytes)
-        return [head + fields, *arrays], _PREFIX + len(fields) + array_bytes
+        if files:
+            arrays.append(self._packer.pack(files))
+        rest_bytes = sum(map(len, arrays))
+        head = _HEAD.pack(row, result.error is not None, len(fields), rest_bytes)
+        return [head + fields, *arrays], _PREFIX + len(fields) + rest_bytes
 
     def _extend(self, value: Any) -> msgpack.ExtType:
         if isinstance(value, int):
@@ -169,11 +181,25 @@ class _Decoder:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
-    def decode(self, offset: int) -> Result:
+    def result(self, offset: int) -> Result:
+        return Result(*self._fields(offset, self._extend)[0])
+
+    def files(self, offset: int) -> list[RecordFile]:
+        _, end = self._fields(offset, self._skip)
+        data = self._file.read(end - self._file.tell())
+        return [RecordFile(*each) for each in msgpack.unpackb(data, unicode_errors="surrogatepass")] if data else []
+
+    def _fields(self, offset: int, extend: Callable[[int, bytes], Any]) -> tuple[list[Any], int]:
+        """The unpacked fields, and where the frame ends. `extend` moves the file on past each array."""
         self._file.seek(offset)
-        fields = self._file.read(_HEAD.unpack_from(self._file.read(_PREFIX), _CHECKSUM.size)[2])
-        unpacked = msgpack.unpackb(fields, ext_hook=self._extend, strict_map_key=False, unicode_errors="surrogatepass")
-        return Result(*unpacked)
+        _, _, field_bytes, rest_bytes = _HEAD.unpack_from(self._file.read(_PREFIX), _CHECKSUM.size)
+        data = self._file.read(field_bytes)
+        fields = msgpack.unpackb(data, ext_hook=extend, strict_map_key=False, unicode_errors="surrogatepass")
+        return fields, offset + _PREFIX + field_bytes + rest_bytes
+
+    def _skip(self, code: int, data: bytes) -> None:
+        if code == _ARRAY:
+            self._file.seek(_described(data)[2], os.SEEK_CUR)
 
     def _extend(self, code: int, data: bytes) -> Any:
         if code == _LONG_INTEGER:
@@ -207,8 +233,8 @@ def _scan(file: IO[bytes]) -> Iterator[tuple[int, bool, int]]:
     left = os.fstat(file.fileno()).st_size - file.tell()
     while left >= _PREFIX:
         expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
-        row, failed, field_bytes, array_bytes = _HEAD.unpack(head)
-        size = _PREFIX + field_bytes + array_bytes
+        row, failed, field_bytes, rest_bytes = _HEAD.unpack(head)
+        size = _PREFIX + field_bytes + rest_bytes
         if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
             return
         left -= size

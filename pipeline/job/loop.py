@@ -47,10 +47,12 @@ class Loop:
         self._queries, self._backend, self._journal, self._early_stop = queries, backend, journal, early_stop
         self._unread = journal.remaining
 
-    def run(self, show_progress: Callable[[], None]) -> None:
+    def run(self, before_saving: Callable[[Sequence[Finished]], None], show_progress: Callable[[], None]) -> None:
         while self._journal.remaining:
             has_more = self._journal.keeps_up() and self._read()
-            for finished in self._backend.poll(0 if has_more else _POLL_SECONDS):
+            results = self._backend.poll(0 if has_more else _POLL_SECONDS)
+            before_saving(results)
+            for finished in results:
                 self._save(finished)
                 self._early_stop.note_result(finished)
             if self._journal.remaining:
@@ -77,7 +79,7 @@ class Loop:
 
     def _save(self, finished: Finished) -> None:
         query = finished.query
-        self._journal.add(query.tag, Result(query.id, finished.output, finished.truncated, finished.error))
+        self._journal.add(query.tag, Result(query.id, finished.output, finished.truncated, finished.error), query.files)
 
 
 class EarlyStop:

@@ -1,15 +1,14 @@
-"""What a job's results depend on, so that results of different jobs are never mixed."""
+"""The manifest: what a job's results were made from, so that the results of different jobs are never mixed."""
 
-import hashlib
 import json
-import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import os
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from stepline.config import Config
+from stepline.runtime.model_files import FileVersion, ModelFiles
 
 INPUT = "the input"
 
@@ -18,65 +17,71 @@ _FREE: Any = {
     **dict.fromkeys(("input", "output", "folder", "placement", "mps"), True),
     "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "timeout"}},
 }
-# File systems keep coarse times: a file this young can change again and keep its stamp.
-_SETTLED_NS = 2 * 10**9
-
-
-class FileMark(BaseModel):
-    """A file's content. The stamp only spares reading the file again while nothing has touched it."""
-
-    sha256: str
-    stamp: tuple[int, ...] | None = None
-
-    @classmethod
-    def of(cls, path: Path, earlier: Self | None = None) -> Self:
-        stat = path.stat()
-        stamp = (stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
-        if earlier and earlier.stamp == stamp:
-            return earlier
-        settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
-        with path.open("rb") as file:
-            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), stamp=stamp if settled else None)
 
 
 class Fingerprint(BaseModel):
+    """The settings that affect results, as flat keys, and the input file."""
+
     settings: dict[str, str]
-    files: dict[str, FileMark]
-
-    @classmethod
-    def of(cls, config: Config, files: Mapping[str, Path], earlier: Self | None) -> Self:
-        marks = earlier.files if earlier else {}
-        return cls(
-            settings=dict(_flatten(config.model_dump(exclude=_FREE, exclude_defaults=True))),
-            files={name: FileMark.of(path, marks.get(name)) for name, path in files.items()},
-        )
-
-    def changes_since(self, earlier: Self) -> list[str]:
-        """A file that was not there before is no change: a model may write its cache to a path in `args`."""
-        changes = []
-        for key in sorted(earlier.settings.keys() | self.settings.keys()):
-            before, now = (each.settings.get(key, "unset") for each in (earlier, self))
-            if before != now:
-                changes.append(f"{key} was {before[:60]} and is now {now[:60]}")
-        for name, mark in earlier.files.items():
-            if name not in self.files:
-                changes.append(f"{name} is gone or no longer used")
-            elif self.files[name].sha256 != mark.sha256:
-                changes.append(f"{name} has changed")
-        return changes
+    files: dict[str, FileVersion]
 
 
 class Manifest(BaseModel):
+    """The content of `manifest.json`."""
+
     format: Literal[1] = 1
-    """Of this file and of the journal."""
+    """The version of this file and of the journal."""
     fingerprint: Fingerprint
+    model_files: ModelFiles
+    records_name_files: bool = False
+    """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False
-    """Begun by `--overwrite`, and not yet finished."""
+    """The job was begun by `--overwrite`, and has not yet finished."""
     finished: bool = False
     succeeded: int = 0
     failed: int = 0
+
+    model_config = {"protected_namespaces": ()}
+
+    @classmethod
+    def of(cls, config: Config, **fields: Any) -> Self:
+        """The manifest of a job that begins now."""
+        (version := FileVersion.of(str(config.input))).hash(str(config.input))
+        (files := ModelFiles(os.path.realpath(config.folder))).add_named(config)
+        fingerprint = Fingerprint(settings=_settings(config), files={INPUT: version})
+        return cls(fingerprint=fingerprint, model_files=files, **fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        """Version 0.3 and earlier kept the models' files beside the input, and did not note the config's folder."""
+        match fields:
+            case {"format": 1, "fingerprint": {"files": dict(files)}} if "model_files" not in fields:
+                moved = {name: {**files.pop(name), "source": "load"} for name in list(files) if name != INPUT}
+                return {**fields, "model_files": {"folder": "", "files": moved}}
+        return fields
+
+    def changes(self, config: Config) -> list[str]:
+        """How the job that `config` describes now differs from this one."""
+        changes, saved, current = [], self.fingerprint.settings, _settings(config)
+        for key in sorted(saved.keys() | current.keys()):
+            before, now = (each.get(key, "unset") for each in (saved, current))
+            if before != now:
+                changes.append(f"{key} was {before[:60]} and is now {now[:60]}")
+        if not self.fingerprint.files[INPUT].is_at(str(config.input)):
+            changes.append(f"{INPUT} has changed")
+        self.model_files.move_to(os.path.realpath(config.folder))
+        return [*changes, *self.model_files.changes().values()]
+
+    def to_json(self) -> bytes:
+        # pydantic's own encoder refuses a file name that is not UTF-8.
+        return json.dumps(self.model_dump(exclude={"model_files": {"revision"}}), indent=2, default=sorted).encode()
+
+
+def _settings(config: Config) -> dict[str, str]:
+    return dict(_flatten(config.model_dump(exclude=_FREE, exclude_defaults=True)))
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -4,7 +4,8 @@ import json
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -16,20 +17,37 @@ from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.formats import Source, read_queries, result_writer
 from stepline.formats.results import to_json
-from stepline.job.dependencies import model_files
 from stepline.job.folder import JobFolder
 from stepline.job.io_processes import IOProcesses
 from stepline.job.journal import Journal, holds_a_success
 from stepline.job.loop import Backend, EarlyStop, Loop
-from stepline.job.manifest import INPUT, FileMark, Fingerprint, Manifest
+from stepline.job.manifest import INPUT, Manifest
 from stepline.job.shard import Shard
 from stepline.job.summary import Summary
+from stepline.runtime import Finished
+from stepline.runtime.file_guard import FilesChanged, describe
+from stepline.runtime.model_files import FileVersion, ModelFiles
 from stepline.signals import Signals
+from stepline.workers.file_versions import RecordFile
 
 _ERRORS_SHOWN = 5
+# A model may read or write a new file for every query. After this many saves of the manifest, the job spaces them out.
+_PROMPT_SAVES, _PAUSE_PER_SECOND_SAVING = 50, 50
+
+BackendFactory = Callable[[ModelFiles], Backend]
+
+
+class _Retry(PipelineError):
+    """Something changed that the run could not see at its start. A second attempt decides what to do about it."""
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = changes
 
 
 class Job:
+    """A batch job: a config, or one shard of it, with its job folder."""
+
     def __init__(self, config: Config, console: Console, signals: Signals, shard: Shard | None = None) -> None:
         self._config, self._console, self._signals = config, console, signals
         self._source = Source(config)
@@ -38,16 +56,28 @@ class Job:
         result_writer(config.output)  # Refuses an unknown ending.
         self._shard = shard or Shard(0, 1)
         self._folder = JobFolder(shard.output(config.output) if shard else config.output)
-        self._files = {INPUT: self._source.path, **model_files(config)}
-        _check_output(self._folder, self._files)
+        _check_output(self._folder, {INPUT: self._source.path})
         self._summary = Summary(str(self._folder.output))
+        self._has_told_of_gone_files = False
+        self._saves, self._saved_revision, self._next_save_at = 0, 0, 0.0
 
-    def run(self, make_backend: Callable[[], Backend], overwrite: bool = False, retry_failed: bool = False) -> Summary:
+    def run(self, make_backend: BackendFactory, overwrite: bool = False, retry_failed: bool = False) -> Summary:
+        """Run every query that has no valid result, and write the output."""
+        try:
+            return self._attempt(make_backend, overwrite, retry_failed, ())
+        except _Retry as retry:
+            return self._attempt(make_backend, overwrite, retry_failed, retry.changes)
+
+    def _attempt(
+        self, make_backend: BackendFactory, overwrite: bool, retry_failed: bool, changes: Sequence[str]
+    ) -> Summary:
+        self._summary = Summary(str(self._folder.output))
         samples = [query.input for query in read_queries(self._config)]
         with self._folder.locked(), ExitStack() as stack, ExitStack() as under_way:
             earlier = self._folder.load(overwrite)
-            manifest = self._choose_manifest(earlier, overwrite)
-            if manifest.finished and self._folder.output.exists() and not (retry_failed and manifest.failed):
+            manifest = self._choose_manifest(earlier, overwrite, changes)
+            is_published = manifest.finished and self._folder.output.exists()
+            if is_published and not (retry_failed and manifest.failed) and self._is_up_to_date(manifest):
                 self._console.note("Nothing to do: the job has already finished.")
                 self._folder.tidy(manifest)
                 total = manifest.succeeded + manifest.failed
@@ -56,41 +86,51 @@ class Job:
             journal = Journal(self._folder.journal, self._shard.rows(self._source.count()))
             if manifest is earlier:
                 journal.load()
+            if is_published and manifest.records_name_files:
+                self._restore_from_output(journal)
             early_stop = EarlyStop(journal)
+            if manifest.records_name_files and (rows := self._changed_rows(journal.record_files(), journal.rows)):
+                self._console.note(f"{len(rows):,} records name files that have changed, so they run again.")
+                journal.forget(rows)
             if retry_failed:
-                journal.forget_failures()
+                journal.forget(journal.failed_rows())
             self._announce(journal)
 
             io = stack.enter_context(IOProcesses(self._config, self._folder, journal))
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
-                with _closed_meanwhile(make_backend(), stack) as backend, self._signals.calling(backend.interrupt):
-                    backend.start(samples, journal.remaining)
+                backend = make_backend(manifest.model_files)
+                with _closed_meanwhile(backend, stack), self._signals.calling(backend.interrupt):
+                    try:
+                        backend.start(samples, journal.remaining)
+                    except FilesChanged as error:
+                        raise _Retry(str(error), error.changes) if manifest is earlier else error from None
                     io.choose_input_form(samples, backend.encodes)
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
-                    self._run_queries(backend, journal, early_stop, io)
+                    self._run_queries(backend, manifest, journal, early_stop, io)
             else:
                 under_way.enter_context(work)
             self._finish(manifest, journal, io)
         return self._summary
 
-    def _choose_manifest(self, earlier: Manifest | None, overwrite: bool) -> Manifest:
-        """The earlier one, to resume, or a new one."""
+    def _choose_manifest(self, earlier: Manifest | None, overwrite: bool, changes: Sequence[str]) -> Manifest:
+        """The earlier one, to resume, or a new one. `changes` are those that are already known."""
         folder = self._folder
-        fingerprint = Fingerprint.of(self._config, self._files, earlier.fingerprint if earlier else None)
-        changes = fingerprint.changes_since(earlier.fingerprint) if earlier else []
+        changes = [*changes, *earlier.changes(self._config)] if earlier else []
         output = folder.output_digest()
         is_foreign = output is not None and not (earlier and output in earlier.outputs)
         if earlier and not changes and not is_foreign:
             # A scheduler repeats a pre-empted command as it was, and must not lose its work each time.
             if not overwrite or earlier.overwriting:
+                if not earlier.model_files.first_load:  # An older version of stepline named fewer files.
+                    earlier.model_files.add_named(self._config)
                 return earlier
         elif not overwrite:
             if changes and (output or holds_a_success(folder.journal)):
                 raise SetupError(
-                    f"this is not the job that {folder.path} holds: {'; '.join(changes)}. "
+                    f"this is not the job that {folder.path} holds: {describe(changes)}. "
                     "Pass --overwrite to discard its results and start again, or choose another output"
                 )
             if is_foreign:
@@ -98,7 +138,42 @@ class Job:
                     f"the output {folder.output} exists, and is not a file that this job wrote. "
                     "Pass --overwrite to replace it, or choose another output"
                 )
-        return Manifest(fingerprint=fingerprint, outputs=[output] if output else [], overwriting=overwrite)
+        manifest = Manifest.of(self._config, outputs=[] if output is None else [output], overwriting=overwrite)
+        _check_output(folder, {name: Path(manifest.model_files.path(name)) for name in manifest.model_files.files})
+        return manifest
+
+    def _is_up_to_date(self, finished: Manifest) -> bool:
+        rows = range(finished.succeeded + finished.failed)
+        return not (finished.records_name_files and self._changed_rows(self._folder.record_files(), rows))
+
+    def _changed_rows(self, files_by_row: Iterable[Sequence[RecordFile]], rows: range) -> Sequence[int]:
+        """The rows that name a file which is not the one that was read.
+
+        A row whose file is gone keeps its result: no other version exists, and running it again could only lose it.
+        """
+        folder, changed, gone = os.path.realpath(self._config.folder), array("q"), 0
+        for row, files in zip(rows, files_by_row, strict=True):
+            states = [file.compare(folder) for file in files]
+            if "changed" in states:
+                changed.append(row)
+            else:
+                gone += "gone" in states
+        if gone and not self._has_told_of_gone_files:
+            self._has_told_of_gone_files = True
+            self._console.note(f"{gone:,} records name files that are not found now. They keep their results.")
+        return changed
+
+    def _restore_from_output(self, journal: Journal) -> None:
+        """Put a finished job's results back in its journal, so that only some of them need to be replaced."""
+        if not journal.remaining or not self._folder.can_read_output:
+            return
+        saved = zip(journal.rows, self._folder.read_output(), self._folder.record_files(), strict=True)
+        with journal.appending():
+            for row, result, files in saved:
+                while not journal.keeps_up():
+                    time.sleep(0.01)
+                if journal.lacks(row):
+                    journal.add(row, result, files)
 
     def _announce(self, journal: Journal) -> None:
         summary = self._summary
@@ -110,30 +185,40 @@ class Job:
 
     @contextmanager
     def _working(self, manifest: Manifest, journal: Journal, is_new: bool) -> Iterator[None]:
-        """Marks the job as under way, and writes the report however the run ends."""
+        """Mark the job as under way, and write the report however the run ends."""
         if is_new:
             self._folder.discard_results()
         manifest.finished = False
-        self._folder.save(manifest)
+        self._save(manifest)
         try:
             yield
         except Exception as error:
             stopped = isinstance(error, Interrupted) or self._signals.received
             self._summary.status, self._summary.reason = ("stopped", None) if stopped else ("failed", str(error))
             with suppress(OSError):  # The disk may be what failed.
+                if manifest.model_files.revision != self._saved_revision:
+                    self._save(manifest)
                 self._report(journal)
             if stopped:
                 self._console.note(f"The results so far are saved in {self._folder.path}; the same command resumes.")
+            elif isinstance(error, FilesChanged):
+                raise PipelineError(
+                    f"{describe(error.changes)} since the job began, and its output must not hold results of two "
+                    "versions. Undo that and the same command resumes, or pass --overwrite to start again"
+                ) from None
             elif isinstance(error, OSError):
                 raise PipelineError(f"{error}. Free some space or mend the cause; the same command resumes") from None
             raise
 
-    def _run_queries(self, backend: Backend, journal: Journal, early_stop: EarlyStop, io: IOProcesses) -> None:
+    def _run_queries(
+        self, backend: Backend, manifest: Manifest, journal: Journal, early_stop: EarlyStop, io: IOProcesses
+    ) -> None:
         summary, started = self._summary, time.monotonic()
         try:
             with journal.appending(), self._console.progress(summary.queries, summary.resumed) as progress:
                 Loop(io.start(), backend, journal, early_stop).run(
-                    lambda: progress.show(journal.succeeded, journal.failed, backend.steps)
+                    lambda results: self._update_manifest(manifest, results),
+                    lambda: progress.show(journal.succeeded, journal.failed, backend.steps),
                 )
         finally:
             summary.seconds = time.monotonic() - started
@@ -141,14 +226,35 @@ class Job:
             summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
 
+    def _update_manifest(self, manifest: Manifest, results: Sequence[Finished]) -> None:
+        """Save what these results were made from, before they are saved themselves."""
+        if not manifest.records_name_files and any(result.query.files for result in results):
+            manifest.records_name_files = True
+            self._save(manifest)
+        elif manifest.model_files.revision != self._saved_revision and time.monotonic() >= self._next_save_at:
+            self._save(manifest)
+
+    def _save(self, manifest: Manifest) -> None:
+        began = time.monotonic()
+        self._folder.save(manifest)
+        self._saves, self._saved_revision = self._saves + 1, manifest.model_files.revision
+        if self._saves > _PROMPT_SAVES:
+            self._next_save_at = began + (time.monotonic() - began) * _PAUSE_PER_SECOND_SAVING
+
     def _finish(self, manifest: Manifest, journal: Journal, io: IOProcesses) -> None:
-        started = time.monotonic()
-        mark = manifest.fingerprint.files[INPUT]
-        if self._source.path.exists() and FileMark.of(self._source.path, mark).sha256 != mark.sha256:
+        started, path = time.monotonic(), self._source.path
+        if path.exists() and not manifest.fingerprint.files[INPUT].is_at(str(path)):
             # The results may come from either version, so neither may resume them.
-            manifest.fingerprint.files[INPUT] = FileMark(sha256="")
+            manifest.fingerprint.files[INPUT] = FileVersion()
             self._folder.save(manifest)
-            raise PipelineError(f"{self._source.path} changed while the job ran; pass --overwrite to start again")
+            raise PipelineError(f"{path} changed while the job ran; pass --overwrite to start again")
+        if manifest.records_name_files:
+            if rows := self._changed_rows(journal.record_files(), journal.rows):
+                raise _Retry(
+                    f"files that {len(rows):,} records name keep changing while the job runs; "
+                    "once they have stopped, the same command runs those records again"
+                )
+            self._folder.save_record_files(journal.record_files())
         self._folder.publish(manifest, io.finish_output())
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
@@ -161,22 +267,23 @@ class Job:
         summary = self._summary
         summary.succeeded, summary.failed = journal.succeeded, journal.failed
         if summary.status == "finished":
-            failures = islice(journal.failures(), min(journal.failed, _ERRORS_SHOWN))
+            failures = journal.read(islice(journal.failed_rows(), min(journal.failed, _ERRORS_SHOWN)))
             summary.first_errors = [{"id": failure.id, "error": failure.error} for failure in failures]
         self._folder.write(self._folder.report, json.dumps(json.loads(to_json(asdict(summary))), indent=2).encode())
 
 
 @contextmanager
-def _closed_meanwhile(backend: Backend, until: ExitStack) -> Iterator[Backend]:
-    """After the block its workers exit in the background, so that the output need not wait for them."""
+def _closed_meanwhile(backend: Backend, until: ExitStack) -> Iterator[None]:
+    """Close the backend in a thread after the block, so that the output need not wait for the workers to exit."""
     thread = until.enter_context(ThreadPoolExecutor(1))
     try:
-        yield backend
+        yield
     finally:
         until.callback(thread.submit(backend.close).result)
 
 
 def _check_output(folder: JobFolder, sources: dict[str, Path]) -> None:
+    """Refuse an output that cannot be written, or that would replace one of `sources`."""
     output = folder.output
     try:
         is_special = not stat.S_ISREG(output.stat().st_mode)

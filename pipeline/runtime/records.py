@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stepline.workers.file_versions import RecordFile
+
 
 @dataclass(eq=False, slots=True)
 class Query:
@@ -28,6 +30,8 @@ class Query:
 
     Their outputs lie end to end too. It fails as a whole, and a crash fails it; the client then sends them one by one.
     """
+    files: tuple[RecordFile, ...] = ()
+    """The files that the input names, as `encode` found them. A job's runtime fills it in."""
 
     @property
     def size(self) -> int:

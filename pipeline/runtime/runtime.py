@@ -14,7 +14,9 @@ from stepline.runtime.admission import Admission
 from stepline.runtime.backlog import Ticket
 from stepline.runtime.bundling import BundleLimits, bundle_limits
 from stepline.runtime.copiers import Copiers
+from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.launcher import Launcher
+from stepline.runtime.model_files import ModelFiles
 from stepline.runtime.records import Finished, Progress, Query, Report
 from stepline.runtime.tally import Tally
 from stepline.runtime.traffic import Traffic
@@ -29,8 +31,13 @@ _SAMPLES = 64
 class Runtime:
     """Runs queries through a config's chain. One thread at a time may call it; `poll` does the work."""
 
-    def __init__(self, config: Config, notify: Callable[[str], None], max_streams: int = 0) -> None:
-        """`notify` gets one-line notes for the user. `max_streams` seats are set aside for live queries."""
+    def __init__(
+        self, config: Config, notify: Callable[[str], None], max_streams: int = 0, job_files: ModelFiles | None = None
+    ) -> None:
+        """`notify` gets one-line notes for the user. `max_streams` seats are set aside for live queries.
+
+        A job passes `job_files`, the files that its saved results came from. The runtime adds what the models read.
+        """
         self._config, self._notify, self._max_streams = config, notify, max_streams
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Other threads may call `wake` at any time, so it stays open for as long as they can.
@@ -45,6 +52,7 @@ class Runtime:
 
         self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
         self._launcher = Launcher(config, self._supervisor, notify_once, max_streams)
+        self._files = FileGuard(config, job_files, self._check_interrupt)
         self._admission = Admission()
         self._copiers = Copiers(partial(os.eventfd_write, self._wake, 1))
         self._events: list[Finished | Progress] = []
@@ -67,6 +75,7 @@ class Runtime:
         not declared finishes starting when its first queries arrive. `count` is the most queries that will come.
         """
         began, self._launcher.count = time.monotonic(), count
+        self._files.start()
         self._bring_up(samples)
         self._tally.startup_seconds = time.monotonic() - began
 
@@ -161,7 +170,9 @@ class Runtime:
                 if timeout > 0:
                     self._dispatch(traffic)
                     self.wait(timeout)
-                for message in traffic.chain.crew.receive(0):
+                messages = traffic.chain.crew.receive(0)
+                self._files.check(traffic.chain.crew)
+                for message in messages:
                     traffic.receive(message)
                 traffic.end_outputs()
                 self._dispatch(traffic)
@@ -198,6 +209,7 @@ class Runtime:
 
     def close(self) -> None:
         self._closed = True
+        self._files.close()
         self._copiers.close()
         self._supervisor.close()
 
@@ -206,7 +218,11 @@ class Runtime:
             raise Interrupted
 
     def _bring_up(self, samples: Sequence[Any] | None) -> None:
-        if chain := self._launcher.launch(samples):
+        chain = self._launcher.launch(samples)
+        if (crew := self._launcher.crew) and not self._files.check_load(crew, chain.encoders if chain else []):
+            self._launcher.forget_guess()
+            self._bring_up(samples)
+        elif chain:
             self._admission.follow(Traffic(chain, self._config.seed, self._copiers, self._record))
             self.bundle_limits = BundleLimits() if self._launcher.is_guessing else bundle_limits(chain)
             self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])

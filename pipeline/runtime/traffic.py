@@ -216,6 +216,7 @@ class Traffic:
     def _receive_reply(self, reply: Reply) -> None:
         if rider := self._encoding.pop(reply.number, None):
             rider.encoding -= 1
+            rider.ticket.query.files = reply.files
             if reply.error is not None:
                 self._refuse(rider, f"encode: {reply.error}")
             elif not rider.aborted:

@@ -1,11 +1,14 @@
 """Where pipelines go, and what a node must have."""
 
+from contextlib import closing
+
 import pytest
 
-from stepline.cluster.actor import PipelineActor, digests
+from stepline.cluster.actor import PipelineActor
 from stepline.cluster.allocation import allocate, gpus_per_pipeline
 from stepline.config import Config
 from stepline.errors import SetupError
+from stepline.runtime.model_files import ModelFiles
 from stepline.supervisor.placement import CORES_VARIABLE, usable_cores
 
 
@@ -42,12 +45,24 @@ def test_a_uuid_is_refused():
         gpus_per_pipeline(config("GPU-12ab"), MIXED)
 
 
-@pytest.mark.parametrize(("content", "problem"), [("# older", "models.py differs"), (None, "models.py is missing")])
+@pytest.mark.parametrize(("content", "problem"), [("# older", "models.py has changed"), (None, "models.py is gone")])
 def test_a_node_with_other_files_takes_no_work(tmp_path, monkeypatch, content, problem):
     monkeypatch.setenv(CORES_VARIABLE, "99")
     (model := tmp_path / "models.py").write_text("# newer")
     job = config("cpu", folder=tmp_path)
-    expected = digests(job)
+    (files := ModelFiles(str(tmp_path))).add_named(job)
     _ = model.unlink() if content is None else model.write_text(content)
-    reply = PipelineActor(job, cores=1).start([], expected)
+    reply = PipelineActor(job, 1, files).start([])
     assert (reply.seats, reply.failure.startswith(problem), usable_cores()) == (0, True, 1)
+
+
+def test_the_job_compares_what_a_node_read_with_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.setenv(CORES_VARIABLE, "99")
+    (tmp_path / "models.py").write_text("import helper\ndef Model(): return lambda x: x")
+    (helper := tmp_path / "helper.py").write_text("# the node's")
+    job = Config(stages=[{"model": "models.py:Model", "device": "cpu", "takes": "int64"}], folder=tmp_path)
+    with closing(PipelineActor(job, 1, ModelFiles(str(tmp_path)))) as actor:
+        reply = actor.start([])
+    assert (reply.failure, ModelFiles(str(tmp_path)).apply(reply.file_events)) == (None, {})
+    helper.write_text("# the job's")
+    assert ModelFiles(str(tmp_path)).apply(reply.file_events) == {"helper.py": "helper.py differs"}

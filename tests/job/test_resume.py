@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.job import Job, Shard
 from stepline.runtime.records import Finished, Report
 from stepline.signals import Signals
+from stepline.workers.file_versions import RecordFile
 
 ROWS = 30
 CONFIG = """
@@ -89,7 +91,7 @@ class Project:
     def run(self, *overrides, backend=None, shard=None, **options):
         self.backend = backend or Doubler()
         job = Job(load_config(self.folder / "job.yaml", overrides), Console(), Signals(), shard)
-        return job.run(lambda: self.backend, **options)
+        return job.run(lambda files: self.backend, **options)
 
     def stop_after(self, count, fails=lambda value: False, **options):
         with pytest.raises(Interrupted):
@@ -132,7 +134,7 @@ def test_a_finished_job_has_nothing_to_do_even_in_another_folder(project, tmp_pa
 
 
 @pytest.mark.parametrize("finished", [False, True])
-@pytest.mark.parametrize("name", ["in.jsonl", "models.py", "parts/gate.py", "weights.pt", "vocab.txt"])
+@pytest.mark.parametrize("name", ["in.jsonl", "models.py", "weights.pt", "vocab.txt"])
 def test_a_changed_file_is_named(project, name, finished):
     project.run() if finished else project.stop_after(5)
     with (project.folder / name).open("a") as file:
@@ -144,7 +146,7 @@ def test_a_changed_file_is_named(project, name, finished):
 
 
 def test_a_change_that_keeps_the_size_and_time_is_noticed(project, monkeypatch):
-    monkeypatch.setattr("stepline.job.manifest._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("stepline.workers.file_versions._SETTLED_NS", -(10**9))
     project.stop_after(5)
     weights = project.folder / "weights.pt"
     before = weights.stat()
@@ -345,6 +347,78 @@ def test_a_folder_of_version_0_1_resumes(project):
     saved = set(range(ROWS)) - set(project.backend.ran)
     old = [{"output": [2 * row, 0.5]} if row % 5 else {"error": "model: too odd"} for row in range(ROWS)]
     assert project.records() == [{"id": row, **old[row]} if row in saved else EXPECTED[row] for row in range(ROWS)]
+
+
+class ClipReader(Doubler):
+    """Row N's output is an array of the number in the file `clips/N`."""
+
+    def __init__(self, project, **options):
+        super().__init__(**options)
+        self.folder = project.folder
+
+    def poll(self, timeout):
+        results = []
+        for query, *_ in super().poll(timeout):
+            query.files = (RecordFile.of(str(self.folder), f"clips/{query.input}"),)
+            results.append(Finished(query, np.float32([(self.folder / f"clips/{query.input}").read_text()])))
+        return results
+
+
+@pytest.fixture
+def clips(project):
+    (folder := project.folder / "clips").mkdir()
+    for row in range(ROWS):
+        (folder / str(row)).write_text("0.1")
+    return folder
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+@pytest.mark.parametrize("finished", [False, True])
+def test_only_records_whose_files_changed_run_again(project, clips, output, finished):
+    with suppress(Interrupted):
+        project.run(f"output={output}", backend=ClipReader(project, stop_after=None if finished else 20))
+    changed, touched, gone, *_ = done = project.backend.ran
+    (clips / str(changed)).write_text("0.5")
+    (clips / str(touched)).write_text("0.1")
+    (clips / str(gone)).unlink()
+    project.run(f"output={output}", backend=ClipReader(project))
+    assert set(project.backend.ran) == set(range(ROWS)) - set(done) | {changed}
+    values = [[0.5 if row == changed else 0.1] for row in range(ROWS)]
+    if output == "out.jsonl":
+        assert project.records() == [{"id": row, "output": value} for row, value in enumerate(values)]
+        assert not (project.folder / "out.jsonl.job/journal").exists()
+    else:
+        assert pq.read_table(project.folder / output)["output"].to_pylist() == np.float32(values).tolist()
+    project.run(f"output={output}")
+    assert project.backend.samples is None
+
+
+def test_a_large_parquet_output_keeps_no_journal_and_so_runs_whole_again(project, clips, monkeypatch):
+    monkeypatch.setattr("stepline.job.folder._LARGEST_KEPT_JOURNAL", 100)
+    project.run("output=out.parquet", backend=ClipReader(project))
+    (clips / "3").write_text("0.5")
+    assert project.run("output=out.parquet", backend=ClipReader(project)).resumed == 0
+    assert pq.read_table(project.folder / "out.parquet")["output"][3].as_py() == [0.5]
+
+
+def test_a_record_whose_file_changes_during_the_run_runs_again_before_the_output_appears(project, clips):
+    def change():
+        if len(backend.ran) == 10:
+            (clips / str(backend.ran[0])).write_text("0.5")
+
+    project.run(backend=(backend := ClipReader(project, on_poll=change)))
+    assert (backend.ran[ROWS:], project.records()[backend.ran[0]]["output"]) == (backend.ran[:1], [0.5])
+
+
+def test_a_file_that_keeps_changing_stops_the_job(project, clips):
+    class Restless(ClipReader):
+        def report(self):
+            (clips / "3").write_text(str(len(self.ran)))
+            return super().report()
+
+    with pytest.raises(PipelineError, match="1 records name keep changing"):
+        project.run(backend=Restless(project))
+    assert not project.output.exists()
 
 
 @pytest.fixture

@@ -1,0 +1,120 @@
+"""Stopping a pipeline whose workers did not all read the same files."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from stepline.config import Config
+from stepline.errors import Interrupted, PipelineError
+from stepline.ipc.link import Peer
+from stepline.runtime.model_files import Changes, ModelFiles
+from stepline.supervisor.crew import Crew
+
+# A server may run for ever, and its model may read another file for each query.
+_MAX_FILES_WITHOUT_JOB = 20_000
+_CHANGES_SHOWN = 5
+
+
+class FilesChanged(PipelineError):
+    """A model has read another version of a file than the one that earlier results came from."""
+
+    def __init__(self, changes: Changes) -> None:
+        super().__init__(
+            f"{describe(changes.values())} since the models first began to load, so results would come from two "
+            "versions. Start again, with a copy that nothing else writes to"
+        )
+        self.changes = list(changes.values())
+
+
+class FileGuard:
+    """Compares what each set of workers reads with what the first set read.
+
+    Files are hashed in a background thread, so that start-up need not wait. The hash only serves to tell a file that
+    was touched from one that was changed.
+    """
+
+    def __init__(self, config: Config, job_files: ModelFiles | None, check_interrupt: Callable[[], None]) -> None:
+        """`job_files` is kept up to date, and is fully hashed whenever a check returns."""
+        self._config, self._check_interrupt = config, check_interrupt
+        self._is_for_job = job_files is not None
+        self._files = job_files or ModelFiles(os.path.realpath(config.folder))
+        self._crew: Crew | None = None
+        self._hasher: threading.Thread | None = None
+        self._needs_hashing = self._has_reloaded = self._closed = False
+        self._began_ns = 0
+
+    def start(self) -> None:
+        """Call before the first workers load."""
+        self._began_ns = time.time_ns()
+        if not self._is_for_job:
+            self._files.add_named(self._config)
+        self._hash(wait=False)
+
+    def check_load(self, crew: Crew, encoders: list[Peer]) -> bool:
+        """Call once the workers have loaded. Returns False if they must load again, and raises `FilesChanged`."""
+        files = self._files
+        self.check(crew)
+        if crew is self._crew:
+            return True
+        changes = files.changes(("settings", "load"))
+        if changes and (files.first_load or not all(map(files.is_assumed, changes))):
+            raise FilesChanged(changes)
+        # Native code of the model may have written to a path in `args`. If a second load does too, it is the model's.
+        files.forget(changes)
+        if changes and not self._has_reloaded:
+            self._has_reloaded = True
+            files.add_named(self._config)
+            return False
+        self._crew, files.first_load = crew, files.first_load or (self._began_ns, time.time_ns())
+        for encoder in encoders if self._is_for_job else ():
+            crew.ask(encoder, "return_record_files")
+        self._hash(wait=self._is_for_job)
+        return True
+
+    def check(self, crew: Crew) -> None:
+        """Call before using any message from the workers. Raises `FilesChanged`."""
+        if not crew.file_events:
+            return
+        events, crew.file_events = crew.file_events, []
+        files, known = self._files, len(self._files.files)
+        if not self._is_for_job:
+            # A server's model may reload a file on purpose. Only a job has one output that must not mix them.
+            has_room = known + len(files.listings) < _MAX_FILES_WITHOUT_JOB
+            events = [e for e in events if e.while_loading or (has_room and e.kind not in ("reread", "list"))]
+        if changes := files.apply(events):
+            raise FilesChanged(changes)
+        if any(event.kind == "read" for event in events):
+            self._hash(wait=self._is_for_job)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _hash(self, wait: bool) -> None:
+        self._needs_hashing = True
+        while self._needs_hashing or (self._hasher and self._hasher.is_alive()):
+            if not (self._hasher and self._hasher.is_alive()):
+                self._hasher = threading.Thread(target=self._hash_until_done, name="stepline-hash", daemon=True)
+                self._hasher.start()
+            if not wait:
+                return
+            self._hasher.join(0.05)
+            self._check_interrupt()
+
+    def _hash_until_done(self) -> None:
+        with suppress(Interrupted):
+            while self._needs_hashing:
+                self._needs_hashing = False
+                self._files.hash_all(self._check_open)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Interrupted
+
+
+def describe(phrases: Iterable[str]) -> str:
+    """The first few changes, as part of a message."""
+    changes = list(phrases)
+    more = [f"and {len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
+    return "; ".join(changes[:_CHANGES_SHOWN] + more)

@@ -1,0 +1,1 @@
+note: not tracked by 0.3.0
