@@ -1,7 +1,8 @@
 """The protocol between one stage and the next.
 
 Each pair of a producer and a consumer has a lane: a ring, with parcels going down and credits coming back.
-Seat s belongs to replica `s % replicas` of every stage. Two kinds of credit keep a link moving and bounded:
+Seat s belongs to replica `s % replicas` of every stage, and a block is copied only to the lanes of its seats.
+Two kinds of credit keep a link moving and bounded:
 
 - Ring entries. The consumer copies each entry out at once, whether or not it can use the rows yet. Holding an
   entry for a query that must wait would block the queries behind it. Entries go back up to a quarter of the
@@ -13,6 +14,7 @@ Seat s belongs to replica `s % replicas` of every stage. Two kinds of credit kee
 Markers travel in order with the rows and need no credit.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +38,8 @@ class Peer(NamedTuple):
 
 @dataclass(frozen=True)
 class LinkPlan:
+    """The ends and sizes of a link, on which both sides agree."""
+
     producers: tuple[Peer, ...]
     consumers: tuple[Peer, ...]
     seats: int
@@ -45,6 +49,10 @@ class LinkPlan:
     """Steps that a seat consumes before credit is worth a message. The window must have this much to spare."""
     consumer_slots: int
     consumer_chunk: int
+
+    def joins(self, producer: int, consumer: int) -> bool:
+        """Whether any seat belongs to both replicas. With as many on each side, each feeds only its counterpart."""
+        return (producer - consumer) % math.gcd(len(self.producers), len(self.consumers)) == 0
 
 
 class _Markers(NamedTuple):
@@ -66,16 +74,17 @@ class Outlet:
         """The steps that each seat may still send."""
         self.fenced = all(writer.fenced for writer in writers)
         self._replica, self._mailbox, self._writers = replica, mailbox, writers
-        self._loaded = 0
-        self._returned = [0] * len(writers)
-        self._unannounced: deque[tuple[int, int]] = deque()
+        self._next_entry, self._free_entries = [0] * len(writers), [plan.ring.depth] * len(writers)
+        self._unannounced: deque[tuple[dict[int, int], int]] = deque()
+        """For each block, its entry in each lane that got it, and its rows."""
         self._markers = [_Markers([], [], [], [], []) for _ in writers]
         for peer in plan.consumers:
             mailbox.connect(peer.mailbox)
 
     @property
     def has_entry(self) -> bool:
-        return self._loaded - min(self._returned) < self.plan.ring.depth
+        """Whether every lane can take another block."""
+        return all(self._free_entries)
 
     @property
     def consumer_is_fed(self) -> bool:
@@ -92,7 +101,7 @@ class Outlet:
             self.room[seats] -= counts
 
     def credit(self, credit: Credit) -> None:
-        self._returned[credit.lane] += credit.entries
+        self._free_entries[credit.lane] += credit.entries
         if len(credit.seats):
             self.room[credit.seats] += credit.counts
 
@@ -111,25 +120,30 @@ class Outlet:
     def end(self, ending: Ending) -> None:
         self._markers[ending.seat % len(self._markers)].endings.append(ending)
 
-    def load(self, block: Any) -> None:
-        entry = self._loaded % self.plan.ring.depth
-        for writer in self._writers:
-            writer.write(entry, block)
-        self._loaded += 1
-        self._unannounced.append((entry, block.shape[0]))
+    def load(self, block: Any, seats: np.ndarray) -> None:
+        """Start copying a block, which holds rows of `seats`, to the consumers of those seats."""
+        lanes, entries = len(self._writers), {}
+        for lane in (0,) if lanes == 1 else np.bincount(seats % lanes).nonzero()[0].tolist():
+            entry = entries[lane] = self._next_entry[lane]
+            self._writers[lane].write(entry, block)
+            self._next_entry[lane] = (entry + 1) % self.plan.ring.depth
+            self._free_entries[lane] -= 1
+        self._unannounced.append((entries, block.shape[0]))
 
     def announce(self, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
         """Hand on the oldest loaded block, with the markers queued so far."""
-        entry, size = self._unannounced.popleft()
+        entries, size = self._unannounced.popleft()
         lanes = len(self._writers)
-        for lane, writer in enumerate(self._writers):
-            writer.publish(entry)
+        for lane, entry in entries.items():
+            self._writers[lane].publish(entry)
             if lanes == 1:
                 self._send(lane, size, seats, counts, positions)
             else:
                 mine = seats % lanes == lane
                 rows = np.arange(size) if positions is None else positions
                 self._send(lane, size, seats[mine], counts[mine], rows[np.repeat(mine, counts)])
+        if len(entries) < lanes:
+            self.flush()
 
     def flush(self) -> None:
         """Send the endings that found no block to travel with."""

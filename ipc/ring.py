@@ -6,7 +6,7 @@ offer, the writer attaches to it and gives an answer, and the reader accepts tha
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -74,3 +74,26 @@ class Writer(Protocol):
         """Called just before the entry is announced."""
 
     def close(self) -> None: ...
+
+
+class NoRing:
+    """Both ends of a lane that no seat uses. It has no memory, and its offer is None."""
+
+    fenced = True
+
+    def offer(self) -> None:
+        pass
+
+    def answer(self) -> None:
+        pass
+
+    def accept(self, answer: None) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    def _unused(self, *args: Any) -> NoReturn:
+        raise RuntimeError("rows were sent between two replicas that share no seat")
+
+    read = release = write = publish = _unused

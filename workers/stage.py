@@ -13,6 +13,7 @@ from stepline.ipc.host import HostReader
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import Inlet, Outlet
 from stepline.ipc.mailbox import Mailbox
+from stepline.ipc.ring import NoRing, Reader
 from stepline.workers.codec import Retokenizer
 from stepline.workers.costs import Timing
 from stepline.workers.device import Cpu, Gpu
@@ -100,12 +101,12 @@ class Stage:
                 self._batcher = batcher = self._step_batcher(plan, self._table)
                 graphs = self.device.stream is not None and self._use_graphs(batcher, self.device.stream)
         torch.cuda.empty_cache()  # What loading and the trials needed is of more use to the neighbours.
-        readers = [(CudaReader if on_gpu else HostReader)(plan.inlet.ring) for on_gpu in plan.gpu_lanes]
+        readers = [self._reader(plan, lane) for lane in range(len(plan.inlet.producers))]
         self._inlet = Inlet(plan.inlet, self._assignment.replica, self._mailbox, readers)
         return Built(self._inlet.offers(), graphs, probed.notes)
 
     def connect(self, offers: list[Any]) -> list[Any]:
-        writers = [self.device.writer(offer) for offer in offers]
+        writers = [NoRing() if offer is None else self.device.writer(offer) for offer in offers]
         self._outlet = Outlet(self._plan.outlet, self._assignment.replica, self._mailbox, writers)
         max_input = self._loaded.max_input
         if self._probed.traits.whole_input:
@@ -155,6 +156,11 @@ class Stage:
             return LanguageProgram(assignment, self.device)
         model = Retokenizer(*assignment.between) if assignment.between else load_model(settings, assignment.seed)
         return Program(model, settings, self.device, place(model, self.device.torch_device, settings.dtype))
+
+    def _reader(self, plan: Blueprint, lane: int) -> Reader:
+        if not plan.inlet.joins(lane, self._assignment.replica):
+            return NoRing()
+        return (CudaReader if plan.gpu_lanes[lane] else HostReader)(plan.inlet.ring)
 
     def _step_batcher(self, plan: Blueprint, table: Seats) -> StepBatcher:
         program, probed, stage = self._program, self._probed, self._assignment.index
