@@ -90,7 +90,7 @@ class Traffic:
         while source.has_entry and (taken := self._spool.take(source.room)):
             seats, counts, pieces = taken
             source.spend(seats, counts)
-            source.load(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+            source.load(pieces[0] if len(pieces) == 1 else np.concatenate(pieces), seats)
             self._end_inputs()
             source.announce(seats, counts, None)
         self._end_inputs()

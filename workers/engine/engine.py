@@ -130,7 +130,7 @@ class Engine:
         if len(batch.seats):
             self._outlet.spend(batch.seats, batch.counts)
             if batch.block is not None:
-                self._outlet.load(batch.block)
+                self._outlet.load(batch.block, batch.seats)
             if not self._flights:
                 self._moved_at = time.monotonic()
             self._flights.append(Flight(batch, self._table.serial[batch.seats], self._device.fence()))
