@@ -5,11 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.ipc.link import Peer
+from stepline.workers import cgroups
 from stepline.workers.settings import StageSettings
 
 CPU = "cpu"
@@ -26,7 +26,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class Station:
-    """A stop on the chain: one of the user's stages, or the passage through text between two language models."""
+    """A stage with its replicas: one of the user's, or the one that passes text between two language models."""
 
     settings: StageSettings
     index: int
@@ -85,6 +85,7 @@ def divide_cores(stations: list[Station], cores: int, work: Mapping[str, float] 
     """Threads for each process. Those that drive a GPU, or only tokenize, need one.
 
     `work` is the core-seconds that each process on the CPU spends on a query. Without it, they count as equal.
+    No process gets more than OMP_NUM_THREADS.
     """
     threads = dict.fromkeys(processes(stations), 1)
     computing = processes([station for station in stations if not station.between])
@@ -93,17 +94,19 @@ def divide_cores(stations: list[Station], cores: int, work: Mapping[str, float] 
     # Never more threads than cores: those of one step spin while they wait for each other.
     for _ in range(spare - len(loads) if loads else 0):
         threads[max(loads, key=lambda name: loads[name] / threads[name])] += 1
-    return threads
+    return {name: min(count, _most_threads() or count) for name, count in threads.items()}
 
 
 def usable_cores() -> int:
     """torch counts the machine's cores, even in a container that may use only a few."""
     cores = len(os.sched_getaffinity(0))
-    cores = min(cores, int(os.environ.get(CORES_VARIABLE, cores)))
-    quota_file = Path("/sys/fs/cgroup/cpu.max")
-    if quota_file.exists() and (limit := quota_file.read_text().split())[0] != "max":
-        cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
-    return cores
+    return math.ceil(min(cores, int(os.environ.get(CORES_VARIABLE, cores)), cgroups.cpu_quota()))
+
+
+def _most_threads() -> int:
+    """OMP_NUM_THREADS, or 0. It may list a number for each level of nesting, and OpenMP reports a bad value itself."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else 0
 
 
 def _named_device(stage: StageSettings, gpus: list[str]) -> str | None:
