@@ -3,25 +3,51 @@
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from stepline.errors import SetupError
+
 _PREFIX, _LOCK = "stepline-", "keeper.lock"
-# A socket's path ends at 107 bytes, and the names inside the folder need the rest.
-_LONGEST_TMPDIR = 56
+# A socket's path ends at 107 bytes, of which the names inside the folder need up to this many.
+_LONGEST_NAME = 32
 
 
 def make() -> Path:
-    """It is locked for as long as this process, or one forked from it, lives."""
-    parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp")
+    """A new folder in TMPDIR, or in /tmp if TMPDIR cannot hold its sockets."""
+    problems = []
+    for parent in dict.fromkeys([tempfile.gettempdir(), "/tmp"]):
+        try:
+            return _make_in(Path(parent))
+        except (OSError, UnicodeError) as error:
+            problems.append(f"{parent} ({error})")
+    places = " or ".join(problems)
+    raise SetupError(f"the workers' sockets cannot be made in {places}; set TMPDIR to a short path on a local disk")
+
+
+def _make_in(parent: Path) -> Path:
     _remove_abandoned(parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    # It gets its name only once it is locked, or another keeper could take the folder for abandoned.
-    descriptor, unnamed = tempfile.mkstemp(dir=folder)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    Path(unnamed).rename(folder / _host_lock())
+    try:
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(str(path := folder / ("x" * _LONGEST_NAME)).encode())  # ZeroMQ takes paths in UTF-8 only.
+        path.unlink()
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    _lock(folder)
     return folder
+
+
+def _lock(folder: Path) -> None:
+    """Mark the folder as in use, for as long as this process or one forked from it lives."""
+    # The file gets its name only once it is locked, or another keeper could take the folder for abandoned.
+    descriptor, unnamed = tempfile.mkstemp(dir=folder)
+    with suppress(OSError):  # On a file system without locks it never gets it, so other keepers leave the folder alone.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        Path(unnamed).rename(folder / _host_lock())
 
 
 def _host_lock() -> str:
@@ -30,7 +56,7 @@ def _host_lock() -> str:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A kill of the whole process tree, as Ray and container runtimes deal out, leaves nobody to tidy up."""
+    """Ray and container runtimes may kill the whole process tree, which leaves no keeper to remove its folder."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.getuid():
