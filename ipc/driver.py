@@ -1,15 +1,22 @@
 """The few CUDA driver calls that torch does not offer."""
 
 import ctypes
+import os
 from functools import cache
 from typing import Any
 
+from stepline.ipc import mps_control
+
 _OUT_OF_MEMORY = 2
 _ATTRIBUTE_MPS_ENABLED = 133
+_MPS_ANSWER_SECONDS = 5
 
 
 class DriverError(RuntimeError):
-    pass
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """The call's `CUresult`."""
 
 
 class MemoryHandle(ctypes.Structure):
@@ -21,12 +28,21 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def is_installed() -> bool:
+    """Whether the driver's library is there. Loading it does not start CUDA."""
+    try:
+        _library()
+    except OSError:
+        return False
+    return True
+
+
 def call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, ctypes.byref(text))
-        kind = MemoryError if status == _OUT_OF_MEMORY else DriverError
-        raise kind(f"{name}: {(text.value or b'unknown error').decode()}")
+        message = f"{name}: {text.value.decode() if text.value else f'error {status}'}"
+        raise MemoryError(message) if status == _OUT_OF_MEMORY else DriverError(message, status)
 
 
 def fetch(kind: Any, name: str, *args: Any) -> Any:
@@ -41,4 +57,4 @@ def under_mps(device: int = 0) -> bool:
     try:
         return bool(fetch(ctypes.c_int, "cuDeviceGetAttribute", _ATTRIBUTE_MPS_ENABLED, device).value)
     except DriverError:  # Drivers before CUDA 12.3 do not know the attribute.
-        return False
+        return mps_control.server_of(os.getpid(), {}, _MPS_ANSWER_SECONDS) is not None

@@ -51,8 +51,12 @@ class LinkPlan:
     consumer_chunk: int
 
     def joins(self, producer: int, consumer: int) -> bool:
-        """Whether any seat belongs to both replicas. With as many on each side, each feeds only its counterpart."""
-        return (producer - consumer) % math.gcd(len(self.producers), len(self.consumers)) == 0
+        return (producer, consumer) in used_lanes(len(self.producers), len(self.consumers))
+
+
+def used_lanes(producers: int, consumers: int) -> set[tuple[int, int]]:
+    """The pairs of replicas that share a seat. With as many on each side, each feeds only its counterpart."""
+    return {(seat % producers, seat % consumers) for seat in range(math.lcm(producers, consumers))}
 
 
 class _Markers(NamedTuple):

@@ -1,8 +1,6 @@
 """Where a stage computes. The engine is the same on both kinds; only these calls and the ring memory differ."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -13,10 +11,10 @@ from stepline.ipc import driver
 from stepline.ipc.cuda import CudaWriter, StagedWriter
 from stepline.ipc.host import HostWriter
 from stepline.ipc.ring import CudaOffer, Writer
+from stepline.workers import cgroups
 
 # CUDA puts a copy of up to this size into the stream itself, and returns at once.
 _INLINE_BYTES = 2**16
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def sendable(array: np.ndarray) -> Tensor:
@@ -26,15 +24,6 @@ def sendable(array: np.ndarray) -> Tensor:
     """
     tensor = torch.from_numpy(array)
     return tensor if array.nbytes <= _INLINE_BYTES else tensor.pin_memory()
-
-
-def _left_in_container() -> float:
-    """/proc/meminfo describes the whole machine. Cached files count against the limit too, but give way."""
-    limit_file = _CGROUP / "memory.max"
-    if not limit_file.exists() or (limit := limit_file.read_text().strip()) == "max":
-        return math.inf
-    used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-    return max(0, int(limit) - int(used["anon"]) - int(used["shmem"]))
 
 
 class Fence(Protocol):
@@ -82,7 +71,7 @@ class Cpu:
         """This stage's share of the memory that is left."""
         with open("/proc/meminfo") as lines:  # noqa: PTH123
             kilobytes = next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable"))
-        return int(min(kilobytes * 1024, _left_in_container())) // (2 * sharers)
+        return int(min(kilobytes * 1024, cgroups.memory_left())) // (2 * sharers)
 
     def held_bytes(self) -> int:
         with open("/proc/self/status") as lines:  # noqa: PTH123
@@ -99,13 +88,14 @@ class Cpu:
 
 
 class Gpu(Cpu):
-    """The supervisor makes a worker's own GPU its first visible one."""
+    """A stream on the worker's GPU. That GPU becomes the current one, so a model's plain `cuda` means it too."""
 
-    torch_device = torch.device("cuda", 0)
     stream: torch.cuda.Stream
     _active: ClassVar["Gpu | None"] = None
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
+        self._index, self.torch_device = index, torch.device("cuda", index)
+        torch.cuda.set_device(index)
         self.stream = torch.cuda.Stream(self.torch_device)
 
     def activate(self) -> None:
@@ -140,10 +130,10 @@ class Gpu(Cpu):
         return int(0.8 * torch.cuda.mem_get_info()[0]) // sharers
 
     def held_bytes(self) -> int:
-        return torch.cuda.memory_reserved()
+        return torch.cuda.memory_reserved(self._index)  # The heartbeat's thread has no current device of its own.
 
     def under_mps(self) -> bool:
-        return driver.under_mps()
+        return driver.under_mps(self._index)
 
     def describe(self) -> str:
         card = torch.cuda.get_device_properties(self.torch_device)

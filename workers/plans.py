@@ -34,10 +34,14 @@ class Assignment:
     """Set for the stage that turns one language model's tokens into text, and that into the next one's tokens."""
     codec: bool = False
     """Only the model's `encode` and `decode` are wanted."""
+    gpu_index: int = 0
+    """The number of its GPU, among those that the worker's process sees."""
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """What a worker knows of its model before any step."""
+
     dtype: str | None
     takes_guess: Layout | None
     takes_is_certain: bool
@@ -88,6 +92,8 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Built:
+    """A built stage's offer of a ring to each producer, and its notes for the user."""
+
     offers: list[Any]
     graphs: bool
     notes: list[str] = field(default_factory=list)
@@ -150,7 +156,7 @@ class Heartbeat(NamedTuple):
 
 
 class Fatal(NamedTuple):
-    """A worker's last words."""
+    """The error that ended a worker's loop."""
 
     mailbox: str
     error: str

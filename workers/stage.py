@@ -46,7 +46,7 @@ class Stage:
         self._assignment, self._settings, self._mailbox = assignment, assignment.settings, mailbox
         if assignment.on_gpu and self._settings.fuse == "auto" and not self._settings.hf_name:
             _warm_triton()
-        self.device = Gpu() if assignment.on_gpu else Cpu()
+        self.device = Gpu(assignment.gpu_index) if assignment.on_gpu else Cpu()
         self.engine: Engine | None = None
         self._outlet: Outlet | None = None
         self._probed: Probed

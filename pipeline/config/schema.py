@@ -32,6 +32,7 @@ class Config(Section):
     seed: int = 0
     placement: Literal["processes", "streams"] = "processes"
     mps: Literal["auto", "off"] = "auto"
+    peer_copies: Literal["auto", "off"] = "auto"
     tf32: bool = False
     # Where the workers run. The loader sets it to the config file's folder; it is not a key of the file.
     folder: Path = Field(default_factory=Path.cwd)

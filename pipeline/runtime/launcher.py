@@ -11,15 +11,18 @@ from stepline.runtime import inputs
 from stepline.runtime.backlog import Ticket
 from stepline.supervisor.chain import BrokenPeerCopy, LoadedChain, ReadyChain
 from stepline.supervisor.crew import Crew
-from stepline.supervisor.keeper import Crash
+from stepline.supervisor.keeper import Crash, MemoryKill, WorkerFault
 from stepline.supervisor.supervisor import Supervisor
 from stepline.supervisor.tuning import Demand
 
 _ATTEMPTS = 5
+_MEMORY_ADVICE = "lower slots, chunk or dtype, or use another device"
 _ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
 
 
 class Launcher:
+    """Brings a chain up for the runtime, at the start and after each crash."""
+
     def __init__(self, config: Config, supervisor: Supervisor, notify: Callable[[str], None], extra_seats: int) -> None:
         self._first, self._supervisor = config.stages[0], supervisor
         self._notify, self._extra_seats = notify, extra_seats
@@ -48,24 +51,35 @@ class Launcher:
             try:
                 return self._attempt(samples)
             except Crash as crash:
-                crashes += not (crash.out_of_memory or isinstance(crash, BrokenPeerCopy))
+                # Fewer slots may cure a kill while the stages are built, but hardly one while their weights load.
+                is_curable = self._chain is not None or not isinstance(crash, MemoryKill)
                 try:
-                    self.abandon(crash)
+                    crashes += not (self.abandon(crash) and is_curable)
                 except PipelineError as error:
                     raise SetupError(str(error)) from None
                 if crashes >= _ATTEMPTS:
-                    raise SetupError(f"{crash}, in each of {_ATTEMPTS} attempts to start") from None
+                    advice = f"; {_MEMORY_ADVICE}" if isinstance(crash, MemoryKill) else ""
+                    raise SetupError(f"{crash}, in each of {_ATTEMPTS} attempts to start{advice}") from None
 
-    def abandon(self, crash: Crash) -> None:
-        """Stop the workers, and learn from the crash."""
+    def abandon(self, crash: Crash) -> bool:
+        """Stop the workers. Returns whether the next ones are set up differently, to avoid the crash."""
         chain, self._chain, site = self._chain, None, self._supervisor.site
         self._supervisor.stop_workers()
-        if isinstance(crash, BrokenPeerCopy):
-            self._notify(str(crash))
-        elif crash.out_of_memory and site:
-            if not site.lower_slots(chain.slots if chain else site.slots_limits):
-                raise PipelineError(f"out of memory; lower slots, chunk or dtype, or use another device. {crash}")
-            self._notify(f"out of memory, so slots: auto is lowered to at most {max(site.slots_limits)}")
+        if site is None:
+            return False
+        if crash.out_of_memory or isinstance(crash, MemoryKill):
+            if lowered := site.lower_slots(chain.slots if chain else site.slots_limits):
+                self._notify(f"out of memory, so slots: auto is lowered to at most {max(site.slots_limits)}")
+            elif crash.out_of_memory:
+                raise PipelineError(f"out of memory; {_MEMORY_ADVICE}. {crash}")
+            return lowered
+        # A peer copy that fails in a running chain cannot be told from another fault of the GPU.
+        failed_running = isinstance(crash, WorkerFault) and chain is not None and not chain.crew.is_starting
+        if isinstance(crash, BrokenPeerCopy) or (failed_running and site.peer_copies()):
+            site.peer_access = frozenset()
+            self._notify(f"copies between the GPUs now go through pinned memory, after: {str(crash).splitlines()[0]}")
+            return True
+        return False
 
     def could_learn_from(self, ticket: Ticket) -> bool:
         """Whether a chain built for a guess should be built again, with this query as a sample."""

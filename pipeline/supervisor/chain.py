@@ -1,5 +1,6 @@
 """Bringing a chain up. A `LoadedChain` has its models; given an input type, it becomes a `ReadyChain`."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,49 +11,26 @@ from stepline.ipc.host import HostReader, HostWriter
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import Inlet, Outlet, Peer
 from stepline.supervisor.crew import Crew
-from stepline.supervisor.keeper import Crash
+from stepline.supervisor.keeper import Crash, MemoryKill
 from stepline.supervisor.measuring import measure
-from stepline.supervisor.placement import CPU, Replica, Station, divide_cores, processes, sharers, usable_cores
+from stepline.supervisor.placement import CPU, divide_cores, processes, sharers, usable_cores
+from stepline.supervisor.site import Site
 from stepline.supervisor.sizing import Sized, capacity, cpu_work, plan_links, tuners
 from stepline.supervisor.tuning import Demand
 from stepline.workers.plans import Assignment, Blueprint, Built, Loaded, Traits
 
-
-@dataclass
-class Site:
-    """Where the stages run, and what earlier attempts have taught about it."""
-
-    stations: list[Station]
-    gpus: list[str]
-    has_external_mps: bool
-    slots_limits: list[int]
-    trusts_peer_copies: bool = True
-
-    def visible(self, *gpus: str) -> dict[str, str]:
-        """The variable that shows a process just these GPUs, in this order."""
-        return {} if gpus and len(self.gpus) == 1 else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-
-    def on_gpu(self, producer: Replica, consumer: Replica) -> bool:
-        """Whether the ring between two replicas lies in GPU memory."""
-        devices = {producer.device, consumer.device}
-        return CPU not in devices and (len(devices) == 1 or self.trusts_peer_copies)
-
-    def lower_slots(self, in_use: list[int]) -> bool:
-        """Halve the automatic slots. Returns whether any were left to halve."""
-        before = [min(pair) for pair in zip(in_use, self.slots_limits, strict=True)]
-        automatic = [s.settings.slots == "auto" and s.settings.per != "query" for s in self.stations]
-        self.slots_limits = [
-            max(1, slots // 2) if auto else slots for slots, auto in zip(before, automatic, strict=True)
-        ]
-        return self.slots_limits != before
+# Linking takes well under a second. A peer copy that hangs must not cost the stage's whole timeout.
+_PEER_LINK_SECONDS = 20
 
 
 class BrokenPeerCopy(Crash):
-    pass
+    """Linking failed in a chain that copies between GPUs. It may yet work through pinned memory."""
 
 
 @dataclass(frozen=True)
 class ReadyChain:
+    """Workers that are built and linked, with the supervisor's ends of the first and the last link."""
+
     crew: Crew
     stages: list[Sized]
     loaded: list[list[Loaded]]
@@ -65,6 +43,8 @@ class ReadyChain:
 
 
 class LoadedChain:
+    """Workers that have loaded their models. The constructor starts them, and waits for that."""
+
     def __init__(self, config: Config, site: Site, crew: Crew, mps_environment: dict[str, str]) -> None:
         self._config, self._site, self.crew = config, site, crew
         self._threads = divide_cores(site.stations, usable_cores())
@@ -116,10 +96,7 @@ class LoadedChain:
         # Both are indexed [link][the replica that made them][the replica at the other end].
         offers = [*([each.offers for each in station] for station in built), [sink.offers()]]
         source = Outlet(links[0], 0, crew.mailbox, [HostWriter(made[0]) for made in offers[0]])
-        answers = [[[None] * len(offers[0])], *self._connect(offers)]
-        sink.accept([made[0] for made in answers[-1]])
-        if not all(map(all, self._each(lambda i, r: ("accept", [made[r] for made in answers[i]])))):
-            raise self._distrust_peer_copies("a test pattern did not arrive intact")
+        self._link(offers, sink)
         crew.is_starting = False
         return ReadyChain(
             crew, stages, self.loaded, built, capacity(stages), source, sink, self.encoders, self.decoders
@@ -132,7 +109,7 @@ class LoadedChain:
         return [Sized(station, tuner.traits, *tuner.choose(costs), costs) for station, tuner, costs in stages]
 
     def _rehearse(self) -> None:
-        """Nobody waits for the answers."""
+        """Have the GPU stages probe a guessed input type, to compile early. Nothing waits for the answers."""
         for i, station in enumerate(self._site.stations):
             guess, dtype = self.loaded[i][0].takes_guess, self.loaded[i - 1][0].dtype if i else None
             if station.settings.takes:
@@ -143,18 +120,24 @@ class LoadedChain:
                 if replica.device != CPU and guess and station.settings.per != "query":
                     self.crew.ask(replica.peer, "rehearse", guess)
 
-    def _connect(self, offers: list[list[list[Any]]]) -> list[list[Any]]:
+    def _link(self, offers: list[list[list[Any]]], sink: Inlet) -> None:
+        """Attach each producer to its consumers' rings, and check a pattern in each ring that lies on a GPU."""
+        copies_between_gpus = bool(self._site.peer_copies())
+        timeout = _PEER_LINK_SECONDS if copies_between_gpus else math.inf
         try:
-            return self._each(lambda i, r: ("connect", [made[r] for made in offers[i + 1]]))
+            connected = self._each(lambda i, r: ("connect", [made[r] for made in offers[i + 1]]), timeout)
+            answers = [[[None] * len(offers[0])], *connected]
+            sink.accept([made[0] for made in answers[-1]])
+            if not all(map(all, self._each(lambda i, r: ("accept", [made[r] for made in answers[i]]), timeout))):
+                raise SetupError("a test pattern did not arrive intact")
         except SetupError as error:
-            raise self._distrust_peer_copies(str(error)) from None
-
-    def _distrust_peer_copies(self, reason: str) -> Exception:
-        site = self._site
-        if not site.trusts_peer_copies or len(set(processes(site.stations).values()) - {CPU}) < 2:
-            return SetupError(f"the stages cannot be linked: {reason}")
-        site.trusts_peer_copies = False
-        return BrokenPeerCopy(f"copies between the GPUs go through pinned memory, because {reason.splitlines()[0]}")
+            if copies_between_gpus:
+                raise BrokenPeerCopy(str(error)) from None
+            raise SetupError(f"the stages cannot be linked: {error}") from None
+        except Crash as crash:
+            if copies_between_gpus and not (crash.out_of_memory or isinstance(crash, MemoryKill)):
+                raise BrokenPeerCopy(str(crash)) from None
+            raise
 
     def _probe_first(self, candidates: list[Layout]) -> Traits:
         guess, errors = self.loaded[0][0].takes_guess, []
@@ -177,7 +160,7 @@ class LoadedChain:
             raise SetupError(f"{label}: takes is {Layout.parse(declared)}, which does not fit; remove or correct it")
         return self.crew.gather({self.crew.ask(peer, "probe", takes): label for peer in station.peers})[0]
 
-    def _each(self, request: Any) -> list[list[Any]]:
+    def _each(self, request: Any, timeout: float = math.inf) -> list[list[Any]]:
         """Ask every replica at once. `request(station, replica)` gives the method and its argument."""
         stations = self._site.stations
         asked = {
@@ -185,7 +168,7 @@ class LoadedChain:
             for i, station in enumerate(stations)
             for r, peer in enumerate(station.peers)
         }
-        answers = iter(self.crew.gather(asked))
+        answers = iter(self.crew.gather(asked, timeout))
         return [[next(answers) for _ in station.replicas] for station in stations]
 
     def _assignment(self, i: int, r: int) -> Assignment:
@@ -202,27 +185,24 @@ class LoadedChain:
             sharers=sharers(site.stations, replica.device),
             slots_limit=site.slots_limits[i],
             between=station.between,
+            gpu_index=0 if replica.device == CPU else site.gpus_seen_by(replica.peer.mailbox).index(replica.device),
         )
 
     def _spawn(self, mps_environment: dict[str, str]) -> None:
         site = self._site
-        devices, threads = processes(site.stations), self._threads
-        for name, device in devices.items():
-            hosted = [s.settings for s in site.stations if any(peer.mailbox == name for peer in s.peers)]
-            # The others are visible for peer copies only.
-            gpus = () if device == CPU else (device, *sorted(set(devices.values()) - {device, CPU}))
+        for name in processes(site.stations):
+            hosted = [station.settings for station in site.hosted_by(name)]
             label = " and ".join(dict.fromkeys(settings.label for settings in hosted))
             timeout = max(settings.timeout for settings in hosted)
-            self.crew.spawn(
-                name, label, timeout, self._config.folder, site.visible(*gpus) | mps_environment, threads[name]
-            )
+            environment = site.visible(site.gpus_seen_by(name)) | mps_environment
+            self.crew.spawn(name, label, timeout, self._config.folder, environment, self._threads[name])
 
     def _spawn_codecs(self, kind: str, i: int) -> list[Peer]:
         settings = self._site.stations[i].settings
         peers = [Peer(f"{kind}{r}", f"{kind}{r}") for r in range(settings.replicas)]
         for peer in peers:
             self.crew.spawn(
-                peer.mailbox, settings.label, settings.timeout, self._config.folder, self._site.visible(), 1
+                peer.mailbox, settings.label, settings.timeout, self._config.folder, self._site.visible([]), 1
             )
             request = self.crew.ask(peer, "load", replace(self._assignment(i, 0), codec=True))
             self._codecs_loading[request] = settings.label

@@ -1,14 +1,31 @@
-"""Making children safely."""
+"""Starting child processes that end with their parent, and that leave signals for the whole job to it."""
 
 import ctypes
 import os
 import signal
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from threading import get_native_id
 
 _PR_SET_PDEATHSIG = 1
+
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""What schedulers send ahead of a job's time limit."""
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS)
+"""These may reach every process of a job at once, as under Slurm. Only the supervisor decides what they mean."""
+
+
+@contextmanager
+def job_signals_blocked() -> Iterator[None]:
+    """A process that is started inside inherits the block, so none of them kills it before it has set its handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def die_with(parent: int, how: signal.Signals) -> None:

@@ -1,6 +1,8 @@
 """One set of worker processes. Every wait on them also watches for their death."""
 
 import itertools
+import math
+import os
 import signal
 import sys
 import time
@@ -12,7 +14,9 @@ from typing import Any
 from stepline.errors import SetupError
 from stepline.ipc.link import Peer
 from stepline.ipc.mailbox import Mailbox
-from stepline.supervisor.keeper import Crash, Keeper, Spawn
+from stepline.supervisor.gpus import VISIBLE
+from stepline.supervisor.keeper import Crash, Keeper, MemoryKill, Spawn, WorkerFault
+from stepline.workers import cgroups
 from stepline.workers.plans import SUPERVISOR, Fatal, Heartbeat, Reply, Request, Usage
 
 _WATCH_SECONDS = 0.05
@@ -28,11 +32,15 @@ class _Member:
 
 
 class Crew:
+    """Starts workers through the keeper, sends them requests, and raises `Crash` once any of them fails."""
+
     def __init__(self, keeper: Keeper, mailboxes: Path, wake: int, check_interrupt: Callable[[], None]) -> None:
         mailboxes.mkdir()
         self.mailbox = Mailbox(mailboxes, SUPERVISOR, wake_on=[wake])
-        self.turns = mailboxes / "turns.lock"
-        """A lock file for the workers."""
+        self._turns_file = os.memfd_create("stepline-turns")
+        os.fchmod(self._turns_file, 0o600)
+        self.turns = Path(f"/proc/{os.getpid()}/fd/{self._turns_file}")
+        """A lock file for the workers. It is in memory, because TMPDIR's file system may have no locks."""
         self.usage: dict[str, Usage] = {}
         self.is_starting = True
         self._keeper, self._mailboxes, self._check_interrupt = keeper, mailboxes, check_interrupt
@@ -41,11 +49,12 @@ class Crew:
         self._unread: list[Any] = []
         self._crash: Crash | None = None
         self._watched_at = time.monotonic()
+        self._oom_kills = cgroups.oom_kills()
 
     def spawn(
         self, name: str, label: str, timeout: float, folder: Path, environment: dict[str, str], threads: int
     ) -> None:
-        on_gpu = environment.get("CUDA_VISIBLE_DEVICES") != ""
+        on_gpu = environment.get(VISIBLE) != ""
         path = [str(Path(entry).absolute()) for entry in sys.path]
         self._keeper.call("spawn", Spawn(name, self._mailboxes, folder, path, environment, threads, on_gpu))
         self._members[name] = _Member(label, timeout, time.monotonic())
@@ -56,12 +65,14 @@ class Crew:
         self.mailbox.send(peer.mailbox, Request(number, peer.name, method, args))
         return number
 
-    def replies(self, numbers: Sequence[int]) -> list[Reply]:
+    def replies(self, numbers: Sequence[int], timeout: float = math.inf) -> list[Reply]:
         """Wait for all of them, or for the first error, which is then returned alone."""
         found: dict[int, Reply] = {}
-        others = []
+        others, deadline = [], time.monotonic() + timeout
         try:
             while len(found) < len(numbers):
+                if time.monotonic() > deadline:
+                    raise WorkerFault(f"a worker did not answer within {timeout:g} s")
                 for message in self.receive(_WATCH_SECONDS):
                     if isinstance(message, Reply) and message.number in numbers:
                         found[message.number] = message
@@ -73,9 +84,9 @@ class Crew:
             self._unread = others
         return [found[number] for number in numbers]
 
-    def gather(self, asked: dict[int, str]) -> list[Any]:
+    def gather(self, asked: dict[int, str], timeout: float = math.inf) -> list[Any]:
         """The answers to some requests, given with the label of the stage that each went to."""
-        replies = self.replies(list(asked))
+        replies = self.replies(list(asked), timeout)
         for reply in replies:
             if reply.error is not None:
                 message = f"{asked[reply.number]}: {reply.error}"
@@ -99,7 +110,8 @@ class Crew:
                 self._members[message.mailbox].moved_at = now - message.stalled_for
                 self.usage.update(message.usage)
             elif isinstance(message, Fatal):
-                self._crash = Crash(f"{self._members[message.mailbox].label}: {message.error}", message.out_of_memory)
+                label = self._members[message.mailbox].label
+                self._crash = WorkerFault(f"{label}: {message.error}", message.out_of_memory)
             else:
                 messages.append(message)
         if now - self._watched_at >= _WATCH_SECONDS:
@@ -115,6 +127,7 @@ class Crew:
             pass  # The keeper died, and its workers with it.
         finally:
             self.mailbox.close()
+            os.close(self._turns_file)
 
     def _watch(self, now: float) -> None:
         # If this process was itself suspended, the heartbeats may not have been read yet.
@@ -122,14 +135,19 @@ class Crew:
         self._watched_at = now
         try:
             for name, code in self._keeper.exits():
-                how = (
-                    f"was killed by {signal.strsignal(-code)} (signal {-code})"
-                    if code < 0
-                    else f"exited with status {code}"
-                )
-                raise Crash(f"{self._members[name].label}: its worker {how}")
+                raise self._death(self._members[name].label, code)
             for member in self._members.values() if was_watching else ():
                 if now - member.moved_at > max(member.timeout, _START_UP_SILENCE * self.is_starting) + 0.5:
-                    raise Crash(f"{member.label}: its worker made no progress within its timeout, {member.timeout:g} s")
+                    raise WorkerFault(
+                        f"{member.label}: its worker made no progress within its timeout, {member.timeout:g} s"
+                    )
         except Crash as crash:
             self._crash = self._crash or crash
+
+    def _death(self, label: str, code: int) -> Crash:
+        # The kernel counts a kill for memory before it sends the signal.
+        if code == -signal.SIGKILL and cgroups.oom_kills() > self._oom_kills:
+            return MemoryKill(f"{label}: its worker was killed for lack of memory")
+        if code < 0:
+            return Crash(f"{label}: its worker was killed by {signal.strsignal(-code)} (signal {-code})")
+        return Crash(f"{label}: its worker exited with status {code}")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepline.errors import SetupError
+from stepline.supervisor.children import job_signals_blocked
 
 _QUIT_SECONDS = 10
 _CALL_SECONDS = 30
@@ -19,6 +20,8 @@ _WAIT_SECONDS = 0.05
 
 
 class Spawn(NamedTuple):
+    """How to start one worker process."""
+
     name: str
     mailboxes: Path
     working_folder: Path
@@ -39,6 +42,14 @@ class Crash(Exception):
     def __init__(self, message: str, out_of_memory: bool = False) -> None:
         super().__init__(message)
         self.out_of_memory = out_of_memory
+
+
+class WorkerFault(Crash):
+    """A worker hung or raised outside its model's step, as it does when its GPU fails."""
+
+
+class MemoryKill(Crash):
+    """The kernel killed a worker for lack of memory. It is not `out_of_memory`, since one query may be to blame."""
 
 
 _Launched = tuple[subprocess.Popen[bytes], Connection]
@@ -66,7 +77,7 @@ def _surroundings() -> object:
 
 def _launch() -> _Launched:
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, job_signals_blocked():
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.keeper_main", str(theirs.fileno()), str(os.getpid())],
             stdin=subprocess.DEVNULL,
@@ -112,7 +123,9 @@ class Keeper:
         while not self._is_ready and not self._connection.poll(_WAIT_SECONDS):
             self._check_interrupt()
         while self._connection.poll(_CALL_SECONDS):
-            if not isinstance(message := self._receive(), Exited):
+            if isinstance(message := self._receive(), SetupError):
+                raise message
+            if not isinstance(message, Exited):
                 return message
             self._exits.append(message)
         self._process.kill()

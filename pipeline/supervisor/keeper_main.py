@@ -19,17 +19,19 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+from stepline.errors import SetupError
 from stepline.supervisor import mps, private_folder
-from stepline.supervisor.children import die_with, retire
+from stepline.supervisor.children import JOB_SIGNALS, die_with, retire
 from stepline.supervisor.keeper import Exited, Spawn
 
 _WATCH_SECONDS = 0.02
 _STOP_SECONDS = 1.5
-_STOP = signal.SIGUSR1
+# Tells a worker to stop. Schedulers and training libraries have their own uses for SIGUSR1 and SIGUSR2.
+_STOP = signal.SIGRTMIN
 
 
 class _Stop(BaseException):
-    pass
+    """Unwinds a worker from wherever it is, which also ends a graph capture that is under way."""
 
 
 class KeeperProcess:
@@ -70,8 +72,11 @@ class KeeperProcess:
         retire(self._importer)
         return bool(self._imported.result())
 
-    def make_folder(self) -> Path:
-        self._folder = private_folder.make()
+    def make_folder(self) -> Path | SetupError:
+        try:
+            self._folder = private_folder.make()
+        except SetupError as error:
+            return error
         return self._folder
 
     def start_mps(self, folder: Path, environment: dict[str, str]) -> None:
@@ -123,6 +128,8 @@ class KeeperProcess:
 
 
 def _raise_stop(number: int, frame: FrameType | None) -> None:
+    # The code that this interrupts may catch the exception and print it, as Python itself does in a finalizer.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     raise _Stop
 
 
@@ -158,9 +165,10 @@ def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
 
 
 def main() -> None:
-    # Slurm signals every process of a job. The supervisor decides what that means, and in which order.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    # The workers inherit these handlers. Unlike SIG_IGN, they do not pass on to programs that a model starts.
+    for number in JOB_SIGNALS:
         signal.signal(number, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     KeeperProcess(Connection(int(sys.argv[1])), int(sys.argv[2])).run()
     os._exit(0)  # Unloading torch takes a second, and nothing needs it.
 

@@ -7,9 +7,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from stepline.supervisor.children import die_with
+from stepline.ipc import mps_control
+from stepline.supervisor.children import WARNING_SIGNALS, die_with
 
-_CONTROL = "nvidia-cuda-mps-control"
 _START_SECONDS = 5
 _COMMAND_SECONDS = 1
 
@@ -26,13 +26,13 @@ class Daemon:
         (folder / "mps").mkdir(exist_ok=True)
         parent = os.getpid()
         self._process = subprocess.Popen(
-            [_CONTROL, "-f"],
+            [mps_control.PROGRAM, "-f"],
             env=os.environ | environment | pipe_environment(folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=0,
-            preexec_fn=lambda: die_with(parent, signal.SIGTERM),
+            preexec_fn=lambda: _prepare_daemon(parent),
         )
         self._environment = pipe_environment(folder)
         deadline = time.monotonic() + _START_SECONDS
@@ -44,7 +44,7 @@ class Daemon:
         return self._process.poll() is None
 
     def stop(self) -> None:
-        _command("quit", self._environment)
+        mps_control.command("quit", self._environment, _COMMAND_SECONDS)
         try:
             self._process.wait(2 * _COMMAND_SECONDS)
         except subprocess.TimeoutExpired:
@@ -53,26 +53,17 @@ class Daemon:
 
 
 def is_installed() -> bool:
-    return shutil.which(_CONTROL) is not None
+    return shutil.which(mps_control.PROGRAM) is not None
 
 
 def terminate_client(pid: int, environment: dict[str, str]) -> None:
     """End a client's GPU work. Killing it with kernels in flight could hang the other clients."""
-    for server in _command("get_server_list", environment).split():
-        if str(pid) in _command(f"get_client_list {server}", environment).split():
-            _command(f"terminate_client {server} {pid}", environment)
+    if server := mps_control.server_of(pid, environment, _COMMAND_SECONDS):
+        mps_control.command(f"terminate_client {server} {pid}", environment, _COMMAND_SECONDS)
 
 
-def _command(line: str, environment: dict[str, str]) -> str:
-    try:
-        done = subprocess.run(
-            [_CONTROL],
-            input=f"{line}\n",
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=_COMMAND_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout if done.returncode == 0 else ""
+def _prepare_daemon(parent: int) -> None:
+    """Runs between fork and exec. An ignored signal stays ignored in the daemon, and in the servers that it starts."""
+    die_with(parent, signal.SIGTERM)
+    for number in WARNING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,21 +1,26 @@
 """What outlasts a crash: the keeper, the placement and the MPS daemon."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 from stepline.config import Config
+from stepline.errors import SetupError
 from stepline.supervisor import mps
-from stepline.supervisor.chain import LoadedChain, Site
+from stepline.supervisor.chain import LoadedChain
 from stepline.supervisor.crew import Crew
-from stepline.supervisor.gpus import survey, torch_lacks_cuda
+from stepline.supervisor.gpus import VISIBLE, Survey, survey, torch_lacks_cuda
 from stepline.supervisor.keeper import Keeper
-from stepline.supervisor.placement import CPU, place, processes, shares_a_gpu
+from stepline.supervisor.placement import CPU, place, shares_a_gpu
+from stepline.supervisor.site import Site
 from stepline.supervisor.sizing import slots_limit
 
 _TAKING_TURNS = "so the stages that share a GPU take turns on it; placement: streams overlaps them without MPS"
 
 
 class Supervisor:
+    """Starts sets of workers, one at a time, on the devices that it has chosen for them."""
+
     def __init__(self, config: Config, notify: Callable[[str], None], wake: int, check: Callable[[], None]) -> None:
         self._config, self._notify, self._wake, self._check_interrupt = config, notify, wake, check
         self._keeper: Keeper | None = None
@@ -30,7 +35,7 @@ class Supervisor:
         if self._keeper and not self._keeper.is_alive:
             self.close()
         keeper = self._keeper = self._keeper or Keeper(self._check_interrupt)
-        site = self.site = self.site or self._survey(count)
+        site = self.site = self.site or self._survey(keeper, count)
         mps_environment = self._arrange_mps(keeper, site)
         folder = keeper.wait_until_ready()
         self._crew = Crew(keeper, folder / str(next(self._epochs)), self._wake, self._check_interrupt)
@@ -60,14 +65,19 @@ class Supervisor:
             if keeper:
                 keeper.close()
 
-    def _survey(self, count: int | None) -> Site:
-        wants_gpu = any(stage.device != CPU for stage in self._config.stages)
-        gpus, external = survey({}) if wants_gpu else ([], False)
-        if gpus and torch_lacks_cuda():
+    def _survey(self, keeper: Keeper, count: int | None) -> Site:
+        config, found = self._config, Survey()
+        if any(stage.device != CPU for stage in config.stages):
+            # A daemon that the workers will avoid must not decide which GPUs there are.
+            found = survey(mps.pipe_environment(keeper.folder) if config.mps == "off" else {}, self._check_interrupt)
+            if not found.gpus and (selection := os.environ.get(VISIBLE, "")) not in ("", "-1"):
+                self._notify(f"{VISIBLE}={selection} selects no GPU here, so only the CPU is used")
+        if found.gpus and torch_lacks_cuda():
             self._notify("there is a GPU, but this torch was built without CUDA; install a CUDA build to use it")
-            gpus = []
-        stations = place(self._config, gpus)
-        return Site(stations, gpus, external, [slots_limit(station, count) for station in stations])
+            found = Survey()
+        stations = place(config, gpus := list(found.gpus))
+        peer_access = found.peer_access if config.peer_copies == "auto" else frozenset()
+        return Site(stations, gpus, found.under_mps, [slots_limit(each, count) for each in stations], peer_access)
 
     def _arrange_mps(self, keeper: Keeper, site: Site) -> dict[str, str]:
         """Returns the variables that lead the workers to the daemon, or away from any."""
@@ -81,11 +91,18 @@ class Supervisor:
             self.mps = "external"
             return {}
         if mps.is_installed() and self.mps != "unavailable":
-            used = site.visible(*sorted(set(processes(site.stations).values()) - {CPU}))
+            used = site.visible(gpus := site.gpus_seen())
             keeper.call("start_mps", folder, used)
-            # A daemon whose server cannot start would keep the workers from the GPU altogether.
-            if self.mps == "private" or survey(used | mps.pipe_environment(folder)).under_mps:
+            if self.mps == "private" or self._mps_serves(gpus, used | mps.pipe_environment(folder)):
                 self.mps = "private"
                 return mps.pipe_environment(folder)
         self.mps = "unavailable"
         return {}
+
+    def _mps_serves(self, gpus: list[str], environment: dict[str, str]) -> bool:
+        """A daemon whose server cannot start, or leaves out a GPU, would keep workers from their GPU altogether."""
+        try:
+            found = survey(environment, self._check_interrupt)
+        except SetupError:
+            return False
+        return found.under_mps and len(found.gpus) == len(gpus)

@@ -4,10 +4,15 @@ import pytest
 
 from stepline import SetupError, Stage
 from stepline.config import Config
-from stepline.supervisor.chain import Site
 from stepline.supervisor.placement import divide_cores, place, processes, shares_a_gpu
+from stepline.supervisor.site import Site
 
 A, B = "GPU-aaaa-1", "GPU-bbbb-2"
+
+
+@pytest.fixture(autouse=True)
+def no_thread_limit(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
 def stations(gpus, *settings, placement="processes"):
@@ -58,6 +63,12 @@ def test_cores_follow_the_work_and_every_stage_has_one(cores, work, threads):
     assert list(divide_cores(placed, cores, dict(zip(processes(placed), work, strict=True))).values()) == threads
 
 
+@pytest.mark.parametrize(("value", "threads"), [("1", [1, 1]), ("3,2", [3, 2]), ("8", [6, 2]), ("", [6, 2])])
+def test_no_process_gets_more_than_omp_num_threads(monkeypatch, value, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert list(divide_cores(stations([], {}, {}), 8, {"s0r0": 3, "s1r0": 1}).values()) == threads
+
+
 def test_two_language_models_are_joined_through_text():
     placed = stations([A], {"model": "hf:one"}, {"model": "hf:two"})
     assert devices(placed) == [[A], ["cpu"], [A]] and placed[1].between
@@ -66,8 +77,18 @@ def test_two_language_models_are_joined_through_text():
 def test_rings_between_gpus_move_to_the_host_once_peer_copies_fail():
     placed = stations([A, B], {}, {}, {"device": "cuda:1"}, {"device": "cpu"})
     assert devices(placed) == [[A], [A], [B], ["cpu"]]
-    site, replicas = Site(placed, [A, B], False, []), [station.replicas[0] for station in placed]
+    site, replicas = (
+        Site(placed, [A, B], False, [], frozenset({(A, B), (B, A)})),
+        [station.replicas[0] for station in placed],
+    )
     assert list(map(site.on_gpu, replicas, replicas[1:])) == [True, True, False]
-    site.trusts_peer_copies = False
+    site.peer_access = frozenset({(B, A)})
     assert list(map(site.on_gpu, replicas, replicas[1:])) == [True, False, False]
-    assert site.visible(B, A) == {"CUDA_VISIBLE_DEVICES": f"{B},{A}"}
+
+
+def test_a_lone_gpu_is_named_only_in_place_of_the_user_s_own_selection(monkeypatch):
+    site = Site(stations([A], {}), [A], False, [])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert (site.visible([A]), site.visible([])) == ({}, {"CUDA_VISIBLE_DEVICES": ""})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert site.visible([A]) == {"CUDA_VISIBLE_DEVICES": A}

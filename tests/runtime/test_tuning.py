@@ -118,13 +118,6 @@ def test_slots_are_bounded_by_the_queries_and_by_what_the_supervisor_holds_of_th
     assert made_up_chain(demand, {"keep": keep})[1][0].most_slots == most
 
 
-def test_a_container_has_only_its_own_memory(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("9000\n")
-    (tmp_path / "memory.stat").write_text("anon 900\nfile 5000\nshmem 100\n")
-    monkeypatch.setattr("stepline.workers.device._CGROUP", tmp_path)
-    assert Cpu().free_bytes(sharers=2) == 2000
-
-
 def test_cores_follow_the_timings_only_where_the_stages_take_equally_many_steps():
     def work(first):
         stations, found = made_up_chain(Demand(), first, {})

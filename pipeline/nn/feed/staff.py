@@ -17,7 +17,7 @@ from stepline.ipc.link import Peer
 from stepline.ipc.ring import RingShape
 from stepline.nn.feed.tray import Tray
 from stepline.supervisor.crew import Crew
-from stepline.supervisor.gpus import survey
+from stepline.supervisor.gpus import VISIBLE, survey
 from stepline.supervisor.keeper import Crash, Keeper
 from stepline.supervisor.placement import usable_cores
 from stepline.workers.feed import shipping
@@ -30,7 +30,7 @@ _DEPTH = 2
 # A longer window has less padding, and takes more memory and longer to arrive.
 _GPU_WINDOW_TOKENS, _CPU_WINDOW_TOKENS, _WINDOW_BYTES = 2**17, 2**14, 2**28
 _MOST_READERS = 6
-_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+_NO_GPU = {VISIBLE: ""}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Staff:
         self.notes: set[str] = set()
         self._owner = os.getpid()
         self._on_gpu = options.encoder_device.type == "cuda"
+        self._is_direct = self._on_gpu and options.device.type == "cuda"
+        """Whether the encoder may write straight to the memory of the loop's GPU."""
         count = options.workers or (max(1, min(_MOST_READERS, usable_cores() - 2)) if self._on_gpu else 1)
         self.readers = [Peer("a tokenizer", f"tokenizer{i}") for i in range(count)]
         self._trays, self._processes = ExitStack(), ExitStack()
@@ -109,9 +111,8 @@ class Staff:
         usual = min(self.window_tokens // (8 if options.pool else 1), _WINDOW_BYTES // row_bytes, all_rows)
         self.window_rows = max(usual, options.batch_size * per_text)
         shape = RingShape(_DEPTH, 1 + self.window_rows, row_bytes)
-        is_direct = self._on_gpu and options.device.type == "cuda"
         # Some pairs of GPUs refuse peer copies, or corrupt them. Those are served through the host.
-        for in_gpu_memory in (True, False) if is_direct else (False,):
+        for in_gpu_memory in (True, False) if self._is_direct else (False,):
             try:
                 self.tray = Tray(shape, dtype, options.device, in_gpu_memory, options.pool, pads_left)
                 self._trays.callback(self.tray.close)
@@ -129,9 +130,10 @@ class Staff:
             return _NO_GPU
         if torch.cuda.device_count() == 1:
             return {}
-        gpus = survey({}).gpus
-        used = [each.index for each in (self.options.encoder_device, self.options.device) if each.type == "cuda"]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index] for index in dict.fromkeys(used))}
+        found, devices = survey({}), (self.options.encoder_device, self.options.device)
+        used = tuple(dict.fromkeys(found.gpus[each.index] for each in devices if each.type == "cuda"))
+        self._is_direct &= len(used) == 1 or used in found.peer_access
+        return {VISIBLE: ",".join(used)}
 
     def _host(self, peer: Peer, environment: dict[str, str], threads: int, *recipe: Any) -> int:
         self.crew.spawn(peer.mailbox, peer.name, self.options.timeout, Path.cwd(), environment, threads)
