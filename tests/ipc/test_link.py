@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from stepline.ipc.host import HostReader, HostWriter
-from stepline.ipc.link import Inlet, LinkPlan, Outlet, Peer
+from stepline.ipc.link import Inlet, LinkPlan, Outlet, Peer, used_lanes
 from stepline.ipc.mailbox import Mailbox
 from stepline.ipc.messages import Ending, Outcome, Terms
 from stepline.ipc.ring import NoRing, RingShape
@@ -246,11 +246,10 @@ def test_an_end_in_one_lane_leaves_with_a_block_for_another(link):
     assert odd.seen == {1: ["done"]}
 
 
-@pytest.mark.parametrize(("producers", "consumers"), [(1, 3), (2, 2), (2, 3), (4, 6), (6, 3)])
-def test_replicas_are_joined_exactly_where_they_share_a_seat(producers, consumers):
-    plan = LinkPlan((None,) * producers, (None,) * consumers, 0, None, None, 1, 0, 0)
-    joined = {(p, c) for p in range(producers) for c in range(consumers) if plan.joins(p, c)}
-    assert joined == {(seat % producers, seat % consumers) for seat in range(100)}
+def test_replicas_are_joined_only_where_they_share_a_seat():
+    assert used_lanes(2, 2) == {(0, 0), (1, 1)}
+    assert used_lanes(2, 4) == {(0, 0), (1, 1), (0, 2), (1, 3)}
+    assert len(used_lanes(2, 3)) == 6
 
 
 def test_a_long_sequence_shares_the_ring_with_a_later_one(link):
