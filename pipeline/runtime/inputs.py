@@ -1,7 +1,6 @@
 """From what users give to rows of exactly the first stage's type. Nothing is rounded, wrapped or guessed on the way."""
 
 import hashlib
-import json
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepline.ipc.layout import DTYPES, Field, Layout
+from stepline.runtime.number_text import parse_numbers
 from stepline.workers.plans import MAX_QUERY_BYTES
 from stepline.workers.settings import StageSettings
 
@@ -162,20 +162,10 @@ def _columns(value: Any) -> np.ndarray | dict[Any, np.ndarray]:
 
 
 def _parse(text: str) -> Any:
-    """A cell of a text file: JSON, or numbers between spaces or commas."""
-    bare = not text.lstrip().startswith(("[", "{"))
-    if bare and "," in text and any(len(part.split()) > 1 for part in text.split(",")):
-        raise InputError(f"{text[:40]!r} has both spaces and commas between numbers; write decimals with a point")
-    if bare and "," in text and not all(part.strip() for part in text.split(",")[:-1]):
-        raise InputError(f"{text[:40]!r} lacks a number before a comma")
     try:
-        if not bare:
-            return json.loads(text)
-        return [int(word) if word.lstrip("+-").isdigit() else float(word) for word in text.replace(",", " ").split()]
-    except (ValueError, RecursionError):
-        raise InputError(
-            f"{text[:40]!r} is not numbers, and the first stage has no encode method to read text"
-        ) from None
+        return parse_numbers(text)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _array(value: Any) -> np.ndarray:
