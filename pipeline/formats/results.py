@@ -2,14 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-
-from stepline.errors import SetupError
 
 _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 
@@ -20,24 +16,6 @@ class Result(NamedTuple):
     """A JSON value, an array or a dict of arrays."""
     truncated: bool = False
     error: str | None = None
-
-
-Writer = Callable[[IO[bytes], Iterable[Result]], None]
-"""It may go through the results more than once."""
-
-
-def result_writer(path: Path) -> Writer:
-    if path.suffix.lower() == ".jsonl":
-        return _write_jsonl
-    if path.suffix.lower() == ".parquet":
-        from stepline.formats.parquet_output import write_parquet
-
-        return write_parquet
-    raise SetupError(f"the output {path} must end in .jsonl or .parquet")
-
-
-def _write_jsonl(file: IO[bytes], results: Iterable[Result]) -> None:
-    file.writelines(result_json(result) + b"\n" for result in results)
 
 
 def result_json(result: Result) -> bytes:
