@@ -1,4 +1,4 @@
-"""NumPy's `.npz` and `.safetensors`: one array with a row for each query, or one array for each query."""
+"""Reads `.npz` and `.safetensors` files, which hold either a row or a whole array for each query."""
 
 import math
 import zipfile
@@ -14,14 +14,16 @@ import numpy as np
 import safetensors
 from numpy.lib import format as npy
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 
 _LENGTHS = "lengths"
 # What zipfile, and NumPy's reading of a header, raise on damaged bytes or on a password.
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError, SyntaxError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError, SyntaxError)
 
 
 class _Archive(Protocol):
+    """Named arrays, each of which can be read whole or a row at a time."""
+
     names: list[str]
 
     def shape(self, name: str) -> tuple[int, ...]: ...
@@ -31,48 +33,49 @@ class _Archive(Protocol):
     def rows(self, name: str) -> Iterator[Any]: ...
 
 
-def read_npz(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_npz(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     with path.open("rb") as raw:
         try:
-            yield from _entries(_Npz(zipfile.ZipFile(raw)), wanted)
-        except _ZIP_FAULTS as error:
+            yield from _records(_Npz(zipfile.ZipFile(raw)), columns)
+        except _ZIP_ERRORS as error:
             raise BadRecord(f"not a whole .npz file: {error}") from None
 
 
-def read_safetensors(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_safetensors(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            yield from _entries(_Safetensors(file), wanted)
+            yield from _records(_Safetensors(file), columns)
     except safetensors.SafetensorError as error:
         raise BadRecord(f"not a whole .safetensors file: {error}") from None
 
 
-def _entries(archive: _Archive, wanted: Wanted) -> Iterator[Entry]:
-    is_table = wanted.find(tuple(archive.names)) or _LENGTHS in archive.names or wanted.names[Wanted.INPUT] != "input"
+def _records(archive: _Archive, columns: Wanted) -> Iterator[LazyRecord]:
+    is_table = columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[Wanted.INPUT] != "input"
     if not is_table:
         for name in archive.names:
-            yield None, partial(_named, archive.whole, name)
+            yield None, partial(_parse_array, archive.whole, name)
         return
-    columns = {role: archive.names[place] for role, place in wanted.require(archive.names).items()}
-    shapes = {name: archive.shape(name) for name in archive.names if name in (*columns.values(), _LENGTHS)}
+    names = {role: archive.names[place] for role, place in columns.require(archive.names).items()}
+    shapes = {name: archive.shape(name) for name in archive.names if name in (*names.values(), _LENGTHS)}
     if () in shapes.values() or len({shape[0] for shape in shapes.values()}) > 1:
         found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())
         raise BadRecord(f"each array needs one row for each query, but {found}")
     lengths = archive.rows(_LENGTHS) if _LENGTHS in shapes else repeat(None)
-    for values in zip(*map(archive.rows, columns.values()), strict=True):
-        yield None, partial(_unpadded, dict(zip(columns, values, strict=True)), next(lengths))
+    for values in zip(*map(archive.rows, names.values()), strict=True):
+        yield None, partial(_parse_row, dict(zip(names, values, strict=True)), next(lengths))
 
 
-def _named(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
+def _parse_array(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
     try:
         return {Wanted.ID: name, Wanted.INPUT: _plain(load(name))}
     except BadRecord as error:
         return {Wanted.ID: name, Wanted.INPUT: error}
-    except (ValueError, *_ZIP_FAULTS) as error:
+    except (ValueError, *_ZIP_ERRORS) as error:
         return {Wanted.ID: name, Wanted.INPUT: BadRecord(f"the array is damaged: {str(error) or 'it ends early'}")}
 
 
-def _unpadded(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:
+def _parse_row(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:
+    """Cuts the row's padding, if the file gives lengths."""
     if length is not None:
         steps = record[Wanted.INPUT]
         fits = steps.ndim > 0 and length.ndim == 0 and length.dtype.kind in "iu" and 0 <= length <= len(steps)
@@ -82,7 +85,7 @@ def _unpadded(record: dict[str, Any], length: np.ndarray | None) -> dict[str, An
 
 
 def _plain(value: Any) -> Any:
-    """A single number or text as Python's own."""
+    """Turns an array of no dimensions into a Python number or string."""
     return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
 
@@ -94,7 +97,7 @@ def _check_size(shape: tuple[int, ...], item_bytes: int) -> int:
 
 
 class _Npz:
-    """`numpy.load` reads a member whole, at whatever size its header claims. This reads it a row at a time."""
+    """An `.npz` file, read a row at a time. `numpy.load` would read each array whole, however large it is."""
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
@@ -108,14 +111,14 @@ class _Npz:
 
     def whole(self, name: str) -> np.ndarray:
         with self._open(name) as member:
-            shape, by_column, dtype = self._header(member, name)
+            shape, is_fortran, dtype = self._header(member, name)
             data = member.read(_check_size(shape, dtype.itemsize))
-            return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")
+            return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
 
     def rows(self, name: str) -> Iterator[np.ndarray]:
         with self._open(name) as member:
-            shape, by_column, dtype = self._header(member, name)
-            if by_column:  # No row lies in one piece.
+            shape, is_fortran, dtype = self._header(member, name)
+            if is_fortran:  # Its rows are not contiguous, so it must be read whole.
                 if math.prod(shape) * dtype.itemsize > MAX_RECORD_BYTES:
                     raise BadRecord(f"{name} is in Fortran order; save numpy.ascontiguousarray({name}) instead")
                 array = self.whole(name)
@@ -131,16 +134,18 @@ class _Npz:
     @staticmethod
     def _header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        shape, by_column, dtype = read(member)
+        shape, is_fortran, dtype = read(member)
         if dtype.hasobject:
             raise BadRecord(
                 f"{name} holds pickled objects, which are never loaded; "
                 f"save one array for each query, or pad them and add an array called {_LENGTHS}"
             )
-        return shape, by_column, dtype
+        return shape, is_fortran, dtype
 
 
 class _Safetensors:
+    """A `.safetensors` file, read a row at a time."""
+
     def __init__(self, file: Any) -> None:
         self._file = file
         self.names: list[str] = file.keys()

@@ -7,8 +7,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted, bad_entry, fold
-from stepline.formats.text import checked, numbered_lines
+from stepline.formats.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    BadRecord,
+    LazyRecord,
+    Wanted,
+    failing_record,
+    normalize_name,
+)
+from stepline.formats.text import numbered_lines, record_bytes
 
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 1 << 20
@@ -51,14 +59,14 @@ class _Lines:
         return self.record[0]
 
 
-def read_delimited(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_delimited(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     numbered = numbered_lines(path)
     top = list(islice(numbered, _HEADER_WITHIN_LINES))
     if all(line.isspace() for _, line in top) and len(top) < _HEADER_WITHIN_LINES:
         return
-    header = _find_header([line if len(line) <= _LONGEST_HEADER else "" for _, line in top], wanted)
-    parse = partial(_parse, wanted.require(header.names), _width(header.names))
+    header = _find_header([line if len(line) <= _LONGEST_HEADER else "" for _, line in top], columns)
+    parse = partial(_parse, columns.require(header.names), _width(header.names))
     # The header shows whether the space after a separator is layout or text.
     spaced = f"{header.separator} " in top[header.last_line - 1][1].strip()
     lines = _Lines(chain(top[header.last_line :], numbered))
@@ -72,17 +80,17 @@ def read_delimited(path: Path, wanted: Wanted) -> Iterator[Entry]:
         except csv.Error as error:
             number, line = lines.keep_first_line()
             if len(line) > MAX_RECORD_BYTES:
-                yield bad_entry(number, TOO_LARGE)
+                yield failing_record(number, TOO_LARGE)
             elif header.separator == "\t":  # Plain TSV has no quoting: its quotes are text.
                 yield number, partial(parse, line.removesuffix("\n").split("\t"))
             else:
-                yield bad_entry(number, f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
+                yield failing_record(number, f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
         else:
             if any(map(str.strip, cells)):
                 yield lines.record[0][0], partial(parse, cells)
 
 
-def _find_header(top: list[str], wanted: Wanted) -> _Header:
+def _find_header(top: list[str], columns: Wanted) -> _Header:
     """The first row that names the most of the wanted columns, with whichever separator shows them."""
     candidates = []
     for start in range(len(top)):
@@ -92,7 +100,7 @@ def _find_header(top: list[str], wanted: Wanted) -> _Header:
             candidates.append(_Header(start + rows.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names))
 
     def fit(header: _Header) -> tuple[bool, int, bool]:
-        places = wanted.find(tuple(dict.fromkeys(map(fold, header.names))))
+        places = columns.find(tuple(dict.fromkeys(map(normalize_name, header.names))))
         # Where no row fits, the error should show one that looks like a header.
         return Wanted.INPUT in places, len(places), not places and len(header.names) > 1
 
@@ -100,7 +108,7 @@ def _find_header(top: list[str], wanted: Wanted) -> _Header:
 
 
 def _parse(places: dict[str, int], width: int, cells: list[str]) -> dict[str, Any]:
-    checked("".join(cells[place] for place in places.values() if place < len(cells)))
+    record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
     # An empty cell leaves a field unset, but is an id or an input like any other.
     record: dict[str, Any] = {
         role: cells[place]

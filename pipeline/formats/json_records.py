@@ -1,4 +1,4 @@
-"""JSON Lines, and a JSON array of records. Both are read as a stream."""
+"""Reads JSON Lines and JSON arrays of records, both as a stream."""
 
 import json
 import re
@@ -9,19 +9,20 @@ from typing import IO, Any
 
 import orjson
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
-from stepline.formats.text import checked, numbered_lines, open_text
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
+from stepline.formats.text import numbered_lines, open_text, record_bytes
 
 _BLOCK = 1 << 16
 _SPACE = re.compile(r"[ \t\n]*")
 _DECODER = json.JSONDecoder()
-# With digits as 0 and all else but the point as a space, an integer that may not fit 64 bits is one substring.
+# This table turns digits into 0 and all else but the point into a space. After it, one substring search finds any
+# integer that may not fit 64 bits.
 _DIGITS = bytes(ord("0") if byte in b"0123456789" else byte if byte in b"." else ord(" ") for byte in range(256))
 _LONG_INTEGER = b" " + b"0" * 19
 
 
 def parse_json(data: bytes) -> Any:
-    """Exact for integers of any length, and takes the NaN and Infinity that Python writes. Raises ValueError."""
+    """Parses JSON, with exact long integers and the NaN and Infinity that Python writes. Raises ValueError."""
     digits = data.translate(_DIGITS)
     # orjson would round a long integer to a float. The first search can skip ahead, and is many times quicker.
     if _LONG_INTEGER[1:] not in digits or _LONG_INTEGER not in digits:
@@ -35,21 +36,22 @@ def parse_json(data: bytes) -> Any:
         raise ValueError("nested too deeply") from None
 
 
-def read_jsonl(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_jsonl(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+    """Reads a record from each line. A file that turns out to be a JSON array is read as one."""
     with open_text(path) as file:
         scanner = _Scanner(file)
         is_array_of_records = scanner.take("[") and scanner.take("{")
-    return read_json(path, wanted) if is_array_of_records else _read_lines(path, wanted)
+    return read_json(path, columns) if is_array_of_records else _read_lines(path, columns)
 
 
-def _read_lines(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def _read_lines(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     for number, line in numbered_lines(path):
         if not line.isspace():
-            yield number, partial(parse_line, line, wanted)
+            yield number, partial(parse_line, line, columns)
 
 
-def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
-    """An array of records or of bare inputs, or records one after another, as many tools write `.json`."""
+def read_json(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+    """Reads an array of records or of bare inputs, or records one after another, as many tools write `.json`."""
     with open_text(path) as file:
         scanner = _Scanner(file)
         in_array = scanner.take("[")
@@ -57,7 +59,7 @@ def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
         while scanner.peek() not in ("", "]"):
             line = scanner.line
             value, text = scanner.value()
-            yield line, partial(_parse_item, value, text, bare, wanted)
+            yield line, partial(_parse_item, value, text, bare, columns)
             if in_array and not scanner.take(","):
                 break
         if (in_array and not scanner.take("]")) or scanner.peek():
@@ -65,34 +67,38 @@ def read_json(path: Path, wanted: Wanted) -> Iterator[Entry]:
             raise BadRecord(f"line {scanner.line}: not valid JSON: did not expect {found}")
 
 
-def parse_line(line: str, wanted: Wanted) -> dict[str, Any]:
+def parse_line(line: str, columns: Wanted) -> dict[str, Any]:
+    """Parses one JSON record into its values by role."""
     try:
         # Files joined with `cat` have a byte order mark at the start of each.
-        record = parse_json(checked(line.removeprefix("\ufeff")))
+        record = parse_json(record_bytes(line.removeprefix("\ufeff")))
     except json.JSONDecodeError as error:
         raise BadRecord(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
     except ValueError as error:
         raise BadRecord(f"not valid JSON: {error}") from None
-    return _pick(record, wanted)
+    return _select_fields(record, columns)
 
 
-def _parse_item(value: Any, text: str, bare: bool, wanted: Wanted) -> dict[str, Any]:
-    checked(text)
-    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _pick(value, wanted)
+def _parse_item(value: Any, text: str, bare: bool, columns: Wanted) -> dict[str, Any]:
+    record_bytes(text)
+    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, columns)
 
 
-def _pick(record: Any, wanted: Wanted) -> dict[str, Any]:
+def _select_fields(record: Any, columns: Wanted) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise BadRecord(f'a record is an object, such as {{"{wanted.names[Wanted.INPUT]}": ...}}')
+        raise BadRecord(f'a record is an object, such as {{"{columns.names[Wanted.INPUT]}": ...}}')
     keys = tuple(record)
-    picked = {role: record[keys[place]] for role, place in wanted.find(keys).items()}
+    picked = {role: record[keys[place]] for role, place in columns.find(keys).items()}
     if Wanted.INPUT not in picked:
-        picked[Wanted.INPUT] = BadRecord(wanted.missing(Wanted.INPUT, keys))
+        picked[Wanted.INPUT] = BadRecord(columns.missing(Wanted.INPUT, keys))
     return picked
 
 
 class _Scanner:
-    """Takes one JSON value at a time from a file."""
+    """Reads one JSON value at a time from a file, and counts lines.
+
+    ijson cannot replace it: ijson refuses NaN and Infinity, and tells neither a value's line nor its size or text.
+    """
 
     def __init__(self, file: IO[str]) -> None:
         self._file = file
@@ -101,24 +107,26 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Returns the next character that is not white space, or an empty string at the end of the file."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def take(self, mark: str) -> bool:
+        """Consumes the next character if it is `mark`, and returns whether it was."""
         found = self.peek() == mark
         self._at += found
         return found
 
     def value(self) -> tuple[Any, str]:
+        """Consumes the next value, and returns it with its text."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._at, error.pos)
-                # No token spans lines, so more text cannot mend a fault that has a line's end after it.
+                # No token spans lines, so reading more cannot help if a line end follows the error.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
                     raise BadRecord(f"line {line}: not valid JSON: {error.msg}") from None
             except (ValueError, RecursionError) as error:

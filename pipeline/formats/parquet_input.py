@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 
 # Small, because the job does not poll its workers while a batch is decoded.
 _BATCH_VALUES = 1 << 17
@@ -18,7 +18,7 @@ _BATCH_ROWS = 1024
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_parquet(path: Path, wanted: Wanted) -> Iterator[LazyRecord]:
     try:
         with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
             header = file.schema_arrow.names

@@ -1,4 +1,4 @@
-"""Parquet out: the columns id, output, truncated and error. Their types are found on the way."""
+"""Writes results as Parquet, with the columns id, output, truncated and error."""
 
 import math
 from collections import deque
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepline.formats.results import Result, is_array_dict, to_json, widened
+from stepline.formats.results import Result, is_array_dict, portable_array, to_json
 
 _GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 4096
@@ -20,7 +20,10 @@ _LONGEST_TYPE = 10_000
 
 
 def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
-    """The first group's types nearly always hold all the rest. If not, it sees the rest and starts again."""
+    """Writes the results with the column types of the first row group, which nearly always fit the rest.
+
+    If a later group needs another type, it reads all results to find one that fits, and writes the file again.
+    """
     ids, outputs = _Column(holds_ids=True), _Column(holds_ids=False)
 
     def observed(groups: Iterator[list[Result]]) -> Iterator[list[Result]]:
@@ -39,7 +42,7 @@ def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
 
 
 def _write(file: IO[bytes], groups: Iterator[list[Result]], ids: "_Column", outputs: "_Column") -> bool:
-    """Returns whether the columns' types held every group."""
+    """Writes the file from its start. Returns False if a group did not fit the columns' types."""
     file.seek(0)
     file.truncate()
     groups = chain(list(islice(groups, 1)), groups)
@@ -65,7 +68,7 @@ def _write(file: IO[bytes], groups: Iterator[list[Result]], ids: "_Column", outp
 
 
 def _options(outputs: "_Column") -> dict[str, Any]:
-    """Dictionaries and statistics of model outputs, and compressing floats, cost most of the time and save little."""
+    """The writer's options. Outputs get no dictionary or statistics, and floats no compression: they save little."""
     compression = "none" if outputs.holds_float_tensors else "snappy"
     return {
         "use_dictionary": ["error"],
@@ -95,7 +98,7 @@ def _size(output: Any) -> int:
 
 
 class _Column:
-    """The one type that holds all of a column's values, or else text."""
+    """Infers a column's Arrow type from the values seen so far, and converts them. If no type fits all, it is text."""
 
     def __init__(self, holds_ids: bool) -> None:
         self._holds_ids = holds_ids
@@ -105,12 +108,12 @@ class _Column:
 
     @property
     def kind(self) -> tuple[pa.DataType, bool]:
-        """A column of strings holds them bare, and one of text holds them as JSON."""
+        """The type, and whether strings are written as JSON. If either changes, the file must be written again."""
         return self.type, self.is_text and not self._holds_ids
 
     @property
     def holds_float_tensors(self) -> bool:
-        return isinstance(self._arrays, np.ndarray) and widened(self._arrays).dtype.kind == "f"
+        return isinstance(self._arrays, np.ndarray) and portable_array(self._arrays).dtype.kind == "f"
 
     def observe(self, values: list[Any]) -> None:
         arrays = [value for value in values if isinstance(value, np.ndarray) or is_array_dict(value)]
@@ -142,21 +145,22 @@ class _Column:
 
 
 def _text(text: str | None) -> str | None:
+    """Escapes halves of surrogate pairs, which UTF-8 cannot hold."""
     return text and text.encode(errors="backslashreplace").decode()
 
 
 def _tensors(values: list[Any], like: Any) -> pa.Array:
-    """Arrays shaped as `like` in all but their first dimension, as nested lists; None as null."""
+    """Converts arrays to nested lists, and None to null. All are shaped as `like`, but for their first dimension."""
     missing = np.array([value is None for value in values], bool)
     if isinstance(like, dict):
         children = [_tensors([value and value[name] for value in values], like[name]) for name in like]
         return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
     arrays = [value.ravel() for value in values if value is not None]
-    flat = widened(np.concatenate([np.empty(0, like.dtype), *arrays])).ravel()
+    flat = portable_array(np.concatenate([np.empty(0, like.dtype), *arrays])).ravel()
     sizes = np.zeros(len(values), np.int64)
     sizes[~missing] = [array.size for array in arrays]
     sizes *= 1 + (like.dtype.kind == "c")
-    like = widened(like)
+    like = portable_array(like)
     if like.ndim == 0:
         numbers = np.zeros(len(values), like.dtype)
         numbers[sizes > 0] = flat

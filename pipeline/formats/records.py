@@ -10,20 +10,21 @@ from stepline.config import Config
 MAX_RECORD_BYTES = 64 * 1024 * 1024
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB; split it"
 
-Entry = tuple[int | None, Callable[[], dict[str, Any]]]
-"""A record's line, if the format has lines, and a call that parses it into the values of `Wanted`'s roles.
+LazyRecord = tuple[int | None, Callable[[], dict[str, Any]]]
+"""A record that is not yet parsed: its line number, if the format has lines, and a function that parses it.
 
-Parsing waits for the call, so counting and skipping records is cheap. The call is valid until the reader moves on.
-Where the id can be read but the input cannot, the input's value is a `BadRecord`.
+Parsing is put off so that counting and skipping records is cheap. The function returns the record's values by role
+(see `Wanted`), and is valid until the reader moves on. If the id can be read but the input cannot, the input's value is
+a `BadRecord`.
 """
-Reader = Callable[[Path, "Wanted"], Iterator[Entry]]
+Reader = Callable[[Path, "Wanted"], Iterator[LazyRecord]]
 
 
 class BadRecord(Exception):
-    """One record cannot be read. Raised by a reader itself, not by an entry, it condemns the file."""
+    """Something cannot be read. From a `LazyRecord` it fails that record, and from a reader the whole file."""
 
 
-def bad_entry(line: int | None, reason: str) -> Entry:
+def failing_record(line: int | None, reason: str) -> LazyRecord:
     return line, partial(_fail, reason)
 
 
@@ -32,7 +33,10 @@ def _fail(reason: str) -> NoReturn:
 
 
 class Wanted:
-    """The columns that a job reads. Their roles are `ID`, `INPUT` and the name of each per-query field."""
+    """The columns that a job reads, and where to find them in a header.
+
+    Each column has a role: `ID`, `INPUT`, or the name of a per-query field. `names` maps roles to column names.
+    """
 
     # No field of a model can have these names.
     ID = "<id>"
@@ -47,11 +51,11 @@ class Wanted:
         self.find = lru_cache(maxsize=64)(self._find)
 
     def _find(self, header: tuple[str, ...]) -> dict[str, int]:
-        """Where each role stands in `header`. Letter case and spacing count only to settle a tie."""
+        """Maps each role to its index in `header`. Letter case and spacing matter only where two names match."""
         places = {}
-        folded = [fold(name) for name in header]
+        normalized = [normalize_name(name) for name in header]
         for role, name in self.names.items():
-            alike = [place for place, each in enumerate(folded) if each == fold(name)]
+            alike = [place for place, each in enumerate(normalized) if each == normalize_name(name)]
             matches = [place for place in alike if header[place] == name] or alike
             if len(matches) > 1:
                 raise BadRecord(f"{len(matches)} columns are called {name!r}; keep one")
@@ -60,7 +64,7 @@ class Wanted:
         return places
 
     def require(self, header: Sequence[str]) -> dict[str, int]:
-        """`find`, for a table whose one header must serve all its rows."""
+        """Like `find`, but raises if a required column is absent, since no row of such a table could be read."""
         places = self.find(tuple(header))
         if self.INPUT not in places:
             raise BadRecord(self.missing(self.INPUT, header))
@@ -69,6 +73,7 @@ class Wanted:
         return places
 
     def missing(self, role: str, header: Iterable[str]) -> str:
+        """The error message for a column that `header` lacks."""
         found = ", ".join(repr(name[:40]) for name in list(header)[:10]) or "none"
         return (
             f"no field is called {self.names[role]!r} (found {found}); "
@@ -76,6 +81,6 @@ class Wanted:
         )
 
 
-def fold(name: str) -> str:
-    """`Max Steps` as `max_steps`."""
+def normalize_name(name: str) -> str:
+    """Turns a name such as `Max Steps` into `max_steps`."""
     return "_".join(name.replace("-", " ").split()).casefold()

@@ -1,4 +1,4 @@
-"""A job's results, and their form in JSON."""
+"""A query's result, and how it is written as JSON."""
 
 import json
 import re
@@ -11,6 +11,8 @@ _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 
 
 class Result(NamedTuple):
+    """One record of the output: a query's id, with its output or its error."""
+
     id: Any
     output: Any = None
     """A JSON value, an array or a dict of arrays."""
@@ -26,9 +28,9 @@ def result_json(result: Result) -> bytes:
 
 
 def to_json(value: Any) -> bytes:
-    """Strict JSON. It has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity"."""
+    """Writes strict JSON, in which NaN and the infinities become the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, np.ndarray):
-        return _array_json(widened(value))
+        return _array_json(portable_array(value))
     if is_array_dict(value):
         return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), to_json(array)) for name, array in value.items())
     try:
@@ -45,8 +47,8 @@ def is_array_dict(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(next(iter(value.values()), None), np.ndarray)
 
 
-def widened(array: np.ndarray) -> np.ndarray:
-    """In a type that every reader knows: 16-bit floats as float32, a complex number as `[real, imaginary]`."""
+def portable_array(array: np.ndarray) -> np.ndarray:
+    """Converts to types that every reader knows: 16-bit floats to float32, complex numbers to `[real, imaginary]`."""
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
     is_half = array.itemsize == 2 and array.dtype.kind not in "iu"

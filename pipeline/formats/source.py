@@ -1,4 +1,4 @@
-"""A job's input file, as queries."""
+"""Turns a job's input file into queries."""
 
 import zlib
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ import numpy as np
 
 from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats.records import BadRecord, Entry, Reader, Wanted
+from stepline.formats.records import BadRecord, LazyRecord, Reader, Wanted
 from stepline.runtime.records import Finished, Query
 
 SAMPLES = 64
 
-# By name, so that pyarrow is imported only for Parquet.
+# Readers are imported when they are needed, since pyarrow is slow to import.
 _TEXT_READERS = {
     ".jsonl": "json_records.read_jsonl",
     ".ndjson": "json_records.read_jsonl",
@@ -34,7 +34,10 @@ _BINARY_READERS = {
 
 
 class Source:
-    """Rows count from 0 over the file's records, malformed ones included. Each pass reads the file anew."""
+    """A job's input file. Its records are numbered from 0, malformed ones included, and these numbers are its rows.
+
+    Nothing is kept in memory, so each pass over the records reads the file again.
+    """
 
     def __init__(self, config: Config) -> None:
         if config.input is None:
@@ -44,20 +47,20 @@ class Source:
             problem = "is not a regular file" if self.path.exists() else "does not exist"
             raise SetupError(f"the input {self.path} {problem}")
         self._read = _reader(self.path)
-        self._wanted = Wanted(config)
+        self._columns = Wanted(config)
 
-    def entries(self) -> Iterator[Entry]:
-        """Each record, not yet parsed. A fault that leaves the rest of the file unreadable is a SetupError."""
+    def entries(self) -> Iterator[LazyRecord]:
+        """Yields each record unparsed. Raises SetupError if the rest of the file cannot be read."""
         try:
-            yield from self._read(self.path, self._wanted)
+            yield from self._read(self.path, self._columns)
         except (BadRecord, OSError, EOFError, ValueError, zlib.error) as error:
             raise SetupError(f"cannot read {self.path}: {error}") from None
 
     def count(self) -> int:
         return sum(1 for _ in self.entries())
 
-    def parse(self, row: int, entry: Entry) -> Query | Finished:
-        """The row's query, tagged with the row; or its failure, if the record is malformed."""
+    def parse(self, row: int, entry: LazyRecord) -> Query | Finished:
+        """Returns the record's query, with the row as its tag, or a failed result if the record is malformed."""
         line, load = entry
         try:
             record = load()
@@ -66,12 +69,12 @@ class Source:
         value, query_id = record.pop(Wanted.INPUT), _json_id(record.pop(Wanted.ID, row))
         if value is None or isinstance(value, BadRecord):
             place = f"row {row}" if line is None else f"line {line}"
-            reason = value or f"{self._wanted.names[Wanted.INPUT]} is null"
+            reason = value or f"{self._columns.names[Wanted.INPUT]} is null"
             return Finished(Query(None, query_id, tag=row), error=f"input: {place}: {reason}")
         return Query(value, query_id, {name: each for name, each in record.items() if each is not None}, tag=row)
 
     def queries(self) -> Iterator[Query]:
-        """The well-formed records. A file that has only malformed ones is a SetupError."""
+        """Yields the well-formed records. Raises SetupError if the file has only malformed ones."""
         first_error, found = None, False
         for row, entry in enumerate(self.entries()):
             parsed = self.parse(row, entry)
@@ -85,7 +88,7 @@ class Source:
 
 
 def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Query]:
-    """The first well-formed queries of the config's input. By default, those that `Runtime.start` wants to see."""
+    """Returns the input's first well-formed queries; by default, as many as `Runtime.start` needs as samples."""
     return list(islice(Source(config).queries(), limit))
 
 

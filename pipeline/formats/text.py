@@ -1,4 +1,4 @@
-"""Lines of text, and the format that has one query on each."""
+"""Reads lines of text for all text formats, and `.txt` files, which have one query on each line."""
 
 import gzip
 from collections.abc import Iterator
@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Entry, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 
 
 def open_text(path: Path) -> IO[str]:
-    """A byte that is not UTF-8 is let through, for `checked` to fail its record alone."""
+    """Opens UTF-8 text. Invalid bytes are let through, so that `record_bytes` can fail just their record."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Lines with their ends. One past the limit is cut just beyond it, so it is never held whole."""
+    """Yields each line with its number. A line over the size limit is cut just past it, to bound memory."""
     with open_text(path) as file:
         read = partial(file.readline, MAX_RECORD_BYTES + 1)
         for number, line in enumerate(iter(read, ""), 1):
@@ -31,8 +31,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def checked(text: str) -> bytes:
-    """A record's bytes, if it is valid text within the limit."""
+def record_bytes(text: str) -> bytes:
+    """Encodes a record. Raises BadRecord if it was not valid UTF-8 or is over the size limit."""
     try:
         data = text.encode()
     except UnicodeEncodeError:
@@ -42,12 +42,12 @@ def checked(text: str) -> bytes:
     return data
 
 
-def read_txt(path: Path, wanted: Wanted) -> Iterator[Entry]:
+def read_txt(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     for number, line in numbered_lines(path):
         if not line.isspace():
             yield number, partial(_parse, line)
 
 
 def _parse(line: str) -> dict[str, Any]:
-    checked(line)
+    record_bytes(line)
     return {Wanted.INPUT: line.rstrip(" \t\n")}
