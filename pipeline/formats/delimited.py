@@ -1,28 +1,39 @@
-"""CSV and TSV, as spreadsheets and scripts write them. Every cell stays text."""
+"""Reads CSV and TSV, as spreadsheets and scripts write them. Every cell stays text.
+
+There are two kinds of TSV. Excel and pandas quote cells as in CSV, so a cell may hold tabs and line breaks. Plain TSV,
+the form of most text corpora, has one row on each line, and its quotes are text. A file does not say which it is, so
+`_Table` works that out from its rows. Tables with `|` between their cells also come in both kinds.
+"""
 
 import csv
+import re
+from array import array
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from stepline.formats.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
     BadRecord,
     LazyRecord,
+    Renumbered,
     Wanted,
     failing_record,
     normalize_name,
 )
-from stepline.formats.text import numbered_lines, record_bytes
+from stepline.formats.text import is_blank, numbered_lines, record_bytes
 
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 1 << 20
 _SEPARATORS = ",;\t|"
-# A table of one column has no separator, so the commas in its lines are text.
-_NO_SEPARATOR = "\x1f"
+# A table of one column has no separator, so the commas in its lines are text. No decoded file holds this character.
+_NO_SEPARATOR = "\ud800"
+# Quoted or plain is decided by this many rows with quotes, if one kind's signs outnumber the other's by this factor.
+_ROWS_SAMPLED = 1000
+_CLEAR_MAJORITY = 10
 
 
 class _Header(NamedTuple):
@@ -31,67 +42,17 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-class _Lines:
-    """Lines for `csv.reader`. Those of a broken record can be put back, so a stray quote swallows no later row."""
-
-    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
-        self._lines = lines
-        self._put_back: list[tuple[int, str]] = []
-        self._size = 0
-        self.record: list[tuple[int, str]] = []
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        numbered = self._put_back.pop() if self._put_back else next(self._lines)
-        self.record.append(numbered)
-        self._size += len(numbered[1])
-        if self._size > MAX_RECORD_BYTES:
-            raise csv.Error(TOO_LARGE)
-        return numbered[1]
-
-    def start_record(self) -> None:
-        self.record, self._size = [], 0
-
-    def keep_first_line(self) -> tuple[int, str]:
-        self._put_back += reversed(self.record[1:])
-        return self.record[0]
-
-
 def read_delimited(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    numbered = numbered_lines(path)
-    top = list(islice(numbered, _HEADER_WITHIN_LINES))
-    if all(line.isspace() for _, line in top) and len(top) < _HEADER_WITHIN_LINES:
-        return
-    header = _find_header([line if len(line) <= _LONGEST_HEADER else "" for _, line in top], columns)
-    parse = partial(_parse, columns.require(header.names), _width(header.names))
-    # The header shows whether the space after a separator is layout or text.
-    spaced = f"{header.separator} " in top[header.last_line - 1][1].strip()
-    lines = _Lines(chain(top[header.last_line :], numbered))
-    rows = csv.reader(lines, delimiter=header.separator, skipinitialspace=spaced, strict=True)
-    while True:
-        lines.start_record()
-        try:
-            cells = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            number, line = lines.keep_first_line()
-            if len(line) > MAX_RECORD_BYTES:
-                yield failing_record(number, TOO_LARGE)
-            elif header.separator == "\t":  # Plain TSV has no quoting: its quotes are text.
-                yield number, partial(parse, line.removesuffix("\n").split("\t"))
-            else:
-                yield failing_record(number, f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
-        else:
-            if any(map(str.strip, cells)):
-                yield lines.record[0][0], partial(parse, cells)
+    lines = islice(numbered_lines(path), _HEADER_WITHIN_LINES)
+    top = [line if len(line) <= _LONGEST_HEADER else "" for _, line in lines]
+    if len(top) == _HEADER_WITHIN_LINES or not all(map(str.isspace, top)):
+        header = _find_header(top, columns)
+        yield from _Table(path, header, top[header.last_line - 1], columns.require(header.names)).records()
 
 
 def _find_header(top: list[str], columns: Wanted) -> _Header:
-    """The first row that names the most of the wanted columns, with whichever separator shows them."""
+    """Finds the first row that names the most of the job's columns, with whichever separator shows them."""
     candidates = []
     for start in range(len(top)):
         for separator in _SEPARATORS:
@@ -107,22 +68,159 @@ def _find_header(top: list[str], columns: Wanted) -> _Header:
     return max(candidates, key=fit)
 
 
-def _parse(places: dict[str, int], width: int, cells: list[str]) -> dict[str, Any]:
-    record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
-    # An empty cell leaves a field unset, but is an id or an input like any other.
-    record: dict[str, Any] = {
-        role: cells[place]
-        for role, place in places.items()
-        if place < len(cells) and (cells[place].strip() or role in (Wanted.ID, Wanted.INPUT))
-    }
-    if _width(cells) > width or len(cells) <= places[Wanted.INPUT]:
-        advice = "; put quotes around a cell that holds the separator" if len(cells) > width else ""
-        record[Wanted.INPUT] = BadRecord(f"the row has {len(cells)} cells and the header has {width}{advice}")
-    return record
+class _Lines:
+    """The lines that `csv.reader` reads. A row's lines can be put back, so a stray quote swallows no later row."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+        self._lines = lines
+        self._put_back: list[tuple[int, str]] = []
+        self._size = 0
+        self.row: list[str] = []
+        """The lines of the row that was read last."""
+        self.number = 0
+        """The number of that row's first line."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        number, line = self._put_back.pop() if self._put_back else next(self._lines)
+        if not self.row:
+            self.number, self._size = number, 0
+        self.row.append(line)
+        self._size += len(line)
+        if self._size > MAX_RECORD_BYTES:
+            raise csv.Error(TOO_LARGE)
+        return line
+
+    def keep_first_line(self) -> None:
+        """Ends the row after its first line, and puts the others back."""
+        self._put_back += reversed(list(enumerate(self.row[1:], self.number + 1)))
+        del self.row[1:]
+
+
+class _Table:
+    """The rows under a header."""
+
+    def __init__(self, path: Path, header: _Header, header_line: str, places: dict[str, int]) -> None:
+        self._path, self._header, self._places = path, header, places
+        self._separator, self._width = header.separator, _width(header.names)
+        # The header shows whether the space after a separator is layout or text.
+        self._is_spaced = f"{header.separator} " in header_line.strip()
+        self._header_is_quoted = header_line.startswith('"')
+        is_tsv_column = header.separator == _NO_SEPARATOR and path.name.lower().endswith((".tsv", ".tsv.gz"))
+        self._may_be_plain = header.separator in "\t|" or is_tsv_column
+
+    def records(self) -> Iterator[LazyRecord]:
+        """Yields a record for each row, except for blank lines and the empty rows that spreadsheets leave.
+
+        Without an id column, a row's position is its id. An empty row then counts as it does for other readers, unless
+        only empty rows follow it.
+        """
+        has_ids = Wanted.ID in self._places
+        empty_rows = array("q")  # Their line numbers, until a row with content follows.
+        for lines, cells in self._rows():
+            if isinstance(cells, csv.Error):
+                record = self._misquoted(lines, cells)
+            elif self._may_be_plain and '"' in lines.row[0] and self._is_plain(lines, cells):
+                bind = Renumbered if len(lines.row) > 1 or not any(map(str.strip, cells)) else partial
+                lines.keep_first_line()
+                record = lines.number, bind(self._parse, self._split(lines.row[0]))
+            elif any(map(str.strip, cells)):
+                record = lines.number, partial(self._parse, cells)
+            elif has_ids or (len(cells) < 2 and is_blank(lines.row[0])):
+                continue
+            elif not any(cells) and '"' not in lines.row[0]:
+                empty_rows.append(lines.number)
+                continue
+            else:
+                record = lines.number, Renumbered(self._parse, cells)
+            if empty_rows:
+                yield from ((number, Renumbered(self._parse, [""] * self._width)) for number in empty_rows)
+                del empty_rows[:]
+            yield record
+
+    def _rows(self) -> Iterator[tuple[_Lines, list[str] | csv.Error]]:
+        """Reads the rows as CSV. Where a quote is out of place, it yields the error and goes on with the next line."""
+        lines = _Lines(islice(numbered_lines(self._path, newline=""), self._header.last_line, None))
+        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=self._is_spaced, strict=True)
+        while True:
+            lines.row = []
+            try:
+                yield lines, next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                lines.keep_first_line()
+                yield lines, error
+
+    def _misquoted(self, lines: _Lines, error: csv.Error) -> LazyRecord:
+        if len(lines.row[0]) > MAX_RECORD_BYTES:
+            return failing_record(lines.number, TOO_LARGE)
+        if self._may_be_plain:
+            return lines.number, partial(self._parse, self._split(lines.row[0]))
+        return failing_record(lines.number, f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
+
+    def _is_plain(self, lines: _Lines, cells: list[str]) -> bool:
+        """Whether the quotes of a row that is valid CSV are text. It never guesses how many rows there are."""
+        if not self._fits_plain(lines.row, cells):
+            return False
+        if self._kind is None and len(lines.row) > 1:
+            raise BadRecord(
+                f"line {lines.number}: a quote opens here and closes on line {lines.number + len(lines.row) - 1}, so "
+                "these lines could be one row with a quoted cell, or several rows whose quotes are text; "
+                "save the table as comma-separated .csv, or as .jsonl"
+            )
+        return self._kind == "plain"
+
+    def _fits_plain(self, row: list[str], cells: list[str]) -> bool:
+        """Whether the lines on which a quoted row starts and ends are also well-formed rows of a plain table."""
+        # Quotes around several rows of a table would hold some of their separators.
+        if len(row) > 1 and self._width > 1 and not any(self._separator in cell for cell in cells):
+            return False
+        return self._fits(self._split(row[0])) and self._fits(self._split(row[-1]))
+
+    @cached_property
+    def _kind(self) -> Literal["quoted", "plain"] | None:
+        """The kind of table that its rows with quotes show it to be, if they do. It takes a pass of its own."""
+        quoted_cell = re.compile(f'(?<![^{self._separator}]) *"(?:[^"]++|"")*+"')
+        quoted, plain = int(self._header_is_quoted), 0
+        with_quotes = ((lines.row, cells) for lines, cells in self._rows() if '"' in lines.row[0])
+        for row, cells in islice(with_quotes, _ROWS_SAMPLED):
+            # A program that quotes cells writes valid CSV, and quotes each cell that holds a quote.
+            if isinstance(cells, csv.Error) or '"' in quoted_cell.sub("", "".join(row)):
+                plain += 1
+            elif any('"' in cell for cell in cells) or not self._fits_plain(row, cells):
+                quoted += 1
+            elif len(cells) != len(self._header.names) == len(self._split(row[0])):
+                plain += 1  # The quotes open in one column and close in another.
+        return "plain" if plain > _CLEAR_MAJORITY * quoted else "quoted" if quoted > _CLEAR_MAJORITY * plain else None
+
+    def _split(self, line: str) -> list[str]:
+        """Returns a line's cells, with its quotes as text."""
+        cells = line.rstrip("\r\n").split(self._separator)
+        return [cell.lstrip(" ") for cell in cells] if self._is_spaced else cells
+
+    def _fits(self, cells: list[str]) -> bool:
+        return len(cells) > self._places[Wanted.INPUT] and _width(cells) <= self._width
+
+    def _parse(self, cells: list[str]) -> dict[str, Any]:
+        places = self._places
+        record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
+        # An empty cell leaves a field unset, but is an id or an input like any other.
+        record: dict[str, Any] = {
+            role: cells[place]
+            for role, place in places.items()
+            if place < len(cells) and (cells[place].strip() or role in (Wanted.ID, Wanted.INPUT))
+        }
+        if not self._fits(cells):
+            advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""
+            record[Wanted.INPUT] = BadRecord(f"the row has {len(cells)} cells and the header has {self._width}{advice}")
+        return record
 
 
 def _width(cells: list[str]) -> int:
-    """Without the empty cells that trailing separators leave."""
+    """Counts a row's cells, without the empty ones that trailing separators leave."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1

@@ -24,6 +24,13 @@ class BadRecord(Exception):
     """Something cannot be read. From a `LazyRecord` it fails that record, and from a reader the whole file."""
 
 
+class Renumbered(partial[dict[str, Any]]):
+    """The parsing function of a record that stepline 0.3.0 skipped, or merged with the next.
+
+    Job folders store row numbers, and from such a record on, those of 0.3.0 mean other records.
+    """
+
+
 def failing_record(line: int | None, reason: str) -> LazyRecord:
     return line, partial(_fail, reason)
 

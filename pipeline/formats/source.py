@@ -12,7 +12,7 @@ import numpy as np
 
 from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats.records import BadRecord, LazyRecord, Reader, Wanted
+from stepline.formats.records import BadRecord, LazyRecord, Reader, Renumbered, Wanted
 from stepline.runtime.records import Finished, Query
 
 SAMPLES = 64
@@ -59,6 +59,16 @@ class Source:
     def count(self) -> int:
         return sum(1 for _ in self.entries())
 
+    def first_renumbered_row(self) -> int | None:
+        """The first row that is another record than in stepline 0.3.0, or None if all rows are the same.
+
+        A job folder of 0.3.0 may keep its results only for the rows before it. Only tables and `.txt` files are read
+        to find out, and none of their records is parsed.
+        """
+        if _suffix(self.path) not in (".csv", ".tsv", ".txt"):
+            return None
+        return next((row for row, (_, load) in enumerate(self.entries()) if isinstance(load, Renumbered)), None)
+
     def parse(self, row: int, entry: LazyRecord) -> Query | Finished:
         """Returns the record's query, with the row as its tag, or a failed result if the record is malformed."""
         line, load = entry
@@ -92,10 +102,13 @@ def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Query]:
     return list(islice(Source(config).queries(), limit))
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _reader(path: Path) -> Reader:
-    name = path.name.lower()
-    readers = _TEXT_READERS if name.endswith(".gz") else _TEXT_READERS | _BINARY_READERS
-    reader = readers.get(Path(name.removesuffix(".gz")).suffix)
+    readers = _TEXT_READERS if path.name.lower().endswith(".gz") else _TEXT_READERS | _BINARY_READERS
+    reader = readers.get(_suffix(path))
     if reader is None:
         raise SetupError(
             f"cannot tell the format of {path} from its name; it must end in {' '.join(_TEXT_READERS)} "

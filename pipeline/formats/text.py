@@ -6,29 +6,34 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Renumbered, Wanted
 
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 
 
-def open_text(path: Path) -> IO[str]:
+def open_text(path: Path, newline: str | None = None) -> IO[str]:
     """Opens UTF-8 text. Invalid bytes are let through, so that `record_bytes` can fail just their record."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: Path, newline: str | None = None) -> Iterator[tuple[int, str]]:
     """Yields each line with its number. A line over the size limit is cut just past it, to bound memory."""
-    with open_text(path) as file:
+    with open_text(path, newline) as file:
         read = partial(file.readline, MAX_RECORD_BYTES + 1)
         for number, line in enumerate(iter(read, ""), 1):
             if number == 1 and line.startswith(_UTF16_MARKS):
                 raise BadRecord(_NOT_UTF8)
             rest = line
-            while len(rest) > MAX_RECORD_BYTES and not rest.endswith("\n"):
+            while len(rest) > MAX_RECORD_BYTES and not rest.endswith(("\n", "\r")):
                 rest = read()
             yield number, line
+
+
+def is_blank(line: str) -> bool:
+    """Whether a line has only spaces and tabs. Other white space, such as a no-break space, is text."""
+    return not line.strip(" \t\r\n")
 
 
 def record_bytes(text: str) -> bytes:
@@ -46,6 +51,8 @@ def read_txt(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     for number, line in numbered_lines(path):
         if not line.isspace():
             yield number, partial(_parse, line)
+        elif not is_blank(line):
+            yield number, Renumbered(_parse, line)
 
 
 def _parse(line: str) -> dict[str, Any]:

@@ -1,4 +1,3 @@
-import gzip
 import json
 import math
 import random
@@ -10,48 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
+from input_files import config_for, read
 
-from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats import Source, json_records, read_queries
+from stepline.formats import json_records, read_queries
 from stepline.formats.records import MAX_RECORD_BYTES
-from stepline.runtime.records import Query
-
-STAGE = {"model": "m.py:M", "context": {"speaker": "float32[2]"}, "generate": {"max_steps": 9}}
-
-
-def config_for(path, **fields):
-    return Config.model_validate({"input": path, "stages": [STAGE], "fields": fields})
-
-
-def plain(value):
-    if isinstance(value, dict):
-        return {name: plain(each) for name, each in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def read(path, **fields):
-    """`(id, input)`, with the fields if there are any; or `(id, error)`."""
-    source, rows = Source(config_for(path, **fields)), []
-    for row, entry in enumerate(source.entries()):
-        parsed = source.parse(row, entry)
-        if isinstance(parsed, Query):
-            rows.append((parsed.id, plain(parsed.input), *([plain(parsed.fields)] if parsed.fields else [])))
-        else:
-            rows.append((parsed.query.id, parsed.error))
-    assert source.count() == len(rows)
-    return rows
-
-
-@pytest.fixture
-def file(tmp_path):
-    def file(name, content):
-        data = content if isinstance(content, bytes) else content.encode()
-        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-        return tmp_path / name
-
-    return file
-
 
 ROWS = [("007", "a, b"), ("NA", 'say "hi";\nbye'), ("12345678901234567890", "é")]
 CSV = 'id,input\n007,"a, b"\nNA,"say ""hi"";\nbye"\n12345678901234567890,é\n'
@@ -61,8 +23,8 @@ SAME_ROWS = {
     "clean.csv": CSV,
     "upper.CSV": CSV,
     "packed.csv.gz": CSV,
-    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
-    "old-mac.csv": CSV.replace("\n", "\r"),
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n").replace("\r\nbye", "\nbye"),
+    "old-mac.csv": CSV.replace("\n", "\r").replace("\rbye", "\nbye"),
     "blanks.csv": "\n" + CSV.replace("\nNA", "\n\n  \n,,\nNA") + "\n\n",
     "title.csv": "Input\nexported today, by hand\n\n" + CSV.replace("id,input", " ID ,Input"),
     "semicolons.csv": 'sep=;\nid;input\n007;a, b\nNA;"say ""hi"";\nbye"\n12345678901234567890;é',
