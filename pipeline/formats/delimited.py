@@ -25,6 +25,7 @@ from stepline.formats.records import (
     normalize_name,
 )
 from stepline.formats.text import is_blank, numbered_lines, record_bytes
+from stepline.runtime.number_text import DECIMAL_COMMA, AmbiguousNumber
 
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 1 << 20
@@ -216,6 +217,9 @@ class _Table:
         if not self._fits(cells):
             advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""
             record[Wanted.INPUT] = BadRecord(f"the row has {len(cells)} cells and the header has {self._width}{advice}")
+        elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[Wanted.INPUT]):
+            # Spreadsheets use semicolons in just the countries that write decimals with a comma.
+            record[Wanted.INPUT] = AmbiguousNumber(record[Wanted.INPUT])
         return record
 
 

@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
+from functools import cached_property
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -13,9 +15,11 @@ import numpy as np
 from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.formats.records import BadRecord, LazyRecord, Reader, Renumbered, Wanted
+from stepline.runtime.number_text import AmbiguousNumber, NumberColumn, depends_on_column
 from stepline.runtime.records import Finished, Query
 
 SAMPLES = 64
+_NUMBER_SAMPLES = 1000
 
 # Readers are imported when they are needed, since pyarrow is slow to import.
 _TEXT_READERS = {
@@ -81,6 +85,8 @@ class Source:
             place = f"row {row}" if line is None else f"line {line}"
             reason = value or f"{self._columns.names[Wanted.INPUT]} is null"
             return Finished(Query(None, query_id, tag=row), error=f"input: {place}: {reason}")
+        if type(value) is str and depends_on_column(value) and self._number_column.is_ambiguous(value):
+            value = AmbiguousNumber(value)
         return Query(value, query_id, {name: each for name, each in record.items() if each is not None}, tag=row)
 
     def queries(self) -> Iterator[Query]:
@@ -95,6 +101,18 @@ class Source:
                 first_error = first_error or str(parsed.error).removeprefix("input: ")
         if first_error and not found:
             raise SetupError(f"no record of {self.path} can be read; {first_error}")
+
+    @cached_property
+    def _number_column(self) -> NumberColumn:
+        """Always sampled from the file's start, so that a shard or a resumed job reads each cell the same way."""
+
+        def texts() -> Iterator[str]:
+            for _, load in islice(self.entries(), _NUMBER_SAMPLES):
+                with suppress(BadRecord):
+                    if isinstance(value := load()[Wanted.INPUT], str):
+                        yield value
+
+        return NumberColumn(texts())
 
 
 def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Query]:
