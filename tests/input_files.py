@@ -16,7 +16,9 @@ def config_for(path, **fields):
 def plain(value):
     if isinstance(value, dict):
         return {name: plain(each) for name, each in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return [plain(each) for each in value] if value.dtype == object else value.tolist()
+    return value
 
 
 def read(path, **fields):

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 from numpy.lib import format as npy
 
+from stepline.formats.ids import table_id
 from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 
 _LENGTHS = "lengths"
@@ -81,7 +82,7 @@ def _parse_row(record: dict[str, Any], length: np.ndarray | None) -> dict[str, A
         fits = steps.ndim > 0 and length.ndim == 0 and length.dtype.kind in "iu" and 0 <= length <= len(steps)
         problem = f"{_LENGTHS} must be a whole number of steps within the input's {list(steps.shape)}"
         record[Wanted.INPUT] = steps[:length] if fits else BadRecord(problem)
-    return {role: _plain(value) for role, value in record.items()}
+    return {role: table_id(value) if role == Wanted.ID else _plain(value) for role, value in record.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import orjson
 
+from stepline.formats.ids import json_id
 from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 from stepline.formats.text import numbered_lines, open_text, record_bytes
 
@@ -69,26 +70,32 @@ def read_json(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
 
 def parse_line(line: str, columns: Wanted) -> dict[str, Any]:
     """Parses one JSON record into its values by role."""
+    line = line.removeprefix("\ufeff")  # Files joined with `cat` have a byte order mark at the start of each.
     try:
-        # Files joined with `cat` have a byte order mark at the start of each.
-        record = parse_json(record_bytes(line.removeprefix("\ufeff")))
+        record = parse_json(record_bytes(line))
     except json.JSONDecodeError as error:
         raise BadRecord(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
     except ValueError as error:
         raise BadRecord(f"not valid JSON: {error}") from None
-    return _select_fields(record, columns)
+    return _select_fields(record, line, columns)
 
 
 def _parse_item(value: Any, text: str, bare: bool, columns: Wanted) -> dict[str, Any]:
     record_bytes(text)
-    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, columns)
+    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
 
 
-def _select_fields(record: Any, columns: Wanted) -> dict[str, Any]:
+def _select_fields(record: Any, text: str, columns: Wanted) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise BadRecord(f'a record is an object, such as {{"{columns.names[Wanted.INPUT]}": ...}}')
     keys = tuple(record)
-    picked = {role: record[keys[place]] for role, place in columns.find(keys).items()}
+    places = columns.find(keys)
+    picked = {role: record[keys[place]] for role, place in places.items()}
+    if Wanted.ID in picked:
+        try:
+            picked[Wanted.ID] = json_id(picked[Wanted.ID], keys[places[Wanted.ID]], text)
+        except RecursionError:
+            raise BadRecord("the record is nested too deeply") from None
     if Wanted.INPUT not in picked:
         picked[Wanted.INPUT] = BadRecord(columns.missing(Wanted.INPUT, keys))
     return picked

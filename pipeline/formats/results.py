@@ -10,6 +10,18 @@ import orjson
 _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 
 
+class RawJson:
+    """A JSON value that is kept as its text, because Python would write it differently: the id `1.10`, for example."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 class Result(NamedTuple):
     """One record of the output: a query's id, with its output or its error."""
 
@@ -31,16 +43,30 @@ def to_json(value: Any) -> bytes:
     """Writes strict JSON, in which NaN and the infinities become the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, np.ndarray):
         return _array_json(portable_array(value))
+    if isinstance(value, RawJson):
+        return value.text.encode()
     if is_array_dict(value):
-        return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), to_json(array)) for name, array in value.items())
+        return _json_by_item(value)
     try:
         data = orjson.dumps(value)
         if b"null" not in data or isinstance(value, str):
             return data
-    except orjson.JSONEncodeError:  # An integer past 64 bits, or half a surrogate pair.
+    except orjson.JSONEncodeError:  # An integer past 64 bits, half a surrogate pair, or RawJson.
         pass
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    try:
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    except TypeError:
+        return _json_by_item(value)
     return _STRING_OR_NON_FINITE.sub(lambda found: found[1] or f'"{found[0]}"', text).encode(errors="backslashreplace")
+
+
+def _json_by_item(value: Any) -> bytes:
+    """Writes a container whose items no JSON library knows. Any other unknown value is written as its text."""
+    if isinstance(value, dict):
+        return b"{%b}" % b",".join(b"%b:%b" % (to_json(str(name)), to_json(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b",".join(map(to_json, value))
+    return to_json(str(value))
 
 
 def is_array_dict(value: Any) -> bool:

@@ -3,14 +3,10 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from decimal import Decimal
 from functools import cached_property
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from stepline.config import Config
 from stepline.errors import SetupError
@@ -80,7 +76,7 @@ class Source:
             record = load()
         except BadRecord as error:
             record = {Wanted.INPUT: error}
-        value, query_id = record.pop(Wanted.INPUT), _json_id(record.pop(Wanted.ID, row))
+        value, query_id = record.pop(Wanted.INPUT), record.pop(Wanted.ID, row)
         if value is None or isinstance(value, BadRecord):
             place = f"row {row}" if line is None else f"line {line}"
             reason = value or f"{self._columns.names[Wanted.INPUT]} is null"
@@ -134,14 +130,3 @@ def _reader(path: Path) -> Reader:
         )
     module, function = reader.split(".")
     return getattr(import_module(f"stepline.formats.{module}"), function)
-
-
-def _json_id(value: Any) -> Any:
-    """Tables have types that JSON lacks, such as dates and decimals."""
-    if isinstance(value, str | int | float | list | dict | None):
-        return value
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return int(value) if isinstance(value, Decimal) and value.as_tuple().exponent == 0 else str(value)

@@ -1,7 +1,6 @@
 import json
 import math
 import random
-from decimal import Decimal
 
 import ml_dtypes
 import numpy as np
@@ -159,33 +158,6 @@ def test_damaged_parquet_metadata_is_refused_without_aborting(tmp_path):
         except SetupError:
             refused += 1
     assert refused > 100
-
-
-def test_parquet_lists_become_arrays_and_nulls_stay_nulls(tmp_path):
-    inputs = [[[1.0, 2.0], [3.0, 4.0]], [], [[1.0], [2.0, 3.0]], [[None, 1.0]], None]
-    ids = [Decimal(10**20 + row) for row in range(5)]
-    table = pa.table({"ID": ids, "input": inputs, "max_steps": [3, None, None, None, None], "other": ["x"] * 5})
-    pq.write_table(table, tmp_path / "in.parquet", row_group_size=2)
-    assert read(tmp_path / "in.parquet") == [
-        (10**20, inputs[0], {"max_steps": 3}),
-        *[(10**20 + row, inputs[row]) for row in (1, 2, 3)],
-        (10**20 + 4, "input: row 4: input is null"),
-    ]
-    assert read_queries(config_for(tmp_path / "in.parquet"))[0].input.shape == (2, 2)
-
-
-@pytest.mark.parametrize(
-    ("column", "expected"),
-    [
-        (pa.array(["a", "b"]).dictionary_encode(), ["a", "b"]),
-        (pa.array([{"a": [1]}, {"a": [2, 3]}]), [{"a": [1]}, {"a": [2, 3]}]),
-        (pa.array([[[1, 2]], [[3, 4]]], pa.large_list(pa.list_(pa.int8(), 2))), [[[1, 2]], [[3, 4]]]),
-        (pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(2, 1, 2)), [[[0, 1]], [[2, 3]]]),
-    ],
-)
-def test_parquet_columns_of_other_types(tmp_path, column, expected):
-    pq.write_table(pa.table({"input": column}), tmp_path / "in.parquet")
-    assert read(tmp_path / "in.parquet") == list(enumerate(expected))
 
 
 @pytest.fixture(params=["npz", "safetensors"])

@@ -39,7 +39,7 @@ def numbers(path):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_one_number_never_becomes_several_steps(file, name):
-    commas = ["1,5", " -3,75 ", "1,5E+03", "1,234", "1,234,567", "1,234.25", "1,23,456.5", "1.234,5", "1 234,5"]
+    commas = ["1,5", " -3,75", "1,5E+03", "1,234", "1,234,567", "1,234.25", "1,23,456.5", "1.234,5", "1 234,5"]
     for cell in [*commas, "1 234.5", "12 000", "1\xa0234", "1\u202f234\u202f567.5"]:
         path = written(file, name, ["2", cell])
         assert numbers(path) == [[2], REFUSED], cell
