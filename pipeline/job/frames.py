@@ -19,11 +19,12 @@ import msgpack
 import numpy as np
 
 from stepline.formats import Result
+from stepline.formats.results import RawJson
 
 _CHECKSUM = struct.Struct("<I")
 _HEAD = struct.Struct("<Q?QQ")
 _PREFIX = _CHECKSUM.size + _HEAD.size
-_ARRAY, _LONG_INTEGER = 0, 1
+_ARRAY, _LONG_INTEGER, _RAW_JSON = 0, 1, 2
 
 Frame = list[Any]
 """Buffers that are one frame when joined, but for the checksum."""
@@ -45,6 +46,8 @@ class Encoder:
     def _extend(self, value: Any) -> msgpack.ExtType:
         if isinstance(value, int):
             return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
+        if isinstance(value, RawJson):
+            return msgpack.ExtType(_RAW_JSON, value.text.encode())
         if not isinstance(value, np.ndarray | np.generic):
             raise TypeError(f"{type(value).__name__} is not a type of JSON")
         self._arrays.append(value.ravel().view(np.uint8))
@@ -64,6 +67,8 @@ class Decoder:
     def _extend(self, code: int, data: bytes) -> Any:
         if code == _LONG_INTEGER:
             return int(data)
+        if code == _RAW_JSON:
+            return RawJson(data.decode())
         shape, dtype, size = _described(data)
         return np.ndarray(shape, dtype, self._file.read(size))
 
