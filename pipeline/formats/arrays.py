@@ -18,6 +18,8 @@ from stepline.formats.ids import table_id
 from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
 
 _LENGTHS = "lengths"
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+_NAMES_CHECKED = 100
 # What zipfile, and NumPy's reading of a header, raise on damaged bytes or on a password.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError, SyntaxError)
 
@@ -105,6 +107,16 @@ class _Npz:
         self.names = [name.removesuffix(".npy") for name in file.namelist() if name.endswith(".npy")]
         if file.namelist() and not self.names:
             raise BadRecord("the archive holds no NumPy arrays; write it with numpy.savez")
+        self._check_directory()
+
+    def _check_directory(self) -> None:
+        """A zip file's list of members has no checksum, and damage to it would drop arrays in silence."""
+        members = self._file.infolist()
+        if any(_DIRECTORY_ENTRY in member.comment for member in members) or (not members and self._file.start_dir):
+            raise zipfile.BadZipFile("its list of arrays is damaged")
+        # Opening a member compares its name with the list's. Where each array is a query, that happens anyway.
+        for member in members[:_NAMES_CHECKED] + [each for each in members if not each.filename.endswith(".npy")]:
+            self._file.open(member).close()
 
     def shape(self, name: str) -> tuple[int, ...]:
         with self._open(name) as member:

@@ -204,13 +204,21 @@ def test_safetensors_may_be_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize("names", [("input", "id"), ("first", "second")])
-def test_damage_anywhere_in_an_archive_fails_a_record_or_refuses_the_file(archive, names):
-    path = archive(**dict.fromkeys(names, np.arange(3)))
-    whole, rng, refused = path.read_bytes(), random.Random(0), 0
-    for at in range(len(whole)):
+def test_damage_anywhere_in_an_archive_never_passes_for_other_data(archive, names):
+    path = archive(**dict.fromkeys(names, np.arange(5, 8)))
+    whole, sound, rng, refused = path.read_bytes(), read(path), random.Random(0), 0
+    # A safetensors file has no checksum, so only damage to its header can be noticed.
+    is_npz = path.suffix == ".npz"
+    checked_bytes = len(whole) if is_npz else len(whole) - 2 * np.arange(3).nbytes
+    for at in range(checked_bytes):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ rng.randrange(1, 256)]) + whole[at + 1 :])
         try:
-            read(path)
+            rows = read(path)
         except SetupError:
             refused += 1
-    assert 0 < refused < len(whole)
+            continue
+        assert len(rows) == len(sound), at
+        for row, expected in zip(rows, sound, strict=True):
+            # A name in a safetensors header that changes to another name cannot be noticed.
+            assert row == expected or str(row[1]).startswith("input: row") or (not is_npz and row[1] == expected[1]), at
+    assert refused > 0
