@@ -164,7 +164,7 @@ class _Table:
 
     def _is_plain(self, lines: _Lines, cells: list[str]) -> bool:
         """Whether the quotes of a row that is valid CSV are text. It never guesses how many rows there are."""
-        if not self._fits_plain(lines.row, cells):
+        if self._kind == "quoted" or not self._fits_plain(lines.row, cells):
             return False
         if self._kind is None and len(lines.row) > 1:
             raise BadRecord(

@@ -83,7 +83,8 @@ class Source:
             return Finished(Query(None, query_id, tag=row), error=f"input: {place}: {reason}")
         if type(value) is str and depends_on_column(value) and self._number_column.is_ambiguous(value):
             value = AmbiguousNumber(value)
-        return Query(value, query_id, {name: each for name, each in record.items() if each is not None}, tag=row)
+        fields = record and {name: each for name, each in record.items() if each is not None}
+        return Query(value, query_id, fields, tag=row)
 
     def queries(self) -> Iterator[Query]:
         """Yields the well-formed records. Raises SetupError if the file has only malformed ones."""
