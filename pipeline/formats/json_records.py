@@ -95,7 +95,7 @@ def _select_fields(record: Any, text: str, columns: Wanted) -> dict[str, Any]:
         try:
             picked[Wanted.ID] = json_id(picked[Wanted.ID], keys[places[Wanted.ID]], text)
         except RecursionError:
-            raise BadRecord("the record is nested too deeply") from None
+            raise BadRecord("the id is longer than can be read, or the record is nested too deeply") from None
     if Wanted.INPUT not in picked:
         picked[Wanted.INPUT] = BadRecord(columns.missing(Wanted.INPUT, keys))
     return picked

@@ -71,7 +71,7 @@ def test_an_id_fixes_the_same_draws_in_json_as_in_a_table(file):
 
 def test_an_id_that_is_nested_too_deeply_fails_its_record(file):
     ((query_id, error),) = read(file("in.jsonl", '{"input": 0, "id": ' + "[" * 1000 + "1.10" + "]" * 1000 + "}"))
-    assert (query_id, error) == (0, "input: line 1: the record is nested too deeply")
+    assert query_id == 0 and error.startswith("input: line 1: ") and error.endswith("nested too deeply")
 
 
 @pytest.mark.parametrize(
