@@ -1,23 +1,23 @@
-"""A job's input file, as queries."""
+"""Turns a job's input file into queries."""
 
 import zlib
 from collections.abc import Iterator
-from decimal import Decimal
+from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats.records import BadRecord, Entry, Reader, Wanted
+from stepline.formats.records import BadRecord, LazyRecord, Reader, Renumbered, Wanted
+from stepline.runtime.number_text import AmbiguousNumber, NumberColumn, depends_on_column
 from stepline.runtime.records import Finished, Query
 
 SAMPLES = 64
+_NUMBER_SAMPLES = 1000
 
-# By name, so that pyarrow is imported only for Parquet.
+# Readers are imported when they are needed, since pyarrow is slow to import.
 _TEXT_READERS = {
     ".jsonl": "json_records.read_jsonl",
     ".ndjson": "json_records.read_jsonl",
@@ -34,7 +34,10 @@ _BINARY_READERS = {
 
 
 class Source:
-    """Rows count from 0 over the file's records, malformed ones included. Each pass reads the file anew."""
+    """A job's input file. Its records are numbered from 0, malformed ones included, and these numbers are its rows.
+
+    Nothing is kept in memory, so each pass over the records reads the file again.
+    """
 
     def __init__(self, config: Config) -> None:
         if config.input is None:
@@ -44,34 +47,47 @@ class Source:
             problem = "is not a regular file" if self.path.exists() else "does not exist"
             raise SetupError(f"the input {self.path} {problem}")
         self._read = _reader(self.path)
-        self._wanted = Wanted(config)
+        self._columns = Wanted(config)
 
-    def entries(self) -> Iterator[Entry]:
-        """Each record, not yet parsed. A fault that leaves the rest of the file unreadable is a SetupError."""
+    def entries(self) -> Iterator[LazyRecord]:
+        """Yields each record unparsed. Raises SetupError if the rest of the file cannot be read."""
         try:
-            yield from self._read(self.path, self._wanted)
+            yield from self._read(self.path, self._columns)
         except (BadRecord, OSError, EOFError, ValueError, zlib.error) as error:
             raise SetupError(f"cannot read {self.path}: {error}") from None
 
     def count(self) -> int:
         return sum(1 for _ in self.entries())
 
-    def parse(self, row: int, entry: Entry) -> Query | Finished:
-        """The row's query, tagged with the row; or its failure, if the record is malformed."""
+    def first_renumbered_row(self) -> int | None:
+        """The first row that is another record than in stepline 0.3.0, or None if all rows are the same.
+
+        A job folder of 0.3.0 may keep its results only for the rows before it. Only tables and `.txt` files are read
+        to find out, and none of their records is parsed.
+        """
+        if _suffix(self.path) not in (".csv", ".tsv", ".txt"):
+            return None
+        return next((row for row, (_, load) in enumerate(self.entries()) if isinstance(load, Renumbered)), None)
+
+    def parse(self, row: int, entry: LazyRecord) -> Query | Finished:
+        """Returns the record's query, with the row as its tag, or a failed result if the record is malformed."""
         line, load = entry
         try:
             record = load()
         except BadRecord as error:
             record = {Wanted.INPUT: error}
-        value, query_id = record.pop(Wanted.INPUT), _json_id(record.pop(Wanted.ID, row))
+        value, query_id = record.pop(Wanted.INPUT), record.pop(Wanted.ID, row)
         if value is None or isinstance(value, BadRecord):
             place = f"row {row}" if line is None else f"line {line}"
-            reason = value or f"{self._wanted.names[Wanted.INPUT]} is null"
+            reason = value or f"{self._columns.names[Wanted.INPUT]} is null"
             return Finished(Query(None, query_id, tag=row), error=f"input: {place}: {reason}")
-        return Query(value, query_id, {name: each for name, each in record.items() if each is not None}, tag=row)
+        if type(value) is str and depends_on_column(value) and self._number_column.is_ambiguous(value):
+            value = AmbiguousNumber(value)
+        fields = record and {name: each for name, each in record.items() if each is not None}
+        return Query(value, query_id, fields, tag=row)
 
     def queries(self) -> Iterator[Query]:
-        """The well-formed records. A file that has only malformed ones is a SetupError."""
+        """Yields the well-formed records. Raises SetupError if the file has only malformed ones."""
         first_error, found = None, False
         for row, entry in enumerate(self.entries()):
             parsed = self.parse(row, entry)
@@ -83,16 +99,31 @@ class Source:
         if first_error and not found:
             raise SetupError(f"no record of {self.path} can be read; {first_error}")
 
+    @cached_property
+    def _number_column(self) -> NumberColumn:
+        """Always sampled from the file's start, so that a shard or a resumed job reads each cell the same way."""
+
+        def texts() -> Iterator[str]:
+            for _, load in islice(self.entries(), _NUMBER_SAMPLES):
+                with suppress(BadRecord):
+                    if isinstance(value := load()[Wanted.INPUT], str):
+                        yield value
+
+        return NumberColumn(texts())
+
 
 def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Query]:
-    """The first well-formed queries of the config's input. By default, those that `Runtime.start` wants to see."""
+    """Returns the input's first well-formed queries; by default, as many as `Runtime.start` needs as samples."""
     return list(islice(Source(config).queries(), limit))
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _reader(path: Path) -> Reader:
-    name = path.name.lower()
-    readers = _TEXT_READERS if name.endswith(".gz") else _TEXT_READERS | _BINARY_READERS
-    reader = readers.get(Path(name.removesuffix(".gz")).suffix)
+    readers = _TEXT_READERS if path.name.lower().endswith(".gz") else _TEXT_READERS | _BINARY_READERS
+    reader = readers.get(_suffix(path))
     if reader is None:
         raise SetupError(
             f"cannot tell the format of {path} from its name; it must end in {' '.join(_TEXT_READERS)} "
@@ -100,14 +131,3 @@ def _reader(path: Path) -> Reader:
         )
     module, function = reader.split(".")
     return getattr(import_module(f"stepline.formats.{module}"), function)
-
-
-def _json_id(value: Any) -> Any:
-    """Tables have types that JSON lacks, such as dates and decimals."""
-    if isinstance(value, str | int | float | list | dict | None):
-        return value
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return int(value) if isinstance(value, Decimal) and value.as_tuple().exponent == 0 else str(value)

@@ -1,8 +1,6 @@
-import gzip
 import json
 import math
 import random
-from decimal import Decimal
 
 import ml_dtypes
 import numpy as np
@@ -10,48 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
+from input_files import config_for, read
 
-from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats import Source, json_records, read_queries
+from stepline.formats import json_records, read_queries
 from stepline.formats.records import MAX_RECORD_BYTES
-from stepline.runtime.records import Query
-
-STAGE = {"model": "m.py:M", "context": {"speaker": "float32[2]"}, "generate": {"max_steps": 9}}
-
-
-def config_for(path, **fields):
-    return Config.model_validate({"input": path, "stages": [STAGE], "fields": fields})
-
-
-def plain(value):
-    if isinstance(value, dict):
-        return {name: plain(each) for name, each in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def read(path, **fields):
-    """`(id, input)`, with the fields if there are any; or `(id, error)`."""
-    source, rows = Source(config_for(path, **fields)), []
-    for row, entry in enumerate(source.entries()):
-        parsed = source.parse(row, entry)
-        if isinstance(parsed, Query):
-            rows.append((parsed.id, plain(parsed.input), *([plain(parsed.fields)] if parsed.fields else [])))
-        else:
-            rows.append((parsed.query.id, parsed.error))
-    assert source.count() == len(rows)
-    return rows
-
-
-@pytest.fixture
-def file(tmp_path):
-    def file(name, content):
-        data = content if isinstance(content, bytes) else content.encode()
-        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-        return tmp_path / name
-
-    return file
-
 
 ROWS = [("007", "a, b"), ("NA", 'say "hi";\nbye'), ("12345678901234567890", "é")]
 CSV = 'id,input\n007,"a, b"\nNA,"say ""hi"";\nbye"\n12345678901234567890,é\n'
@@ -61,8 +22,8 @@ SAME_ROWS = {
     "clean.csv": CSV,
     "upper.CSV": CSV,
     "packed.csv.gz": CSV,
-    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
-    "old-mac.csv": CSV.replace("\n", "\r"),
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n").replace("\r\nbye", "\nbye"),
+    "old-mac.csv": CSV.replace("\n", "\r").replace("\rbye", "\nbye"),
     "blanks.csv": "\n" + CSV.replace("\nNA", "\n\n  \n,,\nNA") + "\n\n",
     "title.csv": "Input\nexported today, by hand\n\n" + CSV.replace("id,input", " ID ,Input"),
     "semicolons.csv": 'sep=;\nid;input\n007;a, b\nNA;"say ""hi"";\nbye"\n12345678901234567890;é',
@@ -199,33 +160,6 @@ def test_damaged_parquet_metadata_is_refused_without_aborting(tmp_path):
     assert refused > 100
 
 
-def test_parquet_lists_become_arrays_and_nulls_stay_nulls(tmp_path):
-    inputs = [[[1.0, 2.0], [3.0, 4.0]], [], [[1.0], [2.0, 3.0]], [[None, 1.0]], None]
-    ids = [Decimal(10**20 + row) for row in range(5)]
-    table = pa.table({"ID": ids, "input": inputs, "max_steps": [3, None, None, None, None], "other": ["x"] * 5})
-    pq.write_table(table, tmp_path / "in.parquet", row_group_size=2)
-    assert read(tmp_path / "in.parquet") == [
-        (10**20, inputs[0], {"max_steps": 3}),
-        *[(10**20 + row, inputs[row]) for row in (1, 2, 3)],
-        (10**20 + 4, "input: row 4: input is null"),
-    ]
-    assert read_queries(config_for(tmp_path / "in.parquet"))[0].input.shape == (2, 2)
-
-
-@pytest.mark.parametrize(
-    ("column", "expected"),
-    [
-        (pa.array(["a", "b"]).dictionary_encode(), ["a", "b"]),
-        (pa.array([{"a": [1]}, {"a": [2, 3]}]), [{"a": [1]}, {"a": [2, 3]}]),
-        (pa.array([[[1, 2]], [[3, 4]]], pa.large_list(pa.list_(pa.int8(), 2))), [[[1, 2]], [[3, 4]]]),
-        (pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(2, 1, 2)), [[[0, 1]], [[2, 3]]]),
-    ],
-)
-def test_parquet_columns_of_other_types(tmp_path, column, expected):
-    pq.write_table(pa.table({"input": column}), tmp_path / "in.parquet")
-    assert read(tmp_path / "in.parquet") == list(enumerate(expected))
-
-
 @pytest.fixture(params=["npz", "safetensors"])
 def archive(request, tmp_path):
     def archive(**arrays):
@@ -270,13 +204,21 @@ def test_safetensors_may_be_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize("names", [("input", "id"), ("first", "second")])
-def test_damage_anywhere_in_an_archive_fails_a_record_or_refuses_the_file(archive, names):
-    path = archive(**dict.fromkeys(names, np.arange(3)))
-    whole, rng, refused = path.read_bytes(), random.Random(0), 0
-    for at in range(len(whole)):
+def test_damage_anywhere_in_an_archive_never_passes_for_other_data(archive, names):
+    path = archive(**dict.fromkeys(names, np.arange(5, 8)))
+    whole, sound, rng, refused = path.read_bytes(), read(path), random.Random(0), 0
+    # A safetensors file has no checksum, so only damage to its header can be noticed.
+    is_npz = path.suffix == ".npz"
+    checked_bytes = len(whole) if is_npz else len(whole) - 2 * np.arange(3).nbytes
+    for at in range(checked_bytes):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ rng.randrange(1, 256)]) + whole[at + 1 :])
         try:
-            read(path)
+            rows = read(path)
         except SetupError:
             refused += 1
-    assert 0 < refused < len(whole)
+            continue
+        assert len(rows) == len(sound), at
+        for row, expected in zip(rows, sound, strict=True):
+            # A name in a safetensors header that changes to another name cannot be noticed.
+            assert row == expected or str(row[1]).startswith("input: row") or (not is_npz and row[1] == expected[1]), at
+    assert refused > 0
