@@ -1,6 +1,5 @@
 """From a config file to a checked `Config`, or to an error that names the line."""
 
-import difflib
 import os
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -10,14 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from stepline.config.document import Document, Keys, dotted
+from stepline.config.keys import advice, keys_of
 from stepline.config.schema import Columns, Config
 from stepline.errors import SetupError
-from stepline.workers.settings import Generate, StageSettings
+from stepline.workers.settings import Generate, Section, StageSettings
 
-_JOB_KEYS = [key for key in Config.model_fields if key != "folder"]
-_STAGE_KEYS = list(StageSettings.model_fields)
-_GENERATE_KEYS = list(Generate.model_fields)
-_HOMES = {"at the top level": _JOB_KEYS, "in a stage": _STAGE_KEYS, "under a stage's generate": _GENERATE_KEYS}
 _SHOULD = "Input should be "
 _MAX_PROBLEMS = 10
 
@@ -29,10 +25,10 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         document.set(override)
 
     problems = []
-    for keys, section, known in _sections(document.data):
+    for keys, section, kind in _sections(document.data):
         for key in list(section):
-            if key not in known:
-                problems.append(f"{document.origin((*keys, key))}: unknown key {key!r}; {_advice(str(key), known)}")
+            if key not in keys_of(kind):
+                problems.append(f"{document.origin((*keys, key))}: unknown key {key!r}; {advice(str(key), kind)}")
             elif section[key] is None:  # `~` or nothing stands for the default.
                 del section[key]
     _refuse(problems)
@@ -52,25 +48,16 @@ def _refuse(problems: list[str]) -> None:
         raise SetupError("\n".join(problems[:_MAX_PROBLEMS])) from None
 
 
-def _sections(data: dict[Any, Any]) -> Iterator[tuple[Keys, dict[Any, Any], list[str]]]:
-    """Each mapping whose keys are ours, with the keys that it may have."""
-    yield (), data, _JOB_KEYS
+def _sections(data: dict[Any, Any]) -> Iterator[tuple[Keys, dict[Any, Any], type[Section]]]:
+    """Each mapping whose keys are ours, with the class that it becomes."""
+    yield (), data, Config
     if isinstance(data.get("fields"), dict):
-        yield ("fields",), data["fields"], list(Columns.model_fields)
+        yield ("fields",), data["fields"], Columns
     for index, stage in enumerate(data["stages"] if isinstance(data.get("stages"), list) else []):
         if isinstance(stage, dict):
-            yield ("stages", index), stage, _STAGE_KEYS
+            yield ("stages", index), stage, StageSettings
             if isinstance(stage.get("generate"), dict):
-                yield ("stages", index, "generate"), stage["generate"], _GENERATE_KEYS
-
-
-def _advice(key: str, known: list[str]) -> str:
-    for home, keys in _HOMES.items():
-        if key in keys:
-            return f"it belongs {home}"
-    if close := difflib.get_close_matches(key.lower(), known, n=1):
-        return f"did you mean {close[0]}?"
-    return f"the keys here are {', '.join(known)}"
+                yield ("stages", index, "generate"), stage["generate"], Generate
 
 
 def _describe(error: ValidationError, document: Document) -> list[str]:
