@@ -4,15 +4,18 @@ import io
 import os
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from stepline.config.keys import advice
+from stepline.config.schema import Columns
 from stepline.errors import SetupError
-from stepline.workers.settings import Pickled, StageSettings
+from stepline.workers.models import pickling
+from stepline.workers.settings import Generate, Pickled, Section, StageSettings
 from stepline.workers.values import dtype_name
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Settings = TypeVar("Settings", bound=Section)
+_NESTED: dict[str, type[Section]] = {"generate": Generate, "fields": Columns}
 
 
 class Stage:
@@ -30,12 +33,17 @@ class Stage:
 
 
 def validated(kind: type[Settings], what: str, /, **values: Any) -> Settings:
+    """Build settings from Python's keywords, or raise a `SetupError` that names the first bad one."""
     try:
         return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
-        reason = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
-        raise SetupError(": ".join([what, *map(str, first["loc"][:1]), reason.removeprefix("Value error, ")])) from None
+        place, reason = first["loc"][:1], first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            place = first["loc"]
+            section = _NESTED[str(place[0])] if place[1:] else kind
+            reason = f"there is no such setting; {advice(str(place[-1]), section)}"
+        raise SetupError(": ".join([what, *map(str, place), reason])) from None
 
 
 def _as_in_config(value: Any) -> Any:
@@ -48,8 +56,7 @@ def _pickle(model: Any) -> Pickled:
     label = getattr(model, "__name__", type(model).__name__)
     data = io.BytesIO()
     try:
-        # cloudpickle sends a class from a script or a notebook by value, so no worker has to run that script again.
-        torch.save(model, data, pickle_module=cloudpickle)
+        pickling.save(model, data)
     except Exception as error:
         raise SetupError(
             f"{label} cannot be sent to a worker: {error}. Pass its class or a factory instead, with args="

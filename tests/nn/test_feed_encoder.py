@@ -11,10 +11,10 @@ from torch import nn
 from stepline.ipc.ring import RingShape
 from stepline.nn.feed.tray import Tray
 from stepline.workers.errors import ModelError
-from stepline.workers.feed import shipping
 from stepline.workers.feed.encoder import Encoder, EncoderSettings
 from stepline.workers.feed.groups import Grouping
 from stepline.workers.feed.reader import Reader
+from stepline.workers.models import pickling
 
 ITEMS = make_items(300)
 TEXTS = [text for text, _ in ITEMS]
@@ -27,7 +27,7 @@ def bench(tmp_path, device):
     closers = []
 
     def saved(value):
-        shipping.save(value, file := tmp_path / str(len(list(tmp_path.iterdir()))))
+        pickling.save(value, file := tmp_path / str(len(list(tmp_path.iterdir()))))
         return file
 
     def build(model, tokenizer=TOKENIZER, items=ITEMS, pool=None, cache_rows=0, max_length=256):

@@ -16,12 +16,12 @@ from stepline.ipc.cuda import UnfencedWriter
 from stepline.ipc.ring import CudaOffer, Writer
 from stepline.workers.device import Cpu, Gpu
 from stepline.workers.errors import refusing
-from stepline.workers.feed import shipping
 from stepline.workers.feed.cache import Cache, keys_of
 from stepline.workers.feed.frozen import Frozen
 from stepline.workers.feed.groups import SCRATCH, Blocks, Grouping
 from stepline.workers.feed.runner import GraphRunner
 from stepline.workers.feed.tokens import Tokens, heights_of, starts
+from stepline.workers.models import pickling
 from stepline.workers.models.precision import place
 
 # Enough tokens for full-speed matrix products. Larger groups would mix more lengths.
@@ -48,7 +48,7 @@ class Encoder:
         self._device.activate()
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
         with refusing("the encoder failed to load"):
-            self._model = shipping.load(file).eval().requires_grad_(False)
+            self._model = pickling.load(file).eval().requires_grad_(False)
             place(self._model, self._device.torch_device, None)
 
     def probe(self, sample: Tokens) -> tuple[int, torch.dtype]:

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import default_collate
 
 from stepline.workers.errors import ModelError, refusing
-from stepline.workers.feed import shipping
 from stepline.workers.feed.tokens import Tokens
+from stepline.workers.models import pickling
 
 _SAMPLE = "It was the first day of the week, and nobody in the house had yet come down to open the door for him."
 
@@ -20,7 +20,7 @@ _SAMPLE = "It was the first day of the week, and nobody in the house had yet com
 class Reader:
     def __init__(self, file: Path, max_length: int) -> None:
         with refusing("the dataset or the tokenizer failed to load"):
-            self._dataset, self._tokenizer = shipping.load(file)
+            self._dataset, self._tokenizer = pickling.load(file)
         self._max_length = max_length
 
     def sample(self) -> Tokens:

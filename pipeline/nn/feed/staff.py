@@ -20,9 +20,9 @@ from stepline.supervisor.crew import Crew
 from stepline.supervisor.gpus import survey
 from stepline.supervisor.keeper import Crash, Keeper
 from stepline.supervisor.placement import usable_cores
-from stepline.workers.feed import shipping
 from stepline.workers.feed.encoder import Encoder, EncoderSettings
 from stepline.workers.feed.reader import Reader
+from stepline.workers.models import pickling
 
 ENCODER = Peer("the encoder", "encoder")
 # One window is consumed while the next is computed.
@@ -143,7 +143,7 @@ class Staff:
 
 def _save(value: Any, file: Path, label: str) -> Path:
     try:
-        shipping.save(value, file)
+        pickling.save(value, file)
     except Exception as error:
         raise SetupError(
             f"Feed: {label} cannot be sent to a worker through {file.parent}: {error}. "
