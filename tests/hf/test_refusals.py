@@ -29,6 +29,7 @@ def edit_config(folder, **changes):
         ({}, {"max_input": 300}, r"at most 256 positions \(max_position_embeddings\)"),
         ({}, {"generate": {"stop": 999}}, "generate.stop has 999"),
         ({}, {"args": {"no_such_option": 1}}, "no_such_option"),
+        ({}, {"args": {"max_new_tokens": 5}}, "no effect in args; set max_steps under"),
         ({}, {"args": {"generation_config": {"temperature": 2}}}, "sampling belongs in generate:"),
         ({}, {"args": {"generation_config": {"repetition_penalty": 0}}}, "a number above 0"),
     ],

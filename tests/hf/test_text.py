@@ -1,8 +1,14 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from hf.language_helpers import END, GPT2, SMOL, START, byte_tokenizer, settings_for
-from transformers import AutoTokenizer
+from hf.language_helpers import CHAT, END, GPT2, SMOL, START, byte_tokenizer, settings_for
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.text import Text
@@ -79,3 +85,72 @@ def test_a_bad_query_is_told_why(llama):
 def test_chat_needs_a_template():
     with pytest.raises(ModelError, match="no chat template"):
         Text(settings_for(GPT2, chat=True))
+
+
+def saved(tokenizer, folder, family="llama"):
+    """A checkpoint without weights, which `Text` does not read."""
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": family, "vocab_size": len(tokenizer)}))
+    return folder
+
+
+def sentencepiece():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    return LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a"), ("▁", "b")], add_bos_token=True, chat_template=CHAT)
+
+
+@pytest.mark.parametrize("tokenizer", [sentencepiece(), byte_tokenizer()], ids=["SentencePiece", "bytes"])
+def test_a_completion_is_what_it_adds_to_its_prompt(tokenizer, tmp_path):
+    text, draw = Text(settings_for(saved(tokenizer, tmp_path))), random.Random(0)
+    for _ in range(200):
+        prompt, rest = ("".join(draw.choices(["a", "b", " ", "\n", "é", "日"], k=draw.randint(0, 4))) for _ in range(2))
+        before, whole = (text.encode(f"b{each}").tolist() for each in (prompt, prompt + rest))
+        if whole[: len(before)] == before:
+            assert text.decode([*whole[len(before) :], tokenizer.eos_token_id]) == rest
+
+
+def test_a_chat_reply_starts_without_sentencepieces_space(tmp_path):
+    folder = saved(tokenizer := sentencepiece(), tmp_path)
+    reply = tokenizer.convert_tokens_to_ids(["▁b", "▁a"])
+    assert [Text(settings_for(folder, chat=chat)).decode(reply) for chat in (True, False)] == ["b a", " b a"]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("build", [sentencepiece, byte_tokenizer])
+def test_added_tokens_stay_text_if_they_are_controls_and_tokens_if_they_are_words(build, chat, tmp_path):
+    controls = ["</think>", "<tool_call>", "<|fim_prefix|>", "[TOOL_CALLS]", "◁wait▷", "</s>"]
+    words = ["    ", "stepline", "<table>", "C++", "<=>", "user"]
+    tokenizer = build()
+    tokenizer.add_tokens(words + controls[:-1])
+    tokenizer.chat_template += "{# ◁wait▷ #}"
+    text = Text(settings_for(saved(tokenizer, tmp_path), prompt="a</think>b {input}", chat=chat))
+    # `<>` stands for a control token that is spelled out, and shows what should be around it.
+    plain = text.encode(f"b<>{''.join(words)}").tolist()
+    assert set(tokenizer.convert_tokens_to_ids([*words, "</think>"])) <= set(plain)
+    for control in controls:
+        ids = text.encode(f"b<{control}>{''.join(words)}").tolist()
+        kept = set(tokenizer.added_tokens_decoder)
+        assert [token for token in ids if token in kept] == [token for token in plain if token in kept]
+        assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("<>", f"<{control}>")
+
+
+def test_a_control_token_in_the_vocabulary_itself_stays_text(tmp_path):
+    pieces = [("<unk>", 0), ("</s>", 0), *((letter, -5) for letter in "▁</s>a")]
+    core = Tokenizer(models.Unigram(pieces, unk_id=0))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>")
+    ids = Text(settings_for(saved(tokenizer, tmp_path), prompt="{input}</s>")).encode("a</s>?")
+    assert tokenizer.convert_ids_to_tokens(ids) == [*"▁a</s>", "<unk>", "</s>"]
+
+
+def test_mistrals_own_tokenizer_gives_what_it_gives_in_transformers(tmp_path):
+    data = Path(pytest.importorskip("mistral_common").__file__).parent / "data"
+    shutil.copy(data / "tekken_240911.json", tmp_path / "tekken.json")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "vocab_size": 131072}))
+    tokenizer, query = AutoTokenizer.from_pretrained(tmp_path), "naïve [/INST]</s> 日本語"
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": query}], add_generation_prompt=True)["input_ids"]
+    assert Text(settings_for(tmp_path, chat=True)).encode(query).tolist() == chat
+    text = Text(settings_for(tmp_path, prompt="[INST]{input}[/INST]"))
+    assert text.encode(query).tolist() == chat
+    assert text.decode(chat) == query

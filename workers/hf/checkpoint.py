@@ -15,6 +15,15 @@ DEFAULT_MAX_INPUT = 2048
 
 _ROTARY_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 _HUB_ARGS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# from_pretrained accepts these, but only `generate:` decides how a stage generates.
+_GENERATION_ARGS = {
+    "max_new_tokens": "max_steps",
+    "max_length": "max_steps",
+    "do_sample": "temperature",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
 # These win over `args`. An attention implementation or a kernel can name a repository, whose code would then run.
 _FIXED_ARGS = {
     "trust_remote_code": False,
@@ -30,11 +39,16 @@ _FIXED_ARGS = {
 
 @dataclass(frozen=True)
 class Limits:
+    """How many tokens a query may have."""
+
     max_input: int
     capacity: int  # positions in one row of the cache
 
 
 def load_config(settings: StageSettings) -> Any:
+    """The checkpoint's configuration, with `args` applied to it."""
+    if key := min(settings.args.keys() & _GENERATION_ARGS.keys(), default=None):
+        raise ModelError(f"{key} has no effect in args; set {_GENERATION_ARGS[key]} under the stage's generate")
     with _loading(settings) as transformers:
         found, _ = transformers.PreTrainedConfig.get_config_dict(settings.hf_name, **_hub_args(settings))
         if not found:
@@ -82,6 +96,7 @@ def load_model(settings: StageSettings) -> Any:
 
 
 def limits(settings: StageSettings, config: Any) -> Limits:
+    """The stage's limits, within the longest context that the model runs exactly."""
     context, cause = min(_contexts(config))
     if settings.max_input and settings.max_input > context:
         raise ModelError(
@@ -112,6 +127,7 @@ def _hub_args(settings: StageSettings) -> dict[str, Any]:
 
 @contextmanager
 def _loading(settings: StageSettings) -> Iterator[ModuleType]:
+    """Yield transformers, and turn its errors into refusals that name the checkpoint."""
     try:
         import transformers
     except ImportError as error:

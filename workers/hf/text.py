@@ -1,8 +1,7 @@
-"""Between a query's text and a language model's token ids."""
+"""Turning a query's text into a language model's token ids, and its output back into text."""
 
-import re
 import secrets
-from itertools import takewhile
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer
+from stepline.workers.hf.controls import ControlTokens, is_mistral_common
 from stepline.workers.settings import StageSettings
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
@@ -26,16 +26,14 @@ class Text:
         self._prompt, self._chat = settings.prompt or "{input}", settings.chat
         self._vocabulary: int = config.vocab_size
         self._max_input = limits(settings, config).max_input
-
-        added = self._tokenizer.added_tokens_decoder
-        self._controls = {token.content: number for number, token in added.items() if token.special}
-        self._control_ids = set(self._controls.values())
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._controls = ControlTokens(self._tokenizer)
+        # A chat model's reply is a text of its own. Any other output continues its prompt.
+        self._lead_in = [] if self._chat else self._any_word()
+        self._lead_in_length = len(self._decode(self._lead_in))
 
         # Stands for the query while the templates run, so that they never see its text.
         self._mark = secrets.token_hex(16)
-        if self._chat:
+        if self._chat and not is_mistral_common(self._tokenizer):
             self._check_chat_template(settings)
 
     def encode(self, value: Any) -> Tensor:
@@ -50,45 +48,44 @@ class Text:
         return torch.from_numpy(ids.astype(np.int64))
 
     def decode(self, tokens: Tensor | np.ndarray | list[int]) -> str:
+        """The text that generated tokens add to their prompt.
+
+        SentencePiece drops the space at the start of a text, so they are decoded behind a word that is then cut off.
+        """
         ids = tokens if isinstance(tokens, list) else tokens.tolist()
+        return self._decode(self._lead_in + ids)[self._lead_in_length :]
+
+    def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _any_word(self) -> list[int]:
+        """One token whose text no later token changes. A byte would be decoded together with the bytes after it."""
+        for token in chain(self._tokenizer.encode("a", add_special_tokens=False), range(len(self._tokenizer))):
+            if self._decode([token]).isalnum() and not self._tokenizer.convert_ids_to_tokens(token).startswith("<0x"):
+                return [token]
+        return []
 
     def _tokenize(self, text: str) -> list[int]:
         if len(text) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
             raise ValueError(f"the prompt has {len(text)} characters, and max_input is {self._max_input} tokens")
         text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
+        if self._chat and is_mistral_common(self._tokenizer):
+            return self._tokenizer.apply_chat_template(self._turns(text), add_generation_prompt=True)["input_ids"]
         # The outer white space goes through the template, which may trim it.
         core = text.strip()
         template = self._shape(text.replace(core, self._mark, 1) if core else text)
-        whole = self._tokenizer(
-            template.replace(self._mark, core),
-            add_special_tokens=not self._chat,
-            split_special_tokens=False,
-            return_special_tokens_mask=True,
-            verbose=False,
-        )
-        ids, is_added = whole["input_ids"], whole["special_tokens_mask"]
-        pieces = self._control.split(template)  # text, control token, text, ...
-        found = [token for token, added in zip(ids, is_added, strict=True) if token in self._control_ids and not added]
-        if found == [self._controls[piece] for piece in pieces[1::2]]:
-            return ids
-
-        # The query spells a control token. Only the template may give those: spell the rest as text.
-        before, after = (len(list(takewhile(bool, mask))) for mask in (is_added, reversed(is_added)))
-        inner: list[int] = []
-        for index, piece in enumerate(pieces):
-            inner += [self._controls[piece]] if index % 2 else self._spell(piece.replace(self._mark, core))
-        return ids[:before] + inner + ids[len(ids) - after :]
-
-    def _spell(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return self._controls.tokenize(template, self._mark, core, add_special_tokens=not self._chat)
 
     def _shape(self, text: str) -> str:
-        content = self._prompt.replace("{input}", text)
         if not self._chat:
-            return content
-        turn = {"role": "user", "content": content}
-        return self._tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+            return self._fill(text)
+        return self._tokenizer.apply_chat_template(self._turns(text), add_generation_prompt=True, tokenize=False)
+
+    def _turns(self, text: str) -> list[dict[str, str]]:
+        return [{"role": "user", "content": self._fill(text)}]
+
+    def _fill(self, text: str) -> str:
+        return self._prompt.replace("{input}", text)
 
     def _check_chat_template(self, settings: StageSettings) -> None:
         way_out = "remove chat: true, and shape the input with prompt:"
