@@ -1,43 +1,35 @@
-"""A job's results, and their form in JSON."""
+"""A query's result, and how it is written as JSON."""
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
-from stepline.errors import SetupError
-
 _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 
 
+class RawJson:
+    """A JSON value that is kept as its text, because Python would write it differently: the id `1.10`, for example."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 class Result(NamedTuple):
+    """One record of the output: a query's id, with its output or its error."""
+
     id: Any
     output: Any = None
     """A JSON value, an array or a dict of arrays."""
     truncated: bool = False
     error: str | None = None
-
-
-Writer = Callable[[IO[bytes], Iterable[Result]], None]
-"""It may go through the results more than once."""
-
-
-def result_writer(path: Path) -> Writer:
-    if path.suffix.lower() == ".jsonl":
-        return _write_jsonl
-    if path.suffix.lower() == ".parquet":
-        from stepline.formats.parquet_output import write_parquet
-
-        return write_parquet
-    raise SetupError(f"the output {path} must end in .jsonl or .parquet")
-
-
-def _write_jsonl(file: IO[bytes], results: Iterable[Result]) -> None:
-    file.writelines(result_json(result) + b"\n" for result in results)
 
 
 def result_json(result: Result) -> bytes:
@@ -48,27 +40,41 @@ def result_json(result: Result) -> bytes:
 
 
 def to_json(value: Any) -> bytes:
-    """Strict JSON. It has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity"."""
+    """Writes strict JSON, in which NaN and the infinities become the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, np.ndarray):
-        return _array_json(widened(value))
+        return _array_json(portable_array(value))
+    if isinstance(value, RawJson):
+        return value.text.encode()
     if is_array_dict(value):
-        return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), to_json(array)) for name, array in value.items())
+        return _json_by_item(value)
     try:
         data = orjson.dumps(value)
         if b"null" not in data or isinstance(value, str):
             return data
-    except orjson.JSONEncodeError:  # An integer past 64 bits, or half a surrogate pair.
+    except orjson.JSONEncodeError:  # An integer past 64 bits, half a surrogate pair, or RawJson.
         pass
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    try:
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    except TypeError:
+        return _json_by_item(value)
     return _STRING_OR_NON_FINITE.sub(lambda found: found[1] or f'"{found[0]}"', text).encode(errors="backslashreplace")
+
+
+def _json_by_item(value: Any) -> bytes:
+    """Writes a container whose items no JSON library knows. Any other unknown value is written as its text."""
+    if isinstance(value, dict):
+        return b"{%b}" % b",".join(b"%b:%b" % (to_json(str(name)), to_json(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b",".join(map(to_json, value))
+    return to_json(str(value))
 
 
 def is_array_dict(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(next(iter(value.values()), None), np.ndarray)
 
 
-def widened(array: np.ndarray) -> np.ndarray:
-    """In a type that every reader knows: 16-bit floats as float32, a complex number as `[real, imaginary]`."""
+def portable_array(array: np.ndarray) -> np.ndarray:
+    """Converts to types that every reader knows: 16-bit floats to float32, complex numbers to `[real, imaginary]`."""
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
     is_half = array.itemsize == 2 and array.dtype.kind not in "iu"
