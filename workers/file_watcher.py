@@ -44,8 +44,8 @@ _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME", "TRITON_CACHE_DIR"),
 )
 _HUB_SNAPSHOT = re.compile(r"(.*/models--[^/]+)/snapshots/([^/]+)/")
-# These list every folder of `sys.path` to find a module, or a folder to match a glob that has its own event.
-_SEARCHING_MODULES = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "glob")
+# These list a folder only to find a module or the shards of weights, or to match a glob that has its own event.
+_SEARCHING_MODULES = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "stepline.", "glob")
 
 
 class FileWatcher:
@@ -169,6 +169,8 @@ class FileWatcher:
         self._write(new, new_dir_fd)
 
     def _on_listdir(self, caller: FrameType | None, folder: Any) -> None:
+        if caller and caller.f_code.co_qualname == "Path.iterdir":
+            caller = caller.f_back
         is_path_glob = caller and caller.f_code.co_qualname == "Path._scandir"
         if not is_path_glob and not _module_of(caller).startswith(_SEARCHING_MODULES):
             self._list(folder or ".", "*")

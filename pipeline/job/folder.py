@@ -17,6 +17,7 @@ import msgpack
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import Result
+from stepline.formats.ids import json_id
 from stepline.job.manifest import Manifest
 from stepline.workers.file_versions import RecordFile, sha256_of
 
@@ -111,7 +112,9 @@ class JobFolder:
 
     def read_output(self) -> Iterator[Result]:
         with self.output.open("rb") as file:
-            yield from (Result(**json.loads(line)) for line in file)
+            for line in map(bytes.decode, file):
+                result = Result(**json.loads(line))
+                yield result._replace(id=json_id(result.id, "id", line))
 
     def tidy(self, finished: Manifest) -> None:
         """Delete the journal, which is as large as the output, unless a later run may need it.

@@ -83,6 +83,9 @@ class Journal:
         for row in rows:
             self._set(row, 0)
 
+    def rows_saved_before(self, offset: int) -> Iterator[int]:
+        return (row for row, mark in zip(self.rows, self._index, strict=True) if 0 < abs(mark) <= offset)
+
     def failed_rows(self) -> Iterator[int]:
         return (row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
 

@@ -35,6 +35,10 @@ class Manifest(BaseModel):
     model_files: ModelFiles
     records_name_files: bool = False
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
+    rows_are_of_0_3: bool = False
+    """The results were saved by version 0.3 or earlier, which divided some tables into other rows."""
+    outdated: tuple[int, int] | None = None
+    """A row and an offset in the journal. Frames before the offset are not valid for that row or any later one."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False
@@ -60,7 +64,7 @@ class Manifest(BaseModel):
         match fields:
             case {"format": 1, "fingerprint": {"files": dict(files)}} if "model_files" not in fields:
                 moved = {name: {**files.pop(name), "source": "load"} for name in list(files) if name != INPUT}
-                return {**fields, "model_files": {"folder": "", "files": moved}}
+                return {**fields, "model_files": {"folder": "", "files": moved}, "rows_are_of_0_3": True}
         return fields
 
     def changes(self, config: Config) -> list[str]:

@@ -76,6 +76,8 @@ class Job:
         with self._folder.locked(), ExitStack() as stack, ExitStack() as under_way:
             earlier = self._folder.load(overwrite)
             manifest = self._choose_manifest(earlier, overwrite, changes)
+            if manifest.rows_are_of_0_3:
+                self._adopt_rows_of_0_3(manifest)
             is_published = manifest.finished and self._folder.output.exists()
             if is_published and not (retry_failed and manifest.failed) and self._is_up_to_date(manifest):
                 self._console.note("Nothing to do: the job has already finished.")
@@ -86,6 +88,9 @@ class Job:
             journal = Journal(self._folder.journal, self._shard.rows(self._source.count()))
             if manifest is earlier:
                 journal.load()
+            if manifest.outdated:
+                first_row, offset = manifest.outdated
+                journal.forget(row for row in journal.rows_saved_before(offset) if row >= first_row)
             if is_published and manifest.records_name_files:
                 self._restore_from_output(journal)
             early_stop = EarlyStop(journal)
@@ -141,6 +146,15 @@ class Job:
         manifest = Manifest.of(self._config, outputs=[] if output is None else [output], overwriting=overwrite)
         _check_output(folder, {name: Path(manifest.model_files.path(name)) for name in manifest.model_files.files})
         return manifest
+
+    def _adopt_rows_of_0_3(self, manifest: Manifest) -> None:
+        """Give up the results of rows that were other records in version 0.3."""
+        manifest.rows_are_of_0_3, journal = False, self._folder.journal
+        if (row := self._source.first_renumbered_row()) is not None:
+            self._console.note(
+                f"stepline 0.3 read this input differently from row {row:,} on, so those rows run again."
+            )
+            manifest.finished, manifest.outdated = False, (row, journal.stat().st_size if journal.exists() else 0)
 
     def _is_up_to_date(self, finished: Manifest) -> bool:
         rows = range(finished.succeeded + finished.failed)
@@ -258,7 +272,7 @@ class Job:
         self._folder.publish(manifest, io.finish_output())
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
-        manifest.finished, manifest.overwriting = True, False
+        manifest.finished, manifest.overwriting, manifest.outdated = True, False, None
         manifest.succeeded, manifest.failed = journal.succeeded, journal.failed
         self._folder.save(manifest)
         self._folder.tidy(manifest)

@@ -100,7 +100,7 @@ class ModelFiles:
             for text in (code, weights, weights.partition(":")[0]):
                 if version := self._add_file(self.path(text)):
                     version.is_model = True
-            for text in texts_in([stage.args, stage.hf_name]):
+            for text in texts_in([stage.args, stage.hf_name, weights.partition(":")[0]]):
                 path = self.path(os.path.expanduser(text))
                 if not os.path.isdir(path):
                     self._add_file(path)

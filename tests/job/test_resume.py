@@ -349,6 +349,18 @@ def test_a_folder_of_version_0_1_resumes(project):
     assert project.records() == [{"id": row, **old[row]} if row in saved else EXPECTED[row] for row in range(ROWS)]
 
 
+def test_rows_that_version_0_3_numbered_differently_run_again_once(project):
+    (project.folder / "in.csv").write_text("input,note\n" + "a,\n" * 5 + ",\n" + "b,\n" * 20)
+    with pytest.raises(Interrupted):
+        project.run("input=in.csv", backend=Doubler(15, window=1))
+    path = project.folder / "out.jsonl.job/manifest.json"
+    path.write_text(json.dumps({"format": 1, "fingerprint": json.loads(path.read_text())["fingerprint"]}))
+    with pytest.raises(Interrupted):
+        project.run("input=in.csv", backend=Doubler(3, window=1))
+    assert project.report()["resumed"] == 5
+    assert project.run("input=in.csv").resumed == 8
+
+
 class ClipReader(Doubler):
     """Row N's output is an array of the number in the file `clips/N`."""
 
@@ -391,6 +403,15 @@ def test_only_records_whose_files_changed_run_again(project, clips, output, fini
         assert pq.read_table(project.folder / output)["output"].to_pylist() == np.float32(values).tolist()
     project.run(f"output={output}")
     assert project.backend.samples is None
+
+
+def test_results_that_are_read_back_from_the_output_keep_their_ids(project, clips):
+    (project.folder / "in.jsonl").write_text('{"id": 1.10, "input": 0}\n{"id": "\\ud800", "input": 1}\n{"input": 2}')
+    project.run(backend=ClipReader(project))
+    before = project.output.read_bytes()
+    (clips / "2").write_text("0.10")
+    assert (project.run(backend=ClipReader(project)).resumed, project.output.read_bytes()) == (2, before)
+    assert before.startswith(b'{"id":1.10,')
 
 
 def test_a_large_parquet_output_keeps_no_journal_and_so_runs_whole_again(project, clips, monkeypatch):
