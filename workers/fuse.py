@@ -1,11 +1,13 @@
-"""Swapping fused kernels into a model that knows nothing of them.
+"""Runs a model's recurrent cells and linear layers as fused kernels, with no change to the model.
 
-Operations are swapped, not modules, so subclasses, hooks and tied weights stay right. A replayed graph pays nothing.
+It replaces operations and not modules, so subclasses, hooks and tied weights keep working. Intercepting the operations
+costs nothing in a replayed graph.
 """
 
 import logging
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,15 +21,10 @@ from stepline.workers.kernels.tiles import Card
 
 log = logging.getLogger(__name__)
 
-_LAUNCH_NOTHING = {Tensor.dim, Tensor.size}
-
-# Watching costs a microsecond an operation, a quarter of a tiny CPU model's time. After this many uses in a row with
-# nothing to fuse, only every so many is watched, in case the batch has grown.
-_PATIENCE, _RECHECK = 64, 16
-
-
-class _Layers(Protocol):
-    def run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None: ...
+# Intercepting costs a microsecond for each operation, which is a quarter of a tiny CPU model's time. So after
+# `_MAX_IDLE_USES` uses in a row with nothing to fuse, only one use in `_RECHECK_EVERY` intercepts, in case the batch
+# has grown.
+_MAX_IDLE_USES, _RECHECK_EVERY = 64, 16
 
 
 class Fuser(TorchFunctionMode):
@@ -42,34 +39,29 @@ class Fuser(TorchFunctionMode):
         self.used: set[str] = set()
         self._device, self._tf32, self._neighbours = device, tf32, neighbours
         self._card = _describe(device)
-        self._overlap = Overlap(device) if self._card and self._card.hopper else None
-        self._layers: _Layers | None = CpuLayers() if device.type == "cpu" else None
-        self._fruitless = 0
-        self._watching: list[bool] = []
+        self._enabled = device.type == "cpu" or self._card is not None
+        self._backend: Any = None
+        self._idle_uses = 0
+        self._intercepting: list[bool] = []
 
     def __enter__(self) -> Self:
-        if self._overlap:
-            self._overlap.restart()
-        self._fruitless += 1
-        resting = self._fruitless > _PATIENCE and self._fruitless % _RECHECK != 0
-        self._watching.append(self._card is not None or (self._layers is not None and not resting))
-        return super().__enter__() if self._watching[-1] else self
+        self._idle_uses += 1
+        idle = self._card is None and self._idle_uses > _MAX_IDLE_USES and self._idle_uses % _RECHECK_EVERY != 0
+        self._intercepting.append(self._enabled and not idle)
+        return super().__enter__() if self._intercepting[-1] else self
 
     def __exit__(self, *error: Any) -> None:
-        if self._watching.pop():
+        if self._intercepting.pop():
             super().__exit__(*error)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
-        result, call = None, as_recurrence(func, args, kwargs)
-        if call:
+        result = None
+        if call := as_recurrence(func, args, kwargs):
             result = call.through_layers(self._run)
         elif func is torch.nn.functional.linear and not kwargs:
             result = self._linear(*args)
-        stacks_states = call is not None and call.time is not None
-        if self._overlap and (result is None or stacks_states) and func not in _LAUNCH_NOTHING:
-            self._overlap.note_other_work()
         return func(*args, **(kwargs or {})) if result is None else result
 
     def run_steps(
@@ -90,41 +82,43 @@ class Fuser(TorchFunctionMode):
         self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, method: str = "run"
     ) -> tuple[Tensor, ...] | None:
         device = self._device
-        if torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
+        if not self._enabled or torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
             return None
-        if self._card:
-            mine = x.is_cuda and device.index in (None, x.device.index)
-            outputs = self._run_on_gpu(self._card, method, kind, x, state, weights) if mine else None
-        else:
-            outputs = self._layers.run(kind, x, state, weights) if self._layers and x.is_cpu else None
-        if outputs:
-            self.used.add(kind)
-            self._fruitless = 0
-        return outputs
-
-    def _run_on_gpu(self, card: Card, method: str, kind: Kind, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
+        if not (x.is_cuda and device.index in (None, x.device.index) if self._card else x.is_cpu):
+            return None
         try:
-            if self._layers is None:
-                from stepline.workers.kernels.gpu import GpuLayers  # Imports Triton, which may be absent.
-
-                self._layers = GpuLayers(card, self._overlap, self._tf32, self._neighbours)
-            with torch.cuda.device(x.device):
-                return getattr(self._layers, method)(kind, x, *rest)
+            self._backend = self._backend or self._load_backend()
+            with torch.cuda.device(x.device) if self._card else nullcontext():
+                outputs = getattr(self._backend, method)(kind, x, state, weights)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
-        except Exception as error:  # Triton has no one error for a missing compiler, header or driver library.
-            log.warning("fused cells are off, since Triton cannot run here: %s: %s", type(error).__name__, error)
-            self._card = self._overlap = self._layers = None
+        # No one error stands for a compiler that Triton lacks, or for a private operator that torch has changed.
+        except Exception as error:
+            library = "Triton" if self._card else "oneDNN"
+            log.warning("fused cells are off, since %s cannot run here: %s: %s", library, type(error).__name__, error)
+            self._enabled = False
             self.used.clear()
             return None
+        if outputs:
+            self.used.add(kind)
+            self._idle_uses = 0
+        return outputs
+
+    def _load_backend(self) -> Any:
+        if self._card is None:
+            return CpuLayers()
+        from stepline.workers.kernels.gpu import GpuLayers  # This imports Triton, which may be absent.
+
+        overlap = Overlap(self._device) if self._card.hopper else None
+        return GpuLayers(self._card, overlap, self._tf32, self._neighbours)
 
 
 def _describe(device: torch.device) -> Card | None:
-    """None unless this is an NVIDIA GPU that Triton supports."""
+    """The properties of the device, or None unless it is an NVIDIA GPU that Triton supports."""
     if device.type != "cuda" or torch.version.cuda is None:
         return None
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         return None
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card(gpu.multi_processor_count, shared_bytes, gpu.L2_cache_size, gpu.major >= 9)
+    return Card(gpu.multi_processor_count, shared_bytes, gpu.L2_cache_size, gpu.major)

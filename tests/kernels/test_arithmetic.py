@@ -1,11 +1,8 @@
 """The Triton kernels against float64: on a GPU, and without one in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
+from interpreter import run_interpreted
 from kernel_cases import MODULES, TOLERANCE, Case, error
 
 pytest.importorskip("triton")
@@ -13,11 +10,17 @@ pytest.importorskip("triton")
 from triton import knobs
 from triton.runtime import interpreter
 
-from stepline.workers.kernels import gpu
+from stepline.workers.kernels import cpu, gpu
 from stepline.workers.kernels.overlap import Overlap
-from stepline.workers.kernels.tiles import THIN_TILE, WIDE_TILES, Card
+from stepline.workers.kernels.tiles import SMALLEST_TILE, THIN_TILE, WIDE_TILES, Card
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the infinities fed in here.
+
+
+@pytest.fixture(autouse=True)
+def no_grad():  # The interpreted run reads no conftest.py.
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture(params=["cpu" if knobs.runtime.interpret else pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -27,9 +30,7 @@ def device(request):
 
 @pytest.mark.skipif(knobs.runtime.interpret, reason="this is the interpreted run")
 def test_all_of_these_pass_in_the_interpreter():
-    # In a process of its own, because the interpreter leaves Triton unable to compile.
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(__file__)
     assert run.returncode == 0, run.stdout
     assert " passed" in run.stdout
 
@@ -56,7 +57,7 @@ def backend(request, device, monkeypatch):
         shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
         overlap = Overlap(torch.device(device)) if hopper else None
     monkeypatch.setattr(gpu, "beats_plain", lambda *product: True)
-    return lambda tf32=False: gpu.GpuLayers(Card(132, shared_bytes, 2**20, hopper), overlap, tf32, 0)
+    return lambda tf32=False: gpu.GpuLayers(Card(132, shared_bytes, 2**20, 9 if hopper else 8), overlap, tf32, 0)
 
 
 @pytest.fixture(params=TOLERANCE, ids=str)
@@ -84,9 +85,11 @@ def test_many_steps_match_float64(backend, device, dtype, kind, batch, inputs, w
 
 def test_each_tile_matches_float64(backend, device, dtype, monkeypatch):
     terms = 2 if dtype == torch.float32 else 1
-    case = Case("lstm_cell", 130, 72, 40, dtype, device)
-    for tile in [THIN_TILE[terms], *WIDE_TILES[terms]]:
-        monkeypatch.setattr(gpu, "choose_tile", lambda *product, tile=tile: tile._replace(stages=2))
+    case = Case("lstm_cell", 130 if device == "cuda" else 66, 72, 40, dtype, device)
+    if dtype == torch.float32:  # These rows are computed again in plain float32.
+        case.x[[20, -1], 0], case.module.weight_ih[1:, 0] = 1e12, 0
+    for tile in [THIN_TILE[terms], *WIDE_TILES[terms], SMALLEST_TILE]:
+        monkeypatch.setattr(gpu, "tiles_to_try", lambda *product, tile=tile: [tile._replace(stages=2)])
         assert error(case.by_backend(backend()), case.exact()) < TOLERANCE[dtype], tile
 
 
@@ -123,27 +126,6 @@ def test_an_infinite_input_saturates_as_in_torch(backend, device, kind):
     torch.testing.assert_close(case.by_backend(backend()), case.by_module(), equal_nan=True)
 
 
-def test_float32_is_exact_for_rows_of_any_size(backend, device):
-    case = Case("linear", 9, 300, 40, device=device, bias=False)
-    case.x *= torch.logspace(-24, 32, 9, device=device)[:, None]
-    assert error(case.by_backend(backend()), case.exact()) < 1e-6
-
-
-def test_float32_is_exact_for_features_of_any_size(backend, device):
-    case = Case("lstm_cell", 3, 40, 16, device=device)
-    sizes = torch.logspace(-15, 15, 40, device=device)
-    case.x *= sizes
-    case.module.weight_ih /= sizes
-    case.module.weight_ih[:, -1] = 0
-    assert error(case.by_backend(backend()), case.exact()) < 1e-6
-
-
-def test_float32_is_exact_for_tiny_activations(backend, device):
-    case = Case("lstm_cell", 3, 24, 16, device=device, bias=False)
-    case.x, case.state = case.x * 1e-6, tuple(part * 1e-6 for part in case.state)
-    assert error(case.by_backend(backend()), case.exact()) < 1e-6
-
-
 def test_float32_error_does_not_grow_with_depth(backend, device):
     case = Case("linear", 2, 8192, 32, device=device)
     case.x.abs_(), case.module.weight.abs_()
@@ -153,3 +135,173 @@ def test_float32_error_does_not_grow_with_depth(backend, device):
 def test_tf32_keeps_one_term(backend, device):
     case = Case("lstm_cell", 3, 40, 16, device=device)
     assert 1e-5 < error(case.by_backend(backend(tf32=True)), case.exact()) < 1e-3
+
+
+def sizes(like, low, high):
+    """Random powers of ten, in the shape of `like`."""
+    return 10 ** torch.empty_like(like).uniform_(low, high)
+
+
+def ignored_huge_input(x, w):
+    x[:, 3], w[::2, 3], w[1::4, 3] = torch.logspace(4, 30, len(x)), 0, 1e-12
+
+
+def difference_beside_a_huge_input(x, w):
+    """Two inputs that split to the same terms give exactly 0, where the right answer is 1e-4."""
+    x[:, 0], x[:, 1], x[:, 2], w[1:] = 1e12, 1.0001, 1.0002, 0
+    w[1:, 1], w[1:, 2] = -1, 1
+
+
+def tiny_outputs(x, w):
+    w *= sizes(w[:, :1], -42, 0)
+
+
+def tiny_rows(x, w):
+    x *= torch.logspace(-44, -20, len(x))[:, None]
+
+
+def huge_rows(x, w):
+    x *= torch.logspace(20, 37, len(x))[:, None]
+
+
+def tiny_inputs_and_huge_weights(x, w):
+    x *= 1e-38
+    w *= 1e16
+
+
+def huge_inputs_and_tiny_weights(x, w):
+    x *= 1e36
+    w *= 1e-39
+
+
+def features_of_any_size(x, w):
+    feature_sizes = sizes(x[0], -15, 15)
+    x *= feature_sizes
+    w /= feature_sizes
+
+
+def one_hot_rows(x, w):
+    x.copy_(torch.eye(*x.shape))
+    w *= sizes(w, -12, 0)
+
+
+def sparse_values_of_any_size(x, w):
+    x *= sizes(x, -30, 18) * (torch.rand_like(x) < 0.3)
+    w *= sizes(w, -20, 10) * (torch.rand_like(w) < 0.3)
+
+
+HARD_VALUES = [
+    ignored_huge_input,
+    difference_beside_a_huge_input,
+    tiny_outputs,
+    tiny_rows,
+    huge_rows,
+    tiny_inputs_and_huge_weights,
+    huge_inputs_and_tiny_weights,
+    features_of_any_size,
+    one_hot_rows,
+    sparse_values_of_any_size,
+]
+# The error allowed in a dot product, as a share of the sum of its terms' sizes, without and with `tf32`.
+PRECISION = {False: 7e-7, True: 1e-3}
+one_backend = pytest.mark.parametrize("backend", ["descriptors"], indirect=True)
+
+
+def hard_case(kind, device, change):
+    """The first rows have the values in x, and the last rows in the state. Half of the outputs have no bias."""
+    case = Case(kind, 8, 24, 16)
+    w_ih, w_hh, *biases = case.weights
+    for bias in biases:
+        if bias is not None:
+            bias.view(-1, 4)[:, :2] = 0
+    change(case.x, w_ih)
+    if case.state:
+        change(case.state[0], w_hh)
+        case.state[0][:3], case.x[5:] = 0, 0
+    return case.to(device)
+
+
+@one_backend
+@pytest.mark.parametrize("change", HARD_VALUES)
+@pytest.mark.parametrize(("kind", "tf32"), [*((kind, False) for kind in MODULES), ("rnn_relu_cell", True)])
+def test_each_output_is_as_accurate_as_a_plain_dot_product(backend, device, kind, tf32, change):
+    case = hard_case(kind, device, change)
+    assert case.worst_error(case.by_backend(backend(tf32)), PRECISION[tf32]) < 1
+
+
+@one_backend
+@pytest.mark.parametrize("change", HARD_VALUES)
+@pytest.mark.parametrize(("kind", "tf32"), [("gru_cell", False), ("lstm_cell", True)])
+def test_each_output_of_many_steps_is_as_accurate_as_a_plain_dot_product(backend, device, kind, tf32, change):
+    case = hard_case(kind, device, change)
+    xs = torch.stack([case.x, case.x.flip(0)])
+    for x, got in zip(xs, case.steps_by_backend(backend(tf32), xs).chunk(len(xs)), strict=True):
+        case.x = x
+        assert case.worst_error(got, PRECISION[tf32]) < 1
+        case.state = got.chunk(len(case.state), 1)
+
+
+@pytest.mark.skipif(knobs.runtime.interpret or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("change", HARD_VALUES)
+def test_each_output_on_a_cpu_is_as_accurate_as_a_plain_dot_product(change, monkeypatch):
+    monkeypatch.setattr(cpu, "_MIN_WORK", 0)
+    for kind in MODULES:
+        case = hard_case(kind, "cpu", change)
+        assert case.worst_error(case.by_module(), PRECISION[False]) < 1
+        assert case.worst_error(case.by_backend(cpu.CpuLayers()), PRECISION[False]) < 1, kind
+
+
+@one_backend
+def test_a_row_that_is_computed_again_changes_no_other_row(backend, device):
+    case = Case("lstm_cell", 5, 24, 16, device=device)
+    case.module.weight_ih[::2, 3] = 0
+    before = case.by_backend(backend())
+    case.x[2, 3] = 1e12
+    after = case.by_backend(backend())
+    assert case.worst_error(after, PRECISION[False]) < 1
+    assert torch.equal(after[[0, 1, 3, 4]], before[[0, 1, 3, 4]])
+
+
+def default_values(case):
+    pass
+
+
+def first_step(case):
+    case.state[0].zero_()
+    case.x[1] = 0
+
+
+def after_weight_decay(case):
+    """Heavy tails, gates that are nearly closed, and dead units whose weights have decayed to denormals."""
+    for weight in case.weights[:2]:
+        weight.copy_(torch.distributions.StudentT(3.0).sample(weight.shape) / 16)
+        weight[::5] *= 1e-39
+    case.module.weight_hh[:, ::5] *= 1e-20
+    case.state[0].mul_((5 * torch.randn_like(case.state[0])).sigmoid())
+
+
+def pruned(case):
+    for weight in case.weights[:2]:
+        weight *= torch.rand_like(weight) < 0.2
+    case.x[:, 0] = 1e-6
+
+
+@one_backend
+@pytest.mark.parametrize("change", [default_values, first_step, after_weight_decay, pruned])
+@pytest.mark.parametrize("kind", ["lstm_cell", "gru_cell"])
+def test_ordinary_layers_never_take_the_slow_branch(backend, device, kind, change):
+    case = Case(kind, 4, 128, 64, bias=False)
+    change(case)
+    layers = backend()
+    case.to(device).by_backend(layers)
+    for weight in case.weights[:2]:  # From now on only the slow branch reads these.
+        weight.data.fill_(torch.nan)
+    assert case.by_backend(layers).isfinite().all()
+
+
+@one_backend
+@pytest.mark.parametrize("weight", [torch.inf, torch.nan, 1e30])
+def test_weights_that_cannot_be_scaled_are_left_to_torch(backend, device, weight):
+    case = Case("linear", 2, 8, 8, device=device)
+    case.module.weight[0, 0] = weight
+    assert backend().run(case.kind, case.x, (), case.weights) is None

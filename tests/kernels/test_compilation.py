@@ -13,24 +13,27 @@ pytest.importorskip("triton")
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 from stepline.workers.kernels import eviction, gpu, product, split
 from stepline.workers.kernels.tiles import Card
 
 CARDS = {
-    80: Card(108, 163 * 1024, 40 * 2**20, False),
-    89: Card(58, 99 * 1024, 48 * 2**20, False),
-    90: Card(132, 227 * 1024, 50 * 2**20, True),
-    120: Card(170, 99 * 1024, 96 * 2**20, True),
+    80: Card(108, 163 * 1024, 40 * 2**20, 8),
+    89: Card(58, 99 * 1024, 48 * 2**20, 8),
+    90: Card(132, 227 * 1024, 50 * 2**20, 9),
+    100: Card(148, 227 * 1024, 126 * 2**20, 10),
+    120: Card(170, 99 * 1024, 96 * 2**20, 12),
 }
 
 
 @pytest.fixture
 def compile_for(monkeypatch):
-    """Runs a case's launches as compilations only, and returns the kernels."""
+    """Runs a case's launches as compilations only, and returns the kernels. They may use `room` shared memory."""
 
-    def compile_case(capability, case, steps=0):
+    def compile_case(capability, case, steps=0, room=None):
         card, kernels = CARDS[capability], []
+        room = room or card.shared_bytes
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm{capability}",
             get_current_stream=lambda device: 0,
@@ -41,29 +44,32 @@ def compile_for(monkeypatch):
 
             def compile_only(*args, kernel=kernel, warmup, **options):
                 compiled = triton.JITFunction.run(kernel, *args, warmup=True, **options)
-                kernels.extend([] if warmup else [compiled])
+                if not warmup:
+                    if compiled.metadata.shared > room:  # As Triton's launch does.
+                        raise OutOfResources(compiled.metadata.shared, room, "shared memory")
+                    kernels.append(compiled)
                 return compiled
 
             monkeypatch.setattr(kernel, "run", compile_only)
         overlap = Mock(is_settled=lambda state: False) if card.hopper else None
         layers = gpu.GpuLayers(card, overlap, tf32=False, neighbours=1)
         if steps:
-            case.steps_by_backend(layers, case.x.repeat(steps, 1, 1))
+            outputs = layers.run_steps(case.kind, case.x.repeat(steps, 1), case.state, case.weights)
         else:
-            case.by_backend(layers)
-        return kernels
+            outputs = layers.run(case.kind, case.x, case.state, case.weights)
+        return kernels if outputs else None
 
     return compile_case
 
 
 @pytest.mark.parametrize("capability", CARDS)
 @pytest.mark.parametrize(("dtype", "batch"), [(torch.bfloat16, 3), (torch.bfloat16, 1024), (torch.float32, 64)])
-def test_loads_are_pipelined_and_fit_the_card(compile_for, capability, dtype, batch):
+def test_loads_are_pipelined(compile_for, capability, dtype, batch):
     *_, kernel = compile_for(capability, Case("lstm_cell", batch, 200, 520, dtype))
-    assert kernel.metadata.shared <= CARDS[capability].shared_bytes
+    assert kernel.metadata.num_stages > 1
     ptx = kernel.asm["ptx"]
     assert "cp.async.bulk.tensor" in ptx if CARDS[capability].hopper else "cp.async.cg" in ptx
-    assert "ld.global.b16" not in ptx
+    assert ptx.count("ld.global.b16") <= 1  # Only the output scales may be read one at a time.
 
 
 @pytest.mark.parametrize("capability", [89, 90])
@@ -71,8 +77,24 @@ def test_many_steps_take_one_large_product_and_one_kernel_for_all_steps(compile_
     large, *steps = compile_for(capability, Case("lstm_cell", 64, 256, 1024, torch.float16), steps=16)
     assert len(steps) == 16 and len({kernel.hash for kernel in steps}) == 1
     for kernel in (large, steps[0]):
-        assert kernel.metadata.shared <= CARDS[capability].shared_bytes
         assert "ld.global.b16" not in kernel.asm["ptx"]
+
+
+def test_wide_float32_tiles_fit_sm100(compile_for):
+    """With Triton 3.6 and 3.7, the first choice needs more shared memory there than its operands do."""
+    assert compile_for(100, Case("lstm_cell", 1024, 1024, 1024))[-1].name == "layer"
+
+
+@pytest.mark.parametrize("room", [70_000, 10_000])
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(compile_for, room):
+    case = Case("lstm_cell", 64, 200, 520, torch.float16)
+    assert compile_for(90, case)[-1].metadata.shared > room
+    assert compile_for(90, case, room=room)[-1].name == "layer"
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_layer_is_left_to_torch_if_no_tile_fits(compile_for, steps):
+    assert compile_for(90, Case("lstm_cell", 3, 8, 8, torch.float16), steps, room=1000) is None
 
 
 def test_batches_and_widths_share_a_compilation(compile_for):

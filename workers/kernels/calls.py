@@ -1,4 +1,4 @@
-"""Reading a call of one of torch's recurrent operations as a cell a layer."""
+"""Reads a call of one of torch's recurrent operations as a list of cells, one for each layer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ class Recurrence(NamedTuple):
 
 
 def as_recurrence(func: Any, args: Sequence[Any], kwargs: Any) -> Recurrence | None:
+    """The call as a `Recurrence`, or None unless it is one step of a cell or of a stack of cells."""
     if kwargs:
         return None
     if func in _CELLS:
@@ -58,6 +59,7 @@ def as_recurrence(func: Any, args: Sequence[Any], kwargs: Any) -> Recurrence | N
 
 
 def run_cell(kind: Kind, x: Tensor, state: CellState, weights: Weights) -> CellState:
+    """Run one cell with torch's own operation."""
     return _parts(getattr(torch, kind)(x, state if kind == "lstm_cell" else state[0], *weights))
 
 

@@ -1,12 +1,14 @@
-"""Cells and linear layers on a CPU, over weights packed once for oneDNN."""
+"""Cells and linear layers on a CPU, over weights that are packed once for oneDNN.
+
+The operators are private to torch. None is looked up before a layer needs it, and `Fuser` steps aside if one fails.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepline.workers.kernels.cache import packed_copy
-from stepline.workers.kernels.layer import Kind, Weights, fits
+from stepline.workers.kernels.layer import Kind, Weights, fits, packed_copy
 
 # The checks and the oneDNN call cost about 25 µs, which fewer multiplications than this do not repay.
 _MIN_WORK = 2**21
@@ -21,19 +23,14 @@ _Affine = tuple[Tensor, Tensor | None]
 
 
 class CpuLayers:
-    def __init__(self) -> None:
-        self._dtypes = set()
-        if torch.backends.mkldnn.is_available():
-            self._dtypes.add(torch.float32)
-            if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-                self._dtypes.add(torch.bfloat16)
+    """Runs cells and linear layers with oneDNN."""
 
     def run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
         """The layer's outputs, or None where the plain operation is the better one."""
         count = weights.w_ih.numel() + (0 if weights.w_hh is None else weights.w_hh.numel())
         if x.dim() != 2 or count * max(x.size(0), _THIN_BATCH) < _MIN_WORK:
             return None
-        if x.dtype not in self._dtypes or not fits(kind, x, state, weights):
+        if not _is_supported(x.dtype) or not fits(kind, x, state, weights):
             return None
         size = count * x.element_size()
         if kind == "lstm_cell":
@@ -54,6 +51,12 @@ class CpuLayers:
         return (gates.tanh_() if kind == "rnn_tanh_cell" else gates.relu_(),)
 
 
+def _is_supported(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _pack_lstm(weights: Weights) -> tuple[Tensor, ...]:
     rows, inputs = weights.w_ih.shape
     matrices = (w.detach().contiguous() for w in weights[:2] if w is not None)
@@ -63,7 +66,7 @@ def _pack_lstm(weights: Weights) -> tuple[Tensor, ...]:
 
 
 def _lstm(layer: tuple[Tensor, ...], x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
-    """One step of oneDNN's whole layer, which applies the gates while their products are still in the cache."""
+    """Take one step with oneDNN's LSTM layer, which applies the gates while their products are still in the cache."""
     if len(x) == 1:  # Without AVX-512, a lone row would have the weights laid out anew in each call.
         return tuple(pair[:1] for pair in _lstm(layer, *(torch.cat([row, row]) for row in (x, h, c))))
     x, h, c = x.contiguous()[None], h.contiguous(), c.contiguous()
@@ -72,7 +75,7 @@ def _lstm(layer: tuple[Tensor, ...], x: Tensor, h: Tensor, c: Tensor) -> tuple[T
 
 
 def _pack(kind: Kind, weights: Weights) -> list[_Affine]:
-    """One product over `[x, h]`. A GRU needs two, since its reset gate scales only the state's share."""
+    """Pack for one product over `[x, h]`. A GRU needs two, since its reset gate scales only the state's part."""
     halves = [(w, b) for w, b in zip(weights[:2], weights[2:], strict=True) if w is not None]
     if kind != "gru_cell":
         biases = [b for _, b in halves if b is not None]

@@ -1,4 +1,4 @@
-"""Keeping a part of the weights in the L2 cache when they do not all fit.
+"""Keeps a part of the weights in the L2 cache when they do not all fit.
 
 A model reads its weights in a cycle, so a cache that evicts the oldest line never hits. Marking most of them "evict
 first" leaves the rest in place from step to step. Triton drops that hint from pipelined loads, so it is added to the
@@ -14,19 +14,20 @@ import triton.language as tl
 from triton.runtime.cache import get_cache_manager
 
 PARTS = tl.constexpr(8)
-# Shares of the cache, measured on an H100: weights within the first stay by themselves, the second can be defended.
-_FITS, _DEFENSIBLE = 0.7, 0.42
+# Measured on an H100: the share of the cache that weights can fill unaided, and the share that the hint can hold.
+_FITS, _KEPT = 0.7, 0.42
 
 
 def parts_kept(weight_bytes: int, cache_bytes: int) -> int:
     """How many of every `PARTS` column tiles to keep."""
     if weight_bytes <= _FITS * cache_bytes:
         return PARTS.value
-    return int(PARTS.value * _DEFENSIBLE * cache_bytes / weight_bytes)
+    return int(PARTS.value * _KEPT * cache_bytes / weight_bytes)
 
 
 @triton.jit
 def declare_weight_policy(kept: tl.tensor) -> None:
+    """Declare the PTX register `weight_policy`, which says whether this tile's weights are to stay in the cache."""
     asm: tl.constexpr = """
         .reg .b64 weight_policy;
         .reg .pred weight_kept;

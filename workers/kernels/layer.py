@@ -1,17 +1,25 @@
-"""One call of a cell or a linear layer, in the form that every backend takes."""
+"""What the CPU and GPU backends share: the form of a call of a layer, and the cache of packed weights."""
 
-from typing import Literal, NamedTuple
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 Kind = Literal["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "linear"]
 
 GATES: dict[Kind, int] = {"lstm_cell": 4, "gru_cell": 3, "rnn_tanh_cell": 1, "rnn_relu_cell": 1, "linear": 1}
 
+# The limit on a process's packed weights. Layers past it are left to torch, so a large model is not held twice.
+BUDGET_BYTES = 512 * 2**20
+
 
 class Weights(NamedTuple):
-    """Named and ordered as in `torch.lstm_cell`. A linear layer has only the input's half."""
+    """A layer's parameters, named and ordered as in `torch.lstm_cell`. A linear layer has only the input's."""
 
     w_ih: Tensor
     w_hh: Tensor | None = None
@@ -39,4 +47,41 @@ def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> 
 
 
 def is_ordinary(tensor: Tensor) -> bool:
+    """Whether this is a dense tensor, and not of a subclass that could give operations another meaning."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+@dataclass
+class _Entry:
+    stamp: list[tuple[int, int]]
+    packed: Any
+    size: int
+
+
+_entries: dict[tuple[object, ...], _Entry] = {}
+
+
+def packed_copy(weights: Weights, form: object, size: int, pack: Callable[[], T | None]) -> T | None:
+    """The cached result of `pack`, which has about `size` bytes. None where a copy could go stale or would not fit.
+
+    A copy is made once, shared by the whole process, and freed with the parameters. Only parameters count as constant,
+    since pruning and weight norm compute a new tensor for each call.
+    """
+    present = [tensor for tensor in weights if tensor is not None]
+    if any(type(tensor) is not nn.Parameter for tensor in present):
+        return None
+    key = (form, *map(id, weights))
+    stamp = [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in present]
+    if entry := _entries.get(key):
+        # A stale copy stays allocated, because a captured graph may still read it.
+        return entry.packed if entry.stamp == stamp else None
+    if weights.w_ih.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    # The copy counts twice, to leave room for the temporaries of packing.
+    if 2 * size + sum(entry.size for entry in list(_entries.values())) > BUDGET_BYTES:
+        return None
+    packed = pack()
+    _entries[key] = _Entry(stamp, packed, 0 if packed is None else size)
+    for tensor in present:
+        weakref.finalize(tensor, _entries.pop, key, None)
+    return packed

@@ -1,4 +1,4 @@
-"""The Triton kernel for a whole layer: one product over `[h, x]`, then the gates.
+"""The Triton kernel for a whole layer: one product over `[h, x]`, and then the gates.
 
 Sizes are run-time values, so one compilation serves every batch and width that use its tile.
 """
@@ -12,29 +12,44 @@ from stepline.workers.kernels.eviction import declare_weight_policy
 
 RUN = tl.constexpr(packing.RUN)
 DEPTH_MULTIPLE = tl.constexpr(packing.DEPTH_MULTIPLE)
+# The block in which outputs are computed again in plain float32.
+PLAIN_ROWS, PLAIN_COLUMNS, PLAIN_DEPTH = tl.constexpr(16), tl.constexpr(64), tl.constexpr(16)
 
 
 # fmt: off
 @triton.jit(
-    do_not_specialize=["batch", "width", "inputs", "x_stride", "state_depth", "depth", "w_depth", "settled", "kept"]
+    do_not_specialize=[
+        "batch", "width", "inputs", "x_stride", "state_depth", "depth", "w_depth", "settled", "kept",
+        "plain_inputs", "plain_x_stride",
+    ],
+    do_not_specialize_on_alignment=["PlainX", "PlainWx", "PlainH", "PlainWh"],
 )
 def layer(
-    W: tl.tensor, X: tl.tensor, H: tl.tensor, Bias: tl.tensor, Shares: tl.tensor, RowScale: tl.tensor,
+    W: tl.tensor, X: tl.tensor, H: tl.tensor, Bias: tl.tensor, InputPart: tl.tensor,
     Carried: tl.tensor, Out: tl.tensor, OutCell: tl.tensor,
     batch: tl.int32, width: tl.int32, inputs: tl.int32, x_stride: tl.int32, state_depth: tl.int32, depth: tl.int32,
-    w_depth: tl.int32, shares_stride: tl.int32, settled: tl.int32, kept: tl.int32,
+    w_depth: tl.int32, part_stride: tl.int32, settled: tl.int32, kept: tl.int32,
     KIND: tl.constexpr, TERMS: tl.constexpr, WIDTH_MULTIPLE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    OutputScales: tl.tensor = None, RowScales: tl.tensor = None, Thresholds: tl.tensor = None,
+    PlainX: tl.tensor = None, plain_inputs: int | None = None, plain_x_stride: int | None = None,
+    PlainWx: tl.tensor = None, WxRows: tl.tensor = None,
+    PlainH: tl.tensor = None, PlainWh: tl.tensor = None, WhRows: tl.tensor = None,
 ) -> None:
     # fmt: on
-    """`W`, `X` and `H` are descriptors with `TMA`, else pointers. `H` is None where `X` holds all the inputs.
+    """Compute one tile of a layer's outputs.
 
-    `Carried` is an LSTM's c or a GRU's h. `Shares`, if given, is the rest of the product, with the bias in it.
+    `W`, `X` and `H` are descriptors with `TMA`, and otherwise pointers. `H` is None where `X` holds all the inputs.
+    `Carried` is an LSTM's c or a GRU's h. `InputPart`, if given, is the rest of the product, with the bias in it.
 
-    With `OVERLAP` this starts while the previous kernel still runs, and may read only weights, and the state if that is
-    `settled`, until it has waited.
+    The arguments from `OutputScales` on are for float32, and `split.py` explains them. Those named plain are the
+    layer's own inputs and weights, which are read only where an output is under its row's threshold.
+
+    With `OVERLAP` this starts while the previous kernel still runs. Until it has waited for that kernel it may read
+    only the weights, and the state if that is `settled`.
     """
     GATED: tl.constexpr = Carried is not None
+    SPLIT: tl.constexpr = RowScales is not None
     UNITS: tl.constexpr = COLUMNS // 4 if GATED else COLUMNS
     # The tensor cores' fast instruction needs 64 rows, which a thin batch gets from the weights.
     TRANSPOSED: tl.constexpr = ROWS < 64
@@ -48,20 +63,22 @@ def layer(
     rows, units = row + tl.arange(0, ROWS), tl.program_id(1) * UNITS + tl.arange(0, UNITS)
     at, live = rows[:, None] * width + units[None, :], (rows[:, None] < batch) & (units[None, :] < width)
     columns = column + tl.arange(0, COLUMNS)
-    if Shares is None:
+    if InputPart is None:
         bias = tl.load(Bias + columns)
+    if SPLIT:
+        output_scales = tl.load(OutputScales + columns)
     if OVERLAP:
         declare_weight_policy(kept)
         if settled == 0:
             gdc_wait()
         if H is None:
             gdc_launch_dependents()
-    if Shares is not None:
-        shares = tl.load(Shares + rows[:, None] * shares_stride + columns[None, :], rows[:, None] < batch, 0.0)
-    if GATED:
-        carried = tl.load(Carried + at, live, 0.0)
-    if RowScale is not None:
-        row_scale = tl.load(RowScale + rows, rows < batch, 0.0)
+    if InputPart is not None:
+        bias = _load_bias(Bias, InputPart, rows, rows < batch, columns, part_stride)
+    carried = tl.load(Carried + at, live, 0.0) if GATED else None
+    if SPLIT:
+        row_scales = tl.load(RowScales + rows, rows < batch, 0.0)
+        thresholds = tl.load(Thresholds + rows, rows < batch, 0.0)
 
     total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
     for k in range(0, depth, DEPTH):
@@ -84,11 +101,81 @@ def layer(
 
     if TRANSPOSED:
         total = total.T
-    if RowScale is not None:
-        total *= row_scale[:, None]
-    total += bias[None, :] if Shares is None else shares
+    if SPLIT:
+        output_scales = output_scales.to(tl.float32)
+        total = total * output_scales * row_scales[:, None]
+        inexact, any_inexact = tl.zeros((ROWS,), tl.int1), _any(thresholds > 0)
+        if any_inexact:  # So far this only means that a row may be.
+            limits = thresholds[:, None] * output_scales * row_scales[:, None]
+            # A row with an infinity has NaN products here, which must not count as large.
+            large = (tl.abs(total) > limits) | (tl.abs(total + bias) > limits) | (limits == 0)
+            inexact = _any(~large, 1)
+            any_inexact = _any(inexact)
+    _store_outputs(total + bias, carried, Out, OutCell, at, live, KIND)
+
+    # This comes last, and in small blocks, so that it takes no registers from the code above.
+    if SPLIT and any_inexact:
+        tl.debug_barrier()  # Other threads have just written the outputs that are replaced here.
+        for first_row in range(row, row + ROWS, PLAIN_ROWS):
+            block_rows = first_row + tl.arange(0, PLAIN_ROWS)
+            chosen = _any((block_rows[:, None] == rows[None, :]) & inexact[None, :], 1)
+            if _any(chosen):
+                _store_plain_outputs(
+                    PlainX, PlainWx, WxRows, PlainH, PlainWh, WhRows, Bias, InputPart, Carried, Out, OutCell,
+                    block_rows, chosen, column, width, plain_inputs, plain_x_stride, part_stride, KIND, COLUMNS,
+                )  # fmt: skip
+
+
+# fmt: off
+@triton.jit
+def _store_plain_outputs(
+    X: tl.tensor, Wx: tl.tensor, WxRows: tl.tensor, H: tl.tensor, Wh: tl.tensor, WhRows: tl.tensor,
+    Bias: tl.tensor, InputPart: tl.tensor, Carried: tl.tensor, Out: tl.tensor, OutCell: tl.tensor,
+    rows: tl.tensor, chosen: tl.tensor, column: tl.tensor,
+    width: tl.tensor, inputs: tl.tensor, x_stride: tl.tensor, part_stride: tl.tensor,
+    KIND: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    # fmt: on
+    """Compute a tile's outputs for the `chosen` of `rows` in plain float32, from the layer's own inputs and weights."""
+    BLOCK: tl.constexpr = min(COLUMNS, PLAIN_COLUMNS)
+    PER_UNIT: tl.constexpr = 1 if Carried is None else 4
+    for first in range(column, column + COLUMNS, BLOCK):
+        columns, units = first + tl.arange(0, BLOCK), first // PER_UNIT + tl.arange(0, BLOCK // PER_UNIT)
+        total = tl.zeros((PLAIN_ROWS, BLOCK), tl.float32)
+        total = _add_plain_product(total, X + rows * x_stride, chosen, Wx, tl.load(WxRows + columns), inputs)
+        if H is not None:
+            total = _add_plain_product(total, H + rows * width, chosen, Wh, tl.load(WhRows + columns), width)
+        total += _load_bias(Bias, InputPart, rows, chosen, columns, part_stride)
+        at, live = rows[:, None] * width + units[None, :], chosen[:, None] & (units[None, :] < width)
+        carried = None if Carried is None else tl.load(Carried + at, live, 0.0)
+        _store_outputs(total, carried, Out, OutCell, at, live, KIND)
+
+
+@triton.jit
+def _add_plain_product(
+    total: tl.tensor, Rows: tl.tensor, chosen: tl.tensor, W: tl.tensor, w_rows: tl.tensor, inputs: tl.tensor
+) -> tl.tensor:
+    """Add the product of the `chosen` of `Rows` and the rows `w_rows` of `W`, where -1 stands for a row of zeros."""
+    for k in tl.range(0, inputs, PLAIN_DEPTH, num_stages=3):
+        ks = k + tl.arange(0, PLAIN_DEPTH)
+        a = tl.load(Rows[:, None] + ks[None, :], chosen[:, None] & (ks[None, :] < inputs), 0.0)
+        w = tl.load(W + w_rows[None, :] * inputs + ks[:, None], (w_rows[None, :] >= 0) & (ks[:, None] < inputs), 0.0)
+        total = tl.dot(a, w, total, input_precision="ieee")
+    return total
+
+
+# fmt: off
+@triton.jit
+def _store_outputs(
+    total: tl.tensor, carried: tl.tensor, Out: tl.tensor, OutCell: tl.tensor, at: tl.tensor, live: tl.tensor,
+    KIND: tl.constexpr,
+) -> None:
+    # fmt: on
+    """Apply the gates or the activation to a tile of the product, and store the result."""
+    ROWS: tl.constexpr = at.shape[0]
+    UNITS: tl.constexpr = at.shape[1]
     ROUGH: tl.constexpr = Out.dtype.element_ty == tl.bfloat16
-    if GATED:
+    if carried is not None:
         gates = tl.reshape(total, (ROWS, UNITS // RUN, 2, 2, RUN)).permute(0, 1, 4, 2, 3).reshape(ROWS, UNITS, 2, 2)
         even, odd = tl.split(gates)
         first, third = tl.split(even)
@@ -98,7 +185,7 @@ def layer(
         tl.store(OutCell + at, cell, live)
         total = _sigmoid(fourth, ROUGH) * _tanh(cell, ROUGH)
     elif KIND == "gru_cell":
-        # An infinite x meets zero weights in the state's share. A real NaN is in the other gates too.
+        # An infinite x meets zero weights in the state's part. A real NaN is in the other gates too.
         fourth = tl.where(fourth == fourth, fourth, 0.0)
         candidate = _tanh(third + _sigmoid(first, ROUGH) * fourth, ROUGH)
         total = candidate + _sigmoid(second, ROUGH) * (carried.to(tl.float32) - candidate)
@@ -116,7 +203,7 @@ def _load(
     ROWS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
-    """A tile, with zeros past the ends. A descriptor knows its own ends and stride."""
+    """Load a tile, with zeros past the ends. A descriptor knows its own ends and stride."""
     if TMA:
         tile = source.load([row, k])
     else:
@@ -127,8 +214,25 @@ def _load(
 
 
 @triton.jit
+def _load_bias(
+    Bias: tl.tensor, InputPart: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """Load what is added to the product: the `live` rows of `InputPart` if that is given, or else the bias."""
+    if InputPart is None:
+        bias = tl.load(Bias + columns)
+    else:
+        bias = tl.load(InputPart + rows[:, None] * stride + columns[None, :], live[:, None], 0.0)
+    return bias
+
+
+@triton.jit
 def _dot(a: tl.tensor, w: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     return tl.dot(w, a.T, total) if TRANSPOSED else tl.dot(a, w.T, total)
+
+
+@triton.jit
+def _any(flags: tl.tensor, axis: tl.constexpr = 0) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), axis) > 0
 
 
 @triton.jit
