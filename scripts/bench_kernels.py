@@ -2,12 +2,14 @@
 
 python scripts/bench_kernels.py                          # the table in docs/kernels.md
 python scripts/bench_kernels.py gru,float16,768,2,100    # cell, dtype, width, layers, batch
+python scripts/bench_kernels.py --eviction               # what the cache hint gains
 """
 
 import copy
 import statistics
 import time
 from contextlib import AbstractContextManager, nullcontext
+from unittest.mock import patch
 
 import click
 import torch
@@ -31,6 +33,7 @@ CASES = [
     "lstm,bfloat16,650,2,700",
     "lstm,float32,300,2,20",
 ]
+EVICTION_CASES = ["lstm,bfloat16,1024,3,64", "lstm,bfloat16,1024,3,256", "lstm,float32,1024,3,64"]
 
 
 class Stack(nn.Module):
@@ -54,6 +57,8 @@ class Stack(nn.Module):
 
 
 class Replay:
+    """A model's steps as a CUDA graph, with a stream of its own."""
+
     def __init__(self, model: Stack, xs: Tensor, mode: AbstractContextManager[object]) -> None:
         self.stream = torch.cuda.Stream()
         self.stream.wait_stream(torch.cuda.current_stream())
@@ -78,11 +83,17 @@ def step_time(*replays: Replay) -> float:
     return statistics.median(run(repeats) for _ in range(5)) / STEPS * 1e6
 
 
-def measure(case: str) -> str:
+def build(case: str) -> tuple[str, list[Stack], Tensor]:
+    """The start of the case's row in the table, its two models, and their input."""
     cell, dtype, width, layers, batch = case.split(",")
     with torch.device("cuda"):
         models = [Stack(cell, int(width), int(layers)).to(getattr(torch, dtype)) for _ in range(2)]
         xs = torch.randn(STEPS, int(batch), int(width), dtype=getattr(torch, dtype))
+    return f"| {cell} {dtype} {layers} x {width} | {batch}", models, xs
+
+
+def measure(case: str) -> str:
+    label, models, xs = build(case)
     plain = [Replay(model, xs, nullcontext()) for model in models]
     fused = [Replay(model, xs, Fuser(xs.device, neighbours=1)) for model in models]
     alone = Replay(models[0], xs, Fuser(xs.device))
@@ -93,26 +104,40 @@ def measure(case: str) -> str:
     if not fused_error < max(1e-5, 2 * plain_error):
         raise click.ClickException(f"{case}: the fused error is {fused_error:.1e}, the plain one {plain_error:.1e}")
     return (
-        f"| {cell} {dtype} {layers} x {width} | {batch} | {series:.0f} | {streams:.0f} | {together:.0f} "
+        f"{label} | {series:.0f} | {streams:.0f} | {together:.0f} "
         f"| {series / together:.2f} | {streams / together:.2f} | {step_time(alone):.0f} "
         f"| {plain_error:.0e} | {fused_error:.0e} |"
     )
 
 
+def measure_eviction(case: str) -> str:
+    """Time the fused pair with and without the cache hint. They take turns, so a drifting clock affects both."""
+    label, models, xs = build(case)
+    hinted = [Replay(model, xs, Fuser(xs.device, neighbours=1)) for model in models]
+    with patch("stepline.workers.kernels.eviction.with_weight_policy", return_value=None):
+        unhinted = [Replay(model, xs, Fuser(xs.device, neighbours=1)) for model in models]
+    rounds = [(step_time(*hinted), step_time(*unhinted)) for _ in range(3)]
+    with_hint, without = map(statistics.median, zip(*rounds, strict=True))
+    return f"{label} | {with_hint:.1f} | {without:.1f} | {without / with_hint:.2f} |"
+
+
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
-def main(cases: tuple[str, ...]) -> None:
+@click.option("--eviction", is_flag=True, help="Time the fused models with and without the cache hint.")
+def main(cases: tuple[str, ...], eviction: bool) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException("this benchmark needs a GPU")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds per step\n")
-    print(
-        "| Model | Batch | Series | Streams | Fused | x series | x streams | One, fused | Plain error | Fused error |"
-    )
-    print("|---" * 10 + "|")
-    for case in cases or CASES:
-        print(measure(case), flush=True)
+    if eviction:
+        header, row, cases = "With the hint | Without | x", measure_eviction, cases or tuple(EVICTION_CASES)
+    else:
+        header = "Series | Streams | Fused | x series | x streams | One, fused | Plain error | Fused error"
+        row, cases = measure, cases or tuple(CASES)
+    print(f"| Model | Batch | {header} |\n" + "|---" * (header.count("|") + 3) + "|")
+    for case in cases:
+        print(row(case), flush=True)
 
 
 if __name__ == "__main__":
