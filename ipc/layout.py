@@ -74,9 +74,9 @@ class Layout:
         return np.dtype([(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)], align=True)
 
     @cached_property
-    def bare(self) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-        """A step's dtype and shape, unless it is a dict."""
-        return None if self.is_dict else (np.dtype(self.fields[0].dtype), self.fields[0].shape)
+    def element(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """A step's dtype and shape in a NumPy array. A dict is one `record`."""
+        return (self.record, ()) if self.is_dict else (np.dtype(self.fields[0].dtype), self.fields[0].shape)
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
@@ -86,20 +86,16 @@ class Layout:
     def row_bytes(self) -> int:
         return self.record.itemsize
 
-    def pack(self, steps: Steps) -> np.ndarray:
-        """Sequences of exactly this type, as `uint8[T, row_bytes]`."""
-        if isinstance(steps, np.ndarray):
-            return np.ndarray((len(steps), self.row_bytes), np.uint8, np.ascontiguousarray(steps))
-        records = np.zeros(len(next(iter(steps.values()))), self.record)
-        for i, field in enumerate(self.fields):
-            records[f"f{i}"] = steps[str(field.name)]
-        return records.view(np.uint8).reshape(-1, self.row_bytes)
+    def pack(self, steps: np.ndarray) -> np.ndarray:
+        """An array of `element`s, as `uint8[T, row_bytes]`."""
+        return np.ndarray((len(steps), self.row_bytes), np.uint8, np.ascontiguousarray(steps))
 
     def unpack(self, rows: np.ndarray) -> Steps:
         """`rows` must be contiguous."""
-        if bare := self.bare:
-            return np.ndarray((rows.size // self.row_bytes, *bare[1]), bare[0], rows)
-        records = rows.reshape(-1).view(self.record)
+        dtype, shape = self.element
+        records = np.ndarray((rows.size // self.row_bytes, *shape), dtype, rows)
+        if not self.is_dict:
+            return records
         return {str(field.name): records[f"f{i}"].copy() for i, field in enumerate(self.fields)}
 
     def __str__(self) -> str:

@@ -1,13 +1,13 @@
 """The protocol between one stage and the next.
 
-Each pair of a producer and a consumer has a lane: a ring, with parcels going down and credits coming back.
-Seat s belongs to replica `s % replicas` of every stage, and a block is copied only to the lanes of its seats.
+Each pair of a producer and a consumer has a channel: a ring, with data messages going down and credits coming back.
+Request i belongs to replica `i % replicas` of every stage, and a block is copied only to the channels of its requests.
 Two kinds of credit keep a link moving and bounded:
 
 - Ring entries. The consumer copies each entry out at once, whether or not it can use the rows yet. Holding an
-  entry for a query that must wait would block the queries behind it. Entries go back up to a quarter of the
+  entry for a request that must wait would block the requests behind it. Entries go back up to a quarter of the
   ring at a time, which saves messages and cannot block.
-- Steps. A query may have at most `window` steps sent and not yet consumed, so a slow consumer's memory stays
+- Steps. A request may have at most `window` steps sent and not yet consumed, so a slow consumer's memory stays
   flat. The window holds a full chunk of each side, or both could wait for the other. A consumer that needs
   whole inputs has no window.
 
@@ -22,166 +22,173 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepline.ipc.mailbox import Mailbox
-from stepline.ipc.messages import NO_ROWS, Credit, Ending, Parcel, Terms
+from stepline.ipc.messages import NO_ROWS, CreditMessage, DataMessage, EndMarker, RequestParams
 from stepline.ipc.ring import Reader, RingShape, Writer
+from stepline.ipc.sockets import Sockets
 
 _UNBOUNDED = 2**62
 
 
-class Peer(NamedTuple):
-    """One end of a lane: a replica of a stage, the source or the sink."""
+class Address(NamedTuple):
+    """One end of a channel: a replica of a stage, the source or the sink."""
 
     name: str
-    mailbox: str
+    process: str
 
 
 @dataclass(frozen=True)
-class LinkPlan:
+class LinkConfig:
     """The ends and sizes of a link, on which both sides agree."""
 
-    producers: tuple[Peer, ...]
-    consumers: tuple[Peer, ...]
-    seats: int
+    producers: tuple[Address, ...]
+    consumers: tuple[Address, ...]
+    max_requests: int
     ring: RingShape
     window: int | None
     least_credit: int
-    """Steps that a seat consumes before credit is worth a message. The window must have this much to spare."""
+    """Steps that a request consumes before credit is worth a message. The window must have this much to spare."""
     consumer_slots: int
     consumer_chunk: int
 
     def joins(self, producer: int, consumer: int) -> bool:
-        return (producer, consumer) in used_lanes(len(self.producers), len(self.consumers))
+        return (producer, consumer) in used_channels(len(self.producers), len(self.consumers))
 
 
-def used_lanes(producers: int, consumers: int) -> set[tuple[int, int]]:
-    """The pairs of replicas that share a seat. With as many on each side, each feeds only its counterpart."""
-    return {(seat % producers, seat % consumers) for seat in range(math.lcm(producers, consumers))}
+def used_channels(producers: int, consumers: int) -> set[tuple[int, int]]:
+    """The pairs of replicas that share a request. With as many on each side, each feeds only its counterpart."""
+    return {(request % producers, request % consumers) for request in range(math.lcm(producers, consumers))}
 
 
 class _Markers(NamedTuple):
-    """The last fields of a lane's next parcel."""
+    """The last fields of a channel's next message."""
 
     opened: list[int]
     keys: list[int]
-    terms: list[Terms]
+    params: list[RequestParams]
     done: list[int]
-    endings: list[Ending]
+    endings: list[EndMarker]
 
 
-class Outlet:
+class Sender:
     """A producer's side of a link. Blocks are loaded, and later announced in the same order."""
 
-    def __init__(self, plan: LinkPlan, replica: int, mailbox: Mailbox, writers: Sequence[Writer]) -> None:
-        self.plan = plan
-        self.room = np.full(plan.seats, plan.window or _UNBOUNDED)
-        """The steps that each seat may still send."""
+    def __init__(self, config: LinkConfig, replica: int, sockets: Sockets, writers: Sequence[Writer]) -> None:
+        self.config = config
+        self.room = np.full(config.max_requests, config.window or _UNBOUNDED)
+        """The steps that each request may still send."""
         self.fenced = all(writer.fenced for writer in writers)
-        self._replica, self._mailbox, self._writers = replica, mailbox, writers
-        self._next_entry, self._free_entries = [0] * len(writers), [plan.ring.depth] * len(writers)
+        self._replica, self._sockets, self._writers = replica, sockets, writers
+        self._next_entry, self._free_entries = [0] * len(writers), [config.ring.depth] * len(writers)
         self._unannounced: deque[tuple[dict[int, int], int]] = deque()
-        """For each block, its entry in each lane that got it, and its rows."""
+        """For each block, its entry in each channel that got it, and its rows."""
         self._markers = [_Markers([], [], [], [], []) for _ in writers]
-        for peer in plan.consumers:
-            mailbox.connect(peer.mailbox)
+        for address in config.consumers:
+            sockets.connect(address.process)
 
     @property
     def has_entry(self) -> bool:
-        """Whether every lane can take another block."""
+        """Whether every channel can take another block."""
         return all(self._free_entries)
 
     @property
     def consumer_is_fed(self) -> bool:
         """Whether the consumer has a full batch waiting, so that more credit is sure to come."""
-        plan = self.plan
-        if plan.window is None:
+        config = self.config
+        if config.window is None:
             return False
-        waiting = np.count_nonzero(self.room <= plan.window - plan.consumer_chunk)
-        return bool(waiting >= plan.consumer_slots * len(plan.consumers))
+        waiting = np.count_nonzero(self.room <= config.window - config.consumer_chunk)
+        return bool(waiting >= config.consumer_slots * len(config.consumers))
 
-    def spend(self, seats: np.ndarray, counts: np.ndarray) -> None:
+    def spend(self, requests: np.ndarray, counts: np.ndarray) -> None:
         """Take room before making rows. Negative counts give back what was not used."""
-        if self.plan.window is not None:
-            self.room[seats] -= counts
+        if self.config.window is not None:
+            self.room[requests] -= counts
 
-    def credit(self, credit: Credit) -> None:
-        self._free_entries[credit.lane] += credit.entries
-        if len(credit.seats):
-            self.room[credit.seats] += credit.counts
+    def credit(self, credit: CreditMessage) -> None:
+        self._free_entries[credit.channel] += credit.entries
+        if len(credit.requests):
+            self.room[credit.requests] += credit.counts
 
-    def open(self, seats: list[int], keys: list[int], terms: Sequence[Terms]) -> None:
-        lanes = self._markers
-        for lane, markers in enumerate(lanes):
-            markers.opened.extend(self._in_lane(lane, seats, seats))
-            markers.keys.extend(self._in_lane(lane, seats, keys))
-        for each in terms:
-            lanes[each.seat % len(lanes)].terms.append(each)
+    def open(self, requests: list[int], keys: list[int], params: Sequence[RequestParams]) -> None:
+        channels = self._markers
+        for channel, markers in enumerate(channels):
+            markers.opened.extend(self._in_channel(channel, requests, requests))
+            markers.keys.extend(keys and self._in_channel(channel, requests, keys))
+        for each in params:
+            channels[each.request % len(channels)].params.append(each)
 
-    def complete(self, seats: list[int]) -> None:
-        for lane, markers in enumerate(self._markers):
-            markers.done.extend(self._in_lane(lane, seats, seats))
+    def complete(self, requests: list[int]) -> None:
+        for channel, markers in enumerate(self._markers):
+            markers.done.extend(self._in_channel(channel, requests, requests))
 
-    def end(self, ending: Ending) -> None:
-        self._markers[ending.seat % len(self._markers)].endings.append(ending)
+    def end(self, ending: EndMarker) -> None:
+        self._markers[ending.request % len(self._markers)].endings.append(ending)
 
-    def load(self, block: Any, seats: np.ndarray) -> None:
-        """Start copying a block, which holds rows of `seats`, to the consumers of those seats."""
-        lanes, entries = len(self._writers), {}
-        for lane in (0,) if lanes == 1 else np.bincount(seats % lanes).nonzero()[0].tolist():
-            entry = entries[lane] = self._next_entry[lane]
-            self._writers[lane].write(entry, block)
-            self._next_entry[lane] = (entry + 1) % self.plan.ring.depth
-            self._free_entries[lane] -= 1
+    def load(self, block: Any, requests: np.ndarray) -> None:
+        """Start copying a block, which holds rows of `requests`, to the consumers of those requests."""
+        channels, entries = len(self._writers), {}
+        for channel in (0,) if channels == 1 else np.bincount(requests % channels).nonzero()[0].tolist():
+            entry = entries[channel] = self._next_entry[channel]
+            self._writers[channel].write(entry, block)
+            self._next_entry[channel] = (entry + 1) % self.config.ring.depth
+            self._free_entries[channel] -= 1
         self._unannounced.append((entries, block.shape[0]))
 
-    def announce(self, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
+    def announce(self, requests: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
         """Hand on the oldest loaded block, with the markers queued so far."""
         entries, size = self._unannounced.popleft()
-        lanes = len(self._writers)
-        for lane, entry in entries.items():
-            self._writers[lane].publish(entry)
-            if lanes == 1:
-                self._send(lane, size, seats, counts, positions)
+        channels = len(self._writers)
+        for channel, entry in entries.items():
+            self._writers[channel].publish(entry)
+            if channels == 1:
+                self._send(channel, size, requests, counts, positions)
             else:
-                mine = seats % lanes == lane
+                mine = requests % channels == channel
                 rows = np.arange(size) if positions is None else positions
-                self._send(lane, size, seats[mine], counts[mine], rows[np.repeat(mine, counts)])
-        if len(entries) < lanes:
+                self._send(channel, size, requests[mine], counts[mine], rows[np.repeat(mine, counts)])
+        if len(entries) < channels:
             self.flush()
 
     def flush(self) -> None:
         """Send the endings that found no block to travel with."""
-        for lane, markers in enumerate(self._markers):
+        for channel, markers in enumerate(self._markers):
             if markers.done or markers.endings:
-                self._send(lane, 0, NO_ROWS, NO_ROWS, None)
+                self._send(channel, 0, NO_ROWS, NO_ROWS, None)
+
+    def answers(self) -> list[Any]:
+        return [writer.answer() for writer in self._writers]
 
     def close(self) -> None:
         for writer in self._writers:
             writer.close()
 
-    def _in_lane(self, lane: int, seats: list[int], values: list[int]) -> list[int]:
-        if (lanes := len(self._markers)) == 1:
+    def _in_channel(self, channel: int, requests: list[int], values: list[int]) -> list[int]:
+        if (channels := len(self._markers)) == 1:
             return values
-        return [value for seat, value in zip(seats, values, strict=True) if seat % lanes == lane]
+        return [value for request, value in zip(requests, values, strict=True) if request % channels == channel]
 
-    def _send(self, lane: int, size: int, seats: np.ndarray, counts: np.ndarray, positions: np.ndarray | None) -> None:
-        peer = self.plan.consumers[lane]
-        markers, self._markers[lane] = self._markers[lane], _Markers([], [], [], [], [])
-        self._mailbox.send(peer.mailbox, Parcel(peer.name, self._replica, size, seats, counts, positions, *markers))
+    def _send(
+        self, channel: int, size: int, requests: np.ndarray, counts: np.ndarray, positions: np.ndarray | None
+    ) -> None:
+        address = self.config.consumers[channel]
+        markers, self._markers[channel] = self._markers[channel], _Markers([], [], [], [], [])
+        self._sockets.send(
+            address.process, DataMessage(address.name, self._replica, size, requests, counts, positions, *markers)
+        )
 
 
-class Inlet:
+class Receiver:
     """A consumer's side of a link. Credits gather until `flush`."""
 
-    def __init__(self, plan: LinkPlan, replica: int, mailbox: Mailbox, readers: Sequence[Reader]) -> None:
-        self.plan = plan
-        self._replica, self._mailbox, self._readers = replica, mailbox, readers
+    def __init__(self, config: LinkConfig, replica: int, sockets: Sockets, readers: Sequence[Reader]) -> None:
+        self.config = config
+        self._replica, self._sockets, self._readers = replica, sockets, readers
         self._claimed, self._released = [0] * len(readers), [0] * len(readers)
         self._owed_entries = [0] * len(readers)
-        self._owed_steps = np.zeros(plan.seats, np.int64)
+        self._owed_steps = np.zeros(config.max_requests, np.int64)
         self._has_consumed = False
-        for peer in plan.producers:
-            mailbox.connect(peer.mailbox)
+        for address in config.producers:
+            sockets.connect(address.process)
 
     def offers(self) -> list[Any]:
         return [reader.offer() for reader in self._readers]
@@ -189,31 +196,40 @@ class Inlet:
     def accept(self, answers: Sequence[Any]) -> bool:
         return all([reader.accept(answer) for reader, answer in zip(self._readers, answers, strict=True)])  # noqa: C419
 
-    def claim(self, parcel: Parcel) -> tuple[Any, int]:
-        """The reader and the ring entry that hold the parcel's rows."""
-        entry = self._claimed[parcel.lane] % self.plan.ring.depth
-        self._claimed[parcel.lane] += 1
-        return self._readers[parcel.lane], entry
+    def claim(self, message: DataMessage) -> tuple[Any, int]:
+        """The reader and the ring entry that hold the message's rows."""
+        entry = self._claimed[message.channel] % self.config.ring.depth
+        self._claimed[message.channel] += 1
+        return self._readers[message.channel], entry
 
-    def release(self, parcel: Parcel) -> None:
-        """The rows have been copied out. Parcels are released in the order they were claimed."""
-        self._readers[parcel.lane].release(self._released[parcel.lane] % self.plan.ring.depth)
-        self._released[parcel.lane] += 1
-        self._owed_entries[parcel.lane] += 1
+    def release(self, message: DataMessage) -> None:
+        """The rows have been copied out. Messages are released in the order they were claimed."""
+        self._readers[message.channel].release(self._released[message.channel] % self.config.ring.depth)
+        self._released[message.channel] += 1
+        self._owed_entries[message.channel] += 1
 
-    def consumed(self, seats: np.ndarray, counts: np.ndarray) -> None:
-        if self.plan.window is not None:
-            self._owed_steps[seats] += counts
+    def consumed(self, requests: np.ndarray, counts: np.ndarray) -> None:
+        if self.config.window is not None:
+            self._owed_steps[requests] += counts
             self._has_consumed = True
 
+    def pause(self, request: int, paused: bool) -> None:
+        """On a link without a window, stop a request's rows, or let them flow again. Each pause needs its resume."""
+        channel = request % len(self._readers)
+        producer, steps = self.config.producers[channel], np.array([-_UNBOUNDED if paused else _UNBOUNDED])
+        self._sockets.send(producer.process, CreditMessage(producer.name, self._replica, 0, np.array([request]), steps))
+
     def flush(self) -> None:
-        is_due = self._has_consumed and self._owed_steps.max() >= self.plan.least_credit
-        seats = self._owed_steps.nonzero()[0] if is_due else NO_ROWS
-        self._has_consumed, lanes = False, len(self._readers)
-        for lane, peer in enumerate(self.plan.producers):
-            mine, entries = seats if lanes == 1 else seats[seats % lanes == lane], self._owed_entries[lane]
-            if len(mine) or 4 * entries >= self.plan.ring.depth:
-                self._mailbox.send(
-                    peer.mailbox, Credit(peer.name, self._replica, entries, mine, self._owed_steps[mine])
+        is_due = self._has_consumed and self._owed_steps.max() >= self.config.least_credit
+        requests = self._owed_steps.nonzero()[0] if is_due else NO_ROWS
+        self._has_consumed, channels = False, len(self._readers)
+        for channel, address in enumerate(self.config.producers):
+            mine, entries = (
+                requests if channels == 1 else requests[requests % channels == channel],
+                self._owed_entries[channel],
+            )
+            if len(mine) or 4 * entries >= self.config.ring.depth:
+                self._sockets.send(
+                    address.process, CreditMessage(address.name, self._replica, entries, mine, self._owed_steps[mine])
                 )
-                self._owed_entries[lane] = self._owed_steps[mine] = 0
+                self._owed_entries[channel] = self._owed_steps[mine] = 0

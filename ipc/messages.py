@@ -16,65 +16,65 @@ class Outcome(IntEnum):
     CANCELLED = 3
 
 
-class Terms(NamedTuple):
-    """What a query asks for, where that is more than a plain run."""
+class RequestParams(NamedTuple):
+    """What a request asks for, where that is more than a plain run."""
 
-    seat: int
+    request: int
     max_steps: int | None
     live: bool
     context: dict[int, dict[str, bytes]]
     """Packed values, by stage and name."""
 
 
-class Ending(NamedTuple):
+class EndMarker(NamedTuple):
     """Any end but the usual one."""
 
-    seat: int
+    request: int
     outcome: int
     reason: str = ""
     refused: bool = False
     """It failed for its input's sake, not the model's."""
 
 
-class Parcel(NamedTuple):
-    """Announces a ring entry. Queries open before its rows, and end after them.
+class DataMessage(NamedTuple):
+    """Announces a ring entry. Requests open before its rows, and end after them.
 
-    A query takes a seat: the number by which every stage knows it until its last marker reaches the sink.
+    Stages know a request by its index, which it keeps until its last marker reaches the sink.
     """
 
     to: str
-    lane: int
+    channel: int
     size: int
-    """Rows in the entry, padding included. With 0, the parcel holds markers only and uses no entry."""
-    seats: np.ndarray
+    """Rows in the entry, padding included. With 0, the message holds markers only and uses no entry."""
+    requests: np.ndarray
     counts: np.ndarray
     positions: np.ndarray | None
-    """Where the real rows lie in the entry, seat by seat. None if all are real."""
+    """Where the real rows lie in the entry, request by request. None if all are real."""
     opened: list[int]
     keys: list[int]
-    """For each opened seat, the seed of its random draws."""
-    terms: list[Any]
+    """For each opened request, the seed of its random draws. Empty where no stage draws."""
+    params: list[Any]
     done: list[int]
     endings: list[Any]
-    """They follow `done`, since a query that is done here may yet be cancelled further on."""
+    """They follow `done`, since a request that is done here may yet be cancelled further on."""
 
 
-class Credit(NamedTuple):
-    """Returns ring entries, and room in the queries' windows."""
+class CreditMessage(NamedTuple):
+    """Returns ring entries, and room in the requests' windows."""
 
     to: str
-    lane: int
+    channel: int
     entries: int
-    seats: np.ndarray
+    requests: np.ndarray
     counts: np.ndarray
 
 
-_RECORDS = (Parcel, Credit)
+_RECORDS = (DataMessage, CreditMessage)
 _INDEX, _OBJECT = 0, 1
 
 
 def pack(message: Any) -> bytes:
-    """Index records are plain msgpack. The supervisor's rare and varied messages ride inside it, pickled."""
+    """Index records are plain msgpack. The supervisor's rare and varied messages travel inside it, pickled."""
     if type(message) in _RECORDS:
         return msgpack.packb((_RECORDS.index(type(message)), *message), default=_pack_index)
     return msgpack.packb(msgpack.ExtType(_OBJECT, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))

@@ -12,7 +12,7 @@ import click
 
 from stepline.errors import PipelineError, SetupError
 from stepline.signals import Signals
-from stepline.supervisor.keeper import head_start
+from stepline.supervisor.fork_server import head_start
 
 if TYPE_CHECKING:
     from stepline.config import Config

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stepline.console import Console
-from stepline.runtime.records import Report, StageReport
+from stepline.runtime import Report, StageReport
 
 _CELLS: dict[str, Callable[[StageReport], object]] = {
     "takes": lambda stage: stage.takes,

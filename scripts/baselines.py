@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
 
-from stepline.workers.graphs import capture
+from stepline.workers.cuda.graphs import capture
 
 CHUNK = 16
 _TRIAL_SECONDS = 0.03

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stepline import Pipeline, Stage
 from stepline.runtime.inputs import query_key
 from stepline.workers.models.load import load_model
-from stepline.workers.rng import Rng, stage_keys
+from stepline.workers.models.rng import Rng, stage_keys
 
 SPEECH_MODELS = Path(__file__).parents[1] / "configs" / "speech" / "models.py"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -15,8 +15,8 @@ import click
 import torch
 from torch import Tensor, nn
 
-from stepline.workers.fuse import Fuser
-from stepline.workers.graphs import capture
+from stepline.workers.compile.fuse import Fuser
+from stepline.workers.cuda.graphs import capture
 
 STEPS = 16
 CASES = [
@@ -114,7 +114,7 @@ def measure_eviction(case: str) -> str:
     """Time the fused pair with and without the cache hint. They take turns, so a drifting clock affects both."""
     label, models, xs = build(case)
     hinted = [Replay(model, xs, Fuser(xs.device, neighbours=1)) for model in models]
-    with patch("stepline.workers.kernels.eviction.with_weight_policy", return_value=None):
+    with patch("stepline.workers.compile.kernels.eviction.with_weight_policy", return_value=None):
         unhinted = [Replay(model, xs, Fuser(xs.device, neighbours=1)) for model in models]
     rounds = [(step_time(*hinted), step_time(*unhinted)) for _ in range(3)]
     with_hint, without = map(statistics.median, zip(*rounds, strict=True))

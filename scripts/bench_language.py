@@ -34,12 +34,12 @@ SHORTEST, LONGEST = 16, 256
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Query(NamedTuple):
+class Request(NamedTuple):
     text: str
     steps: int  # in each stage
 
 
-Chain = Callable[[list[Query]], list[str]]
+Chain = Callable[[list[Request]], list[str]]
 Continue = Callable[[list[list[int]], list[int]], list[list[int]]]
 
 
@@ -59,15 +59,15 @@ def save_model(folder: Path, seed: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
-def make_queries(count: int, seed: int) -> list[Query]:
+def make_queries(count: int, seed: int) -> list[Request]:
     draw = random.Random(seed)
     prompts = (draw.choices(range(SHAPE["vocab_size"]), k=draw.randint(SHORTEST, LONGEST)) for _ in range(count))
-    return [Query(" ".join(map(str, prompt)), draw.randint(SHORTEST, LONGEST)) for prompt in prompts]
+    return [Request(" ".join(map(str, prompt)), draw.randint(SHORTEST, LONGEST)) for prompt in prompts]
 
 
 @contextmanager
 def stepline_chain(folders: list[Path], slots: int) -> Iterator[Chain]:
-    def run(queries: list[Query]) -> list[str]:
+    def run(queries: list[Request]) -> list[str]:
         futures = [pipe.submit(query.text, max_steps=query.steps) for query in queries]
         return [future.result() for future in futures]
 
@@ -80,7 +80,7 @@ def stepline_chain(folders: list[Path], slots: int) -> Iterator[Chain]:
 def peer_chain(folders: list[Path], peer: Callable[[Any], Any]) -> Iterator[Chain]:
     """Each model in turn takes all the queries, with text between them."""
 
-    def run(queries: list[Query]) -> list[str]:
+    def run(queries: list[Request]) -> list[str]:
         texts = [query.text for query in queries]
         for tokenizer, generate in stages:
             texts = tokenizer.batch_decode(generate(tokenizer(texts)["input_ids"], [query.steps for query in queries]))
@@ -152,7 +152,7 @@ def lend_flash_attention(model: Any) -> None:
     model.config._attn_implementation = next(name for name in names if name in ALL_ATTENTION_FUNCTIONS.valid_keys())
 
 
-def measure(chain: Chain, queries: list[Query], warm_up: list[Query], runs: int) -> tuple[float, list[str]]:
+def measure(chain: Chain, queries: list[Request], warm_up: list[Request], runs: int) -> tuple[float, list[str]]:
     """The best run's seconds, and the outputs of the last timed run."""
     chain(warm_up)
     seconds = []
@@ -166,7 +166,7 @@ def measure(chain: Chain, queries: list[Query], warm_up: list[Query], runs: int)
     return min(seconds), outputs
 
 
-def report(results: dict[str, tuple[float, list[str]]], queries: list[Query]) -> None:
+def report(results: dict[str, tuple[float, list[str]]], queries: list[Request]) -> None:
     tokens = 2 * sum(query.steps for query in queries)
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")

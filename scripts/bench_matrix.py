@@ -30,7 +30,7 @@ from matrix_runs import DEVICE, Bench
 from timing import hardware, verdict
 
 from stepline.supervisor import mps
-from stepline.workers.timing_cache import FOLDER_VARIABLE
+from stepline.workers.engine.timing import FOLDER_VARIABLE
 
 # The workers that are started together. An MPS server takes 48 clients, and each holds over a gigabyte.
 WAVE = 30 if DEVICE == "cuda" else 4

@@ -113,8 +113,8 @@ class Harness:
 
 
 def workers_of(job: psutil.Process) -> list[psutil.Process]:
-    """The job's grandchildren: its one child is their keeper."""
+    """The job's grandchildren: its one child is their fork server."""
     try:
-        return [worker for keeper in job.children() for worker in keeper.children()]
+        return [worker for fork_server in job.children() for worker in fork_server.children()]
     except psutil.Error:
         return []

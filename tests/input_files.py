@@ -3,8 +3,7 @@
 import numpy as np
 
 from stepline.config import Config
-from stepline.formats import Source
-from stepline.runtime.records import Query
+from stepline.formats import InputFile
 
 STAGE = {"model": "m.py:M", "context": {"speaker": "float32[2]"}, "generate": {"max_steps": 9}}
 
@@ -23,12 +22,12 @@ def plain(value):
 
 def read(path, **fields):
     """`(id, input)`, with the fields if there are any; or `(id, error)`."""
-    source, rows = Source(config_for(path, **fields)), []
+    source, rows = InputFile(config_for(path, **fields)), []
     for row, entry in enumerate(source.entries()):
         parsed = source.parse(row, entry)
-        if isinstance(parsed, Query):
+        if parsed.error is None:
             rows.append((parsed.id, plain(parsed.input), *([plain(parsed.fields)] if parsed.fields else [])))
         else:
-            rows.append((parsed.query.id, parsed.error))
+            rows.append((parsed.id, parsed.error))
     assert source.count() == len(rows)
     return rows

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from stepline.workers.kernels.layer import Weights
+from stepline.workers.compile.kernels.layer import Weights
 
 MODULES = {
     "lstm_cell": nn.LSTMCell,

@@ -6,7 +6,7 @@ import torch
 
 from stepline import Stage
 from stepline.runtime.inputs import query_key
-from stepline.workers.reference import PlainLoop, join, split
+from stepline.workers.models.plain_loop import PlainLoop, join, split
 from stepline.workers.values import each
 
 

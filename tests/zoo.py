@@ -204,7 +204,7 @@ def with_late_fences(model):
     """A factory whose worker's CPU acts like a GPU: fences pass late, and a download is junk until they do."""
 
     def build():
-        from stepline.workers.device import Cpu
+        from stepline.workers.cuda.device import Cpu
 
         pending = []
 

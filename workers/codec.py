@@ -1,5 +1,6 @@
 """A model's `encode` and `decode`. They run in processes of their own, so a slow one never stalls a device."""
 
+import pickle
 from typing import Any
 
 import numpy as np
@@ -7,37 +8,29 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.layout import Steps
+from stepline.ipc.settings import Pickled, StageSettings
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.load import load_model
 from stepline.workers.models.precision import place
-from stepline.workers.settings import StageSettings
 from stepline.workers.values import each, to_arrays, to_tensors
 
 
 class Codec:
+    """A copy of a model on the CPU."""
+
     def __init__(self, settings: StageSettings, seed: int) -> None:
         self._model = _load_text(settings) if settings.hf_name else load_model(settings, seed)
         self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
 
     def encode(self, value: Any) -> Any:
-        return to_arrays(self._model.encode(value))
+        return to_arrays(self._model.encode(pickle.loads(value.data) if isinstance(value, Pickled) else value))
 
     def decode(self, steps: Steps) -> Any:
         # This copy of the model has its own dtype, whatever the stage computes in.
         widened = each(
-            lambda x: x.to(self._dtype) if x.dtype in (torch.bfloat16, torch.float16) else x, to_tensors(steps)
+            lambda x: x.to(torch.promote_types(x.dtype, self._dtype)) if x.is_floating_point() else x, to_tensors(steps)
         )
         return _plain(self._model.decode(widened))
-
-
-class Retokenizer:
-    """A per-query model that goes between two language models, whose token ids mean different things."""
-
-    def __init__(self, first: StageSettings, second: StageSettings) -> None:
-        self._first, self._second = _load_text(first), _load_text(second)
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return self._second.encode(self._first.decode(tokens[0]))[None]
 
 
 def _load_text(settings: StageSettings) -> Any:

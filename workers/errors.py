@@ -12,6 +12,10 @@ class ModelError(Exception):
     """The model is refused. The message gives the cause and the fix; `__cause__` keeps the user's traceback."""
 
 
+class RowsMixError(ModelError):
+    """The model's rows affect each other, so no result that it has given can be trusted."""
+
+
 def summary(error: BaseException) -> str:
     """One line, for a query's error record."""
     return str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}".strip()
@@ -36,6 +40,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     signs = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or any(sign in str(error) for sign in signs) or is_out_of_memory(error.__cause__)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the CUDA context is lost. Only a new process gets another."""
+    return not is_out_of_memory(error) and (type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error))
 
 
 @contextmanager

@@ -24,8 +24,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from stepline.ipc.control import Command, Decode, Encode, Load, LoadCodec
 from stepline.workers.file_versions import UNTRACKED, FileEvent, RecordFile, list_folder, stamp_of, texts_in
-from stepline.workers.plans import Request
 
 # The most paths that a worker remembers. Past it, `encode` evidently reads a file for each record.
 _MAX_REMEMBERED = 10_000
@@ -75,16 +75,16 @@ class FileWatcher:
         """
         self._named_folders: list[str] = []
 
-    def begin(self, request: Request) -> None:
-        """Call before answering a request."""
-        if request.method == "load":
+    def begin(self, command: Command[Any]) -> None:
+        """Call before carrying out a command."""
+        if isinstance(command, Load | LoadCodec):
             self._is_loading = True
-            self._note_folders(request.args[0].settings.args)
+            self._note_folders(command.settings.args)
             self._install()
-        elif request.method in ("encode", "decode"):
+        elif isinstance(command, Encode | Decode):
             self._query_began_ns = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
-            if request.method == "encode":
-                self._texts = list(texts_in(request.args[0]))
+            if isinstance(command, Encode):
+                self._texts = list(texts_in(command.value))
                 self._find_record_files(self._texts)
 
     def end(self) -> tuple[RecordFile, ...]:

@@ -1,6 +1,6 @@
-"""A step's value, a tensor or a dict of them, and its packing into the rows that links carry."""
+"""What a step takes and gives: values, which links carry as rows of bytes, and nested state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -10,8 +10,12 @@ from torch import Tensor
 
 from stepline.ipc.layout import DTYPES, Field, Layout, Steps
 from stepline.workers.errors import ModelError
+from stepline.workers.torch_internals import tree_leaves
 
 Value = Tensor | dict[str, Tensor]
+"""A step's input or output."""
+State = dict[str, Tensor]
+"""A model's nested state as one flat dict. Its keys, such as `state[0]['h']`, read well in a message."""
 
 
 def each(function: Callable[..., Tensor], *values: Any) -> Value:
@@ -25,6 +29,43 @@ def tensors(value: Value) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else list(value.values())
 
 
+def named(value: Value) -> Mapping[Any, Tensor]:
+    """The value's tensors by name. A bare tensor's name is None."""
+    return {None: value} if isinstance(value, Tensor) else value
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    """The tensors in any nest, such as an operation's arguments."""
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def flatten(nest: Any, path: str = "state") -> State:
+    """Unlike torch's pytrees, this takes a list for a tuple and a dict in any order, as a plain loop does."""
+    if isinstance(nest, Tensor):
+        return {path: nest}
+    if nest is None:
+        return {}
+    if not isinstance(nest, Mapping | list | tuple):
+        raise ModelError(
+            f"{path} is a Python {type(nest).__name__}, which all queries would share; "
+            "keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long)"
+        )
+    leaves: State = {}
+    for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+        leaves.update(flatten(child, f"{path}[{key!r}]"))
+    return leaves
+
+
+def unflatten(like: Any, leaves: State, path: str = "state") -> Any:
+    """A nest shaped as `like`, holding `leaves`."""
+    if isinstance(like, Mapping):
+        return {key: unflatten(child, leaves, f"{path}[{key!r}]") for key, child in like.items()}
+    if isinstance(like, list | tuple):
+        children = [unflatten(child, leaves, f"{path}[{i}]") for i, child in enumerate(like)]
+        return getattr(like, "_make", type(like))(children)
+    return None if like is None else leaves[path]
+
+
 def assemble(layout: Layout, parts: list[Tensor]) -> Value:
     return {str(f.name): part for f, part in zip(layout.fields, parts, strict=True)} if layout.is_dict else parts[0]
 
@@ -35,11 +76,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def layout_of(value: Any, leading: tuple[int, ...]) -> Layout:
     """The type of one step of `value`, whose tensors must start with the dimensions `leading`."""
-    named = value if isinstance(value, dict) else {None: value}
-    if not named or not all(isinstance(tensor, Tensor) for tensor in named.values()):
+    parts = value if isinstance(value, dict) else {None: value}
+    if not parts or not all(isinstance(tensor, Tensor) for tensor in parts.values()):
         raise ModelError(f"the output should be a tensor or a flat dict of tensors, not {_describe(value)}")
     fields = []
-    for name, tensor in named.items():
+    for name, tensor in parts.items():
         field = Field(name, dtype_name(tensor.dtype), tuple(tensor.shape[len(leading) :]))
         if tensor.shape[: len(leading)] != leading:
             raise ModelError(f"the output has shape {list(tensor.shape)}, which should start with {list(leading)}")

@@ -1,26 +1,21 @@
-"""A running chain, for Python code."""
+"""A running pipeline, for Python code."""
 
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from os import PathLike
 from typing import Any, Self
 
-import numpy as np
-from torch import Tensor
-
-from stepline.api.bundles import Bundler
-from stepline.api.mapping import InOrder, returned_or_raised
-from stepline.api.results import Result, Stream
+from stepline.api.results import InOrder, Result, Stream
+from stepline.api.snapshot import copy_steps, copy_value
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
-from stepline.errors import PipelineError
-from stepline.runtime import Query, Report, Runtime
-from stepline.runtime.driver import Driver
-from stepline.workers.values import to_arrays
+from stepline.errors import PipelineError, SetupError
+from stepline.runtime import Report, Request, Runtime
+from stepline.runtime.request import Status
+from stepline.runtime.thread import RuntimeThread
 
 _log = logging.getLogger("stepline")
 
@@ -28,7 +23,7 @@ _log = logging.getLogger("stepline")
 class Pipeline:
     """Runs each model in its own process. The workers start on `with`, or on first use. Any thread may call it.
 
-    `settings` are those of a config: `seed`, `placement`, `mps` and `tf32`.
+    `settings` are those of a config: `seed`, `placement`, `mps`, `peer_copies` and `tf32`.
     `max_streams` is how many streams with live input may be open at once.
     """
 
@@ -38,11 +33,16 @@ class Pipeline:
         else:
             described = [(stage if isinstance(stage, Stage) else Stage(stage)).settings for stage in stages]
             self._config = validated(Config, "Pipeline", stages=described, **settings)
+        if unused := settings.keys() & {"input", "output", "fields"}:
+            raise SetupError(f"Pipeline: {min(unused)} is for a job's files, and a Pipeline has none; remove it")
+        if type(max_streams) is not int or max_streams < 0:
+            raise SetupError(f"Pipeline: max_streams should be a whole number, not {max_streams!r}")
         self._max_streams = max_streams
         self._field_names = {"max_steps", *(name for stage in self._config.stages for name in stage.context)}
+        self._ignores_max_steps = not any(stage.max_steps for stage in self._config.stages)
         self._ids = itertools.count()
         self._starting = threading.Lock()
-        self._driver: Driver | None = None
+        self._thread: RuntimeThread | None = None
         self._closed = False
 
     @classmethod
@@ -59,87 +59,117 @@ class Pipeline:
 
     def submit(self, sequence: Any, id: Any = None, **fields: Any) -> Result:
         """Start one query; waits only while the backlog is full. `fields` are `context` values and `max_steps`."""
-        driver = self._started()
-        query = self._query(self._snapshot(sequence, driver), id, fields)
-        result = Result(driver, query)
-        driver.submit(query)
+        thread = self._started()
+        request = self._request(thread, sequence, self._id(id), self._known(fields))
+        result = Result(thread, request)
+        if request.error is None:
+            thread.submit(request)
+        else:
+            result.deliver([request])
         return result
 
     def map(self, sequences: Iterable[Any], **fields: Any) -> Iterator[Any]:
         """The outputs, in order, reading only a bounded way ahead. Ids count from 0.
 
-        A failed query raises `QueryError` at its turn, and the iterator can go on after it.
+        A failed query raises `QueryError` at its turn, and the iterator can go on after it. So does an error of
+        `sequences` itself, after all the outputs before it.
         """
-        return map(returned_or_raised, self._submit_ahead(sequences, fields))
+        return map(_returned_or_raised, self._outcomes(sequences, fields))
 
     def stream(self, sequence: Any, id: Any = None, **fields: Any) -> Stream:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
-        driver = self._started()
-        if isinstance(sequence, Iterator):
-            return Stream(
-                driver,
-                self._query(None, id, fields, stream=True, live=True),
-                (self._snapshot(x, driver) for x in sequence),
-            )
-        return Stream(driver, self._query(self._snapshot(sequence, driver), id, fields, stream=True), None)
+        thread, fields, is_live = self._started(), self._known(fields), isinstance(sequence, Iterator)
+        request = self._request(thread, None if is_live else sequence, self._id(id), fields)
+        request.stream, request.live = True, is_live
+        return Stream(thread, request, map(_copier(thread), sequence) if is_live else None)
 
     def report(self) -> Report:
         """Devices, MPS, graphs, fusion and the steps run so far."""
-        return (self._driver or self._started()).report()
+        thread = self._thread or self._started()
+        thread.check_process()
+        return thread.report()
 
     def close(self) -> None:
         """Stop the workers. Unfinished queries raise `PipelineError`."""
         with self._starting:
             self._closed = True
-        if self._driver:
-            self._driver.close()
+        if self._thread:
+            self._thread.close()
 
-    def _started(self) -> Driver:
+    def _started(self) -> RuntimeThread:
+        if self._thread:
+            self._thread.check_process()
         with self._starting:
             if self._closed:
                 raise PipelineError("the pipeline is closed")
-            if self._driver is None:
+            if self._thread is None:
                 runtime = Runtime(self._config, _log.warning, self._max_streams)
                 try:
                     runtime.start(None)
                 except BaseException:
                     runtime.close()
                     raise
-                self._driver = Driver(runtime)
-            return self._driver
+                self._thread = RuntimeThread(runtime)
+            return self._thread
 
-    def _query(self, value: Any, id: Any, fields: dict[str, Any], **options: Any) -> Query:
+    def _id(self, given: Any) -> Any:
         number = next(self._ids)
-        return Query(value, number if id is None else id, self._known(fields), **options)
+        return number if given is None else given
 
     def _known(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("max_steps") is not None and self._ignores_max_steps:
+            self._ignores_max_steps = False  # Once is enough.
+            _log.warning("max_steps limits only stages that generate, and this pipeline has none")
         if unknown := fields.keys() - self._field_names:
             raise TypeError(f"no stage has {min(unknown)!r} in its context; the fields are {sorted(self._field_names)}")
-        return _copy(fields)
+        return copy_steps(fields)
 
-    @staticmethod
-    def _snapshot(value: Any, driver: Driver) -> Any:
-        """The caller may reuse its buffer at once. Tensors stay tensors for `encode`."""
-        if not isinstance(value, Tensor):
-            return _copy(value)
-        return value.detach().to("cpu", copy=True) if driver.runtime.encodes else to_arrays(value)
+    def _request(self, thread: RuntimeThread, sequence: Any, id: Any, fields: dict[str, Any]) -> Request:
+        """A request with a copy of the input, or a failed one if that cannot be copied."""
+        try:
+            request = Request(_copier(thread)(sequence), id, fields)
+        except Exception as error:
+            request = Request(None, id).fail(
+                f"{self._config.stages[0].label}: the input cannot be copied: {error}", True
+            )
+            request.status = Status.DONE
+        return request
 
-    def _submit_ahead(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
-        driver, fields = self._started(), self._known(fields)
-        bundler = Bundler(driver.runtime, partial(self._snapshot, driver=driver), fields)
-        with closing(InOrder(driver, bundler, self._config.stages[-1].keep == "last")) as pending:
-            for query in bundler.queries(sequences):
-                for _ in range(query.size):
-                    next(self._ids)  # Default ids count every sequence, so a later `submit` draws other numbers.
-                pending.submit(query)
+    def _outcomes(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
+        thread, fields, values = self._started(), self._known(fields), iter(sequences)
+        scheduler, number = thread.runtime.scheduler, 0
+        with closing(InOrder(thread)) as ordered:
+            pending = ordered.pending
+            while True:
+                try:
+                    sequence = next(values)
+                except StopIteration:
+                    break
+                except Exception as error:
+                    yield from ordered.take(leave=0)
+                    yield error
+                    continue
+                request, number = self._request(thread, sequence, number, fields), number + 1
+                next(self._ids)  # Default ids count every sequence, so a later `submit` draws other numbers.
+                request.listener = ordered
+                pending.append(request)
+                try:
+                    if request.error is None:
+                        thread.submit(request, more=True)
+                except PipelineError as error:
+                    ordered.fail(error)
+                    break
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
-                yield from pending.take(leave=2 * driver.runtime.capacity)
-            yield from pending.take(leave=0)
+                if pending[0].status is Status.DONE or len(pending) > 2 * scheduler.capacity:
+                    yield from ordered.take(leave=2 * scheduler.capacity)
+            yield from ordered.take(leave=0)
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _copy(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_copy(step) for step in value] if value and not isinstance(value[0], int | float) else value.copy()
-    return value.copy() if isinstance(value, np.ndarray) else to_arrays(value)
+def _copier(thread: RuntimeThread) -> Callable[[Any], Any]:
+    return copy_value if thread.runtime.encodes else copy_steps
+
+
+def _returned_or_raised(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome

@@ -1,78 +1,138 @@
-"""How a query's outputs reach its caller: whole in a future, or piece by piece in a stream."""
+"""How outputs reach the caller: whole in a future, in order from `map`, or piece by piece in a stream."""
 
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from stepline.errors import PipelineError, QueryError
-from stepline.runtime import Finished, Progress, Query
-from stepline.runtime.driver import Driver
+from stepline.errors import LateSetupError, QueryError
+from stepline.runtime import Chunk, Request
+from stepline.runtime.request import Status
+from stepline.runtime.thread import RuntimeThread
 from stepline.workers.values import to_tensors
 
-# A live input is not read while this many of its outputs are waiting for the caller.
-_UNREAD_PIECES = 64
+# A live input is not read much further while this many bytes of its output wait for the caller.
+_LIVE_READ_AHEAD = 2**18
+_OUTPUTS_AT_ONCE = 256
 
 
-def as_tensors(output: Any) -> Any:
-    """A decoded value holds no arrays, and stays as it is."""
-    first = next(iter(output.values()), None) if isinstance(output, dict) else output
-    return to_tensors(output) if isinstance(first, np.ndarray) else output
+def _outcome(request: Request) -> Any:
+    """A finished request's error, or its output as tensors. A decoded value holds no arrays, and stays as it is."""
+    if request.error is not None:
+        return (LateSetupError if request.failed_to_start else QueryError)(request.error)
+    output = request.output
+    first = next(iter(output.values()), None) if type(output) is dict else output
+    return to_tensors(output) if type(first) is np.ndarray else output
 
 
 class Result(Future[Any]):
-    """A future that can be cancelled until it is done."""
+    """A future that can be cancelled until it is done. From then on it holds nothing but its outcome."""
 
     truncated = False
     """Whether generation was cut at `max_steps`."""
 
-    def __init__(self, driver: Driver, query: Query) -> None:
+    def __init__(self, thread: RuntimeThread, request: Request) -> None:
         super().__init__()
-        self._driver = driver
-        self._query: Query | None = query
-        query.tag = self
+        self._pending: tuple[RuntimeThread, Request] | None = thread, request
+        request.listener = self
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._check_process()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_process()
+        return super().exception(timeout)
 
     def cancel(self) -> bool:
         with self._condition:
-            query, self._query = self._query, None
+            pending, self._pending = self._pending, None
         cancelled = super().cancel()
-        if cancelled and query:
-            self._driver.cancel(query)
+        if cancelled and pending:
+            pending[0].cancel(pending[1])
             self.set_running_or_notify_cancel()  # concurrent.futures.wait counts it as done only after this.
         return cancelled
 
-    def hear(self, event: Finished | Progress) -> None:
-        if isinstance(event, Finished):
-            self.truncated = event.truncated
-            with suppress(InvalidStateError):  # It was cancelled in the meantime.
-                if event.error is None:
-                    self.set_result(as_tensors(event.output))
-                else:
-                    self.set_exception(QueryError(event.error))
-            self._query = None  # A finished future must not keep its input.
+    def deliver(self, events: Sequence[Any]) -> None:
+        (request,) = events
+        self.truncated = request.truncated
+        self._settle(_outcome(request))
 
-    def abandon(self, error: PipelineError) -> None:
-        with suppress(InvalidStateError):
-            self.set_exception(error)
+    def fail(self, error: Exception) -> None:
+        self._settle(error)
+
+    def _settle(self, outcome: Any) -> None:
+        with suppress(InvalidStateError):  # It was cancelled in the meantime.
+            (self.set_exception if isinstance(outcome, Exception) else self.set_result)(outcome)
+        self._pending = None
+
+    def _check_process(self) -> None:
+        if (pending := self._pending) and not self.done():
+            pending[0].check_process()
 
 
-class Channel:
-    """The side that the driver holds. It has no reference to its reader, so dropping that can cancel."""
+class InOrder:
+    """The requests of one `map`, whose outcomes it yields in input order.
+
+    It keeps no future for each, since collecting those as garbage costs more than the rest of a short request.
+    """
+
+    def __init__(self, thread: RuntimeThread) -> None:
+        self._thread = thread
+        self.pending: deque[Request] = deque()
+        self._news = threading.Event()
+        self._error: Exception | None = None
+
+    def deliver(self, events: Sequence[Any]) -> None:
+        self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._news.set()
+
+    def take(self, leave: int) -> Iterator[Any]:
+        """The outputs and errors that are due, waiting for them while more than `leave` requests are pending."""
+        pending = self.pending
+        while pending:
+            self._thread.check_process()
+            self._news.clear()
+            if pending[0].status is Status.DONE:
+                outcomes: list[Any] = []
+                with self._thread.lock:  # torch lets go of the GIL in its calls, and each time it could change hands.
+                    while pending and pending[0].status is Status.DONE and len(outcomes) < _OUTPUTS_AT_ONCE:
+                        outcomes.append(_outcome(pending.popleft()))
+                yield from outcomes
+            elif self._error:
+                raise self._error
+            elif len(pending) > leave:
+                self._thread.flush()
+                self._news.wait()
+            else:
+                return
+
+    def close(self) -> None:
+        for request in self.pending:
+            self._thread.cancel(request)
+        self.pending.clear()
+
+
+class _StreamEvents:
+    """A stream's listener. It has no reference to the stream, so that dropping that can cancel."""
 
     def __init__(self) -> None:
-        self.items: queue.SimpleQueue[Finished | Progress | BaseException | None] = queue.SimpleQueue()
-        self.drained = threading.Event()
-        self.closed = False
+        self.items: queue.SimpleQueue[Request | Chunk | Exception | None] = queue.SimpleQueue()
 
-    def hear(self, event: Finished | Progress) -> None:
-        self.items.put(event)
+    def deliver(self, events: Sequence[Request | Chunk]) -> None:
+        for event in events:
+            self.items.put(event)
 
-    def abandon(self, error: BaseException) -> None:
+    def fail(self, error: Exception) -> None:
         self.items.put(error)
 
 
@@ -83,30 +143,39 @@ class Stream(Iterator[Any]):
     output: Any = None
     """Once exhausted: `decode` of the whole output, if the last stage has one and the input was not live."""
 
-    def __init__(self, driver: Driver, query: Query, live: Iterator[Any] | None) -> None:
-        self._channel = query.tag = Channel()
-        driver.submit(query)
-        self._cancel: Callable[[], Any] = weakref.finalize(self, _cancel, driver, query)
-        if live is not None:
-            threading.Thread(target=_pump, args=(driver, query, live), name="stepline-input", daemon=True).start()
+    def __init__(self, thread: RuntimeThread, request: Request, live: Iterator[Any] | None) -> None:
+        self._events = request.listener = events = _StreamEvents()
+        self._thread: RuntimeThread | None = thread
+        if request.error is not None:
+            events.deliver([request])
+        elif live is None:
+            thread.submit(request)
+        else:
+            request.read_ahead = _LIVE_READ_AHEAD
+            thread.post(request)
+            threading.Thread(
+                target=_pump, args=(thread, request, events, live), name="stepline-input", daemon=True
+            ).start()
+        self._cancel: Callable[[], Any] = weakref.finalize(self, _cancel, thread, request, events)
 
     def __next__(self) -> Any:
-        channel = self._channel
-        item = None if channel.closed else channel.items.get()
-        if isinstance(item, Progress):
-            if channel.items.qsize() < _UNREAD_PIECES and not channel.drained.is_set():
-                channel.drained.set()
-            return to_tensors(item.output)
+        item = None
+        if thread := self._thread:
+            thread.check_process()
+            if isinstance(item := self._events.items.get(), Chunk):
+                thread.runtime.mark_read(item)
+                return to_tensors(item.steps)
         self.close()
-        if isinstance(item, BaseException):
+        if isinstance(item, Exception):
             raise item
-        if item is not None:
+        if isinstance(item, Request):
             if item.error is not None:
-                raise QueryError(item.error)
+                raise _outcome(item)
             self.output, self.truncated = item.output, item.truncated
         raise StopIteration
 
     def close(self) -> None:
+        self._thread = None
         self._cancel()
 
     def __enter__(self) -> Self:
@@ -116,24 +185,18 @@ class Stream(Iterator[Any]):
         self.close()
 
 
-def _cancel(driver: Driver, query: Query) -> None:
-    channel: Channel = query.tag
-    channel.closed = True
-    channel.items.put(None)
-    driver.cancel(query)
+def _cancel(thread: RuntimeThread, request: Request, events: _StreamEvents) -> None:
+    events.items.put(None)
+    thread.cancel(request)
 
 
-def _pump(driver: Driver, query: Query, live: Iterator[Any]) -> None:
+def _pump(thread: RuntimeThread, request: Request, events: _StreamEvents, live: Iterator[Any]) -> None:
     """Reads a live input in a thread of its own, so that an input that stalls holds up nothing else."""
-    channel: Channel = query.tag
     try:
         for piece in live:
-            if not driver.feed(query, piece):
+            if not thread.feed(request, piece):
                 return
-            while channel.items.qsize() >= _UNREAD_PIECES and not channel.closed:
-                channel.drained.clear()
-                channel.drained.wait(0.1)
-        driver.feed(query, last=True)
+        thread.feed(request, last=True)
     except Exception as error:
-        channel.abandon(error)
-        driver.cancel(query)
+        events.fail(error)
+        thread.cancel(request)

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from stepline.config.keys import advice
 from stepline.config.schema import Columns
 from stepline.errors import SetupError
+from stepline.ipc.settings import Generate, Pickled, Section, StageSettings
 from stepline.workers.models import pickling
-from stepline.workers.settings import Generate, Pickled, Section, StageSettings
 from stepline.workers.values import dtype_name
 
 Settings = TypeVar("Settings", bound=Section)

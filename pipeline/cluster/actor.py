@@ -4,17 +4,17 @@ import os
 import pickle
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepline.config import Config
-from stepline.errors import PipelineError, SetupError
-from stepline.runtime import Finished, Progress, Query, Report, Runtime
-from stepline.runtime.driver import Driver
+from stepline.errors import PipelineError, SetupError, WrongResultsError
+from stepline.runtime import Report, Request, Runtime
 from stepline.runtime.file_guard import describe
 from stepline.runtime.model_files import Changes, ModelFiles
+from stepline.runtime.thread import RuntimeThread
 from stepline.supervisor.placement import CORES_VARIABLE
 from stepline.workers.file_versions import FileEvent
 
@@ -27,15 +27,15 @@ class ActorReply(NamedTuple):
 
     results: bytes
     """A pickled list of (number, files, output, truncated, error). Ray would store each small array apart."""
-    seats: int
+    most_running: int
     """How many queries this pipeline runs at once."""
-    encodes: bool
     report: Report
     notes: list[str]
     file_events: list[FileEvent]
     """What the models have read since the last reply, for the job to compare with the other nodes."""
     failure: str | None = None
     """Why the pipeline cannot go on."""
+    has_wrong_results: bool = False
 
 
 class _NodeFiles(ModelFiles):
@@ -70,10 +70,9 @@ class PipelineActor:
         self._files = _NodeFiles(job_files)
         self._notes: deque[str] = deque()
         self._runtime = Runtime(config, self._notes.append, job_files=self._files)
-        self._driver: Driver | None = None
+        self._thread: RuntimeThread | None = None
         self._starting = threading.Lock()
-        self._finished: deque[Finished] = deque()
-        self._numbers: dict[Query, int] = {}
+        self._finished: deque[Request] = deque()
         self._reply_is_due = threading.Event()
 
     def start(self, samples: list[bytes]) -> ActorReply:
@@ -82,49 +81,52 @@ class PipelineActor:
                 self._check_files()
                 self._runtime.start([pickle.loads(sample) for sample in samples])
             except (SetupError, PipelineError) as error:
-                return self._reply(str(error))
-            self._driver = Driver(self._runtime)
+                return self._reply(error)
+            self._thread = RuntimeThread(self._runtime)
         return self._reply()
 
     def exchange(self, queries: list[tuple[int, bytes]]) -> ActorReply:
         """Take more queries, and give back those that have finished by a moment later."""
-        driver = self._driver
-        if driver is None:
+        thread = self._thread
+        if thread is None:
             raise RuntimeError("the pipeline has not started")
         with suppress(PipelineError):  # The reply reports it.
             for number, data in queries:
                 value, query_id, fields = pickle.loads(data)
-                self._numbers[query := Query(value, query_id, fields, tag=self)] = number
-                driver.submit(query)
+                thread.submit(Request(value, query_id, fields, self, row=number))
         self._reply_is_due.wait(_REPLY_SECONDS)
         self._reply_is_due.clear()
-        return self._reply(str(driver.stopped.result()) if driver.stopped.done() else None)
+        return self._reply(thread.stopped.result() if thread.stopped.done() else None)
 
     def report(self) -> Report:
-        return self._driver.report() if self._driver else self._runtime.report(exact=False)
+        return self._thread.report() if self._thread else self._runtime.report(exact=False)
 
     def close(self) -> None:
         self._runtime.interrupt()
         with self._starting:
-            (self._driver or self._runtime).close()
+            (self._thread or self._runtime).close()
 
-    def hear(self, event: Finished | Progress) -> None:
-        if isinstance(event, Finished):
-            self._finished.append(event)
-            if 4 * len(self._finished) >= self._runtime.seats:
-                self._reply_is_due.set()
+    def deliver(self, events: Sequence[Any]) -> None:
+        self._finished += events
+        if 4 * len(self._finished) >= self._runtime.scheduler.most_running:
+            self._reply_is_due.set()
 
-    def abandon(self, error: PipelineError) -> None:
+    def fail(self, error: Exception) -> None:
         self._reply_is_due.set()
 
-    def _reply(self, failure: str | None = None) -> ActorReply:
+    def _reply(self, failure: Exception | None = None) -> ActorReply:
         results = [
-            (self._numbers.pop(each.query), each.query.files, each.output, each.truncated, each.error)
-            for each in _take_all(self._finished)
+            (each.row, each.files, each.output, each.truncated, each.error) for each in _take_all(self._finished)
         ]
-        runtime, notes, events = self._runtime, _take_all(self._notes), _take_all(self._files.unsent)
-        report = runtime.report(exact=False)
-        return ActorReply(pickle.dumps(results), runtime.seats, runtime.encodes, report, notes, events, failure)
+        return ActorReply(
+            results=pickle.dumps(results),
+            most_running=self._runtime.scheduler.most_running,
+            report=self._runtime.report(exact=False),
+            notes=_take_all(self._notes),
+            file_events=_take_all(self._files.unsent),
+            failure=None if failure is None else str(failure),
+            has_wrong_results=isinstance(failure, WrongResultsError),
+        )
 
     def _check_files(self) -> None:
         """Refuse a node with a stale copy of the job's folder, before it loads anything."""

@@ -18,8 +18,8 @@ from stepline.cluster.actor import SAME_FILES_ADVICE, ActorReply, PipelineActor
 from stepline.cluster.allocation import Allocation, Nodes, allocate, gpus_per_pipeline
 from stepline.cluster.connection import Connection
 from stepline.config import Config
-from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.runtime import Finished, Query, Report
+from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
+from stepline.runtime import Report, Request
 from stepline.runtime.file_guard import describe
 from stepline.runtime.model_files import ModelFiles
 
@@ -38,7 +38,7 @@ class PendingQuery(NamedTuple):
     """A query that has no result yet, with its pickled input."""
 
     number: int
-    query: Query
+    request: Request
     data: bytes
 
 
@@ -51,7 +51,6 @@ class RemotePipeline:
         """The queries that were sent and have no result yet, by number."""
         self.window = 0
         """The most queries that it should hold; 0 until it has started."""
-        self.encodes = False
         self.report: Report | None = None
         self.actor = _RemoteActor.options(
             num_cpus=allocation.cores,
@@ -65,19 +64,17 @@ class RemotePipeline:
         self.pending.update((each.number, each) for each in pending)
         self.call = self.actor.exchange.remote([(each.number, each.data) for each in pending])
 
-    def receive(self, reply: ActorReply, notify: Callable[[str], None]) -> list[Finished]:
+    def receive(self, reply: ActorReply, notify: Callable[[str], None]) -> list[Request]:
         # One set runs while the next waits. More would leave a slow node with much to do at the end.
-        self.window = max(self.window, 2 * reply.seats)
-        self.encodes = reply.encodes
+        self.window = max(self.window, 2 * reply.most_running)
         if reply.report.stages:
             self.report = reply.report
         for note in reply.notes:
             notify(f"{self.allocation}: {note}")
         finished = []
-        for number, files, *rest in pickle.loads(reply.results):
-            query = self.pending.pop(number).query
-            query.files = files
-            finished.append(Finished(query, *rest))
+        for number, *result in pickle.loads(reply.results):
+            finished.append(request := self.pending.pop(number).request)
+            request.files, request.output, request.truncated, request.error = result
         return finished
 
 
@@ -92,7 +89,7 @@ class Cluster:
         self._deaths = Counter[Allocation]()
         self._given_up: dict[Allocation, str] = {}
         self._waiting: deque[PendingQuery] = deque()
-        self._finished: list[Finished] = []
+        self._finished: list[Request] = []
         self._numbers = itertools.count()
         self._interrupted = False
         self._gpus = 0
@@ -109,8 +106,8 @@ class Cluster:
         return sum(report.stages[-1].steps for report in self._reports())
 
     @property
-    def encodes(self) -> bool:
-        return any(pipeline.encodes for pipeline in self._pipelines.values())
+    def input_type(self) -> None:
+        """Each pipeline converts its own inputs."""
 
     def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None:
         """Return once a pipeline runs, or raise `SetupError`. `count` is unused, since no pipeline knows its share."""
@@ -135,13 +132,14 @@ class Cluster:
         self._files.first_load = self._files.first_load or (began_ns, time.time_ns())
         self._startup_seconds = (time.time_ns() - began_ns) / 1e9
 
-    def submit(self, query: Query) -> None:
-        if data := _pickled((query.input, query.id, query.fields)):
-            self._waiting.append(PendingQuery(next(self._numbers), query, data))
-        else:
-            self._finished.append(Finished(query, error="input: it is nested too deeply", refused=True))
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if data := _pickled((request.input, request.id, request.fields)):
+                self._waiting.append(PendingQuery(next(self._numbers), request, data))
+            else:
+                self._finished.append(request.fail("input: it is nested too deeply", refused=True))
 
-    def poll(self, timeout: float) -> list[Finished]:
+    def poll(self, timeout: float) -> list[Request]:
         if not self._finished:
             self._poll_pipelines(timeout)
         finished, self._finished = self._finished, []
@@ -224,6 +222,8 @@ class Cluster:
         except RayError as error:
             self._note_death(pipeline, str(error))
             return
+        if reply.has_wrong_results:
+            raise WrongResultsError(reply.failure)
         if changes := self._files.apply(reply.file_events):
             reply = reply._replace(failure=f"{describe(changes.values())}; {SAME_FILES_ADVICE}")
         else:

@@ -3,7 +3,7 @@
 import difflib
 
 from stepline.config.schema import Config
-from stepline.workers.settings import Generate, Section, StageSettings
+from stepline.ipc.settings import Generate, Section, StageSettings
 
 _HOMES: dict[type[Section], str] = {
     Config: "at the top level",

@@ -12,7 +12,7 @@ from stepline.config.document import Document, Keys, dotted
 from stepline.config.keys import advice, keys_of
 from stepline.config.schema import Columns, Config
 from stepline.errors import SetupError
-from stepline.workers.settings import Generate, Section, StageSettings
+from stepline.ipc.settings import Generate, Section, StageSettings
 
 _SHOULD = "Input should be "
 _MAX_PROBLEMS = 10

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stepline.workers.settings import Section, StageSettings
+from stepline.ipc.settings import Section, StageSettings
 
 
 def _check_path(value: object) -> object:

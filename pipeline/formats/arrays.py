@@ -15,7 +15,7 @@ import safetensors
 from numpy.lib import format as npy
 
 from stepline.formats.ids import table_id
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
 
 _LENGTHS = "lengths"
 _DIRECTORY_ENTRY = b"PK\x01\x02"
@@ -36,24 +36,26 @@ class _Archive(Protocol):
     def rows(self, name: str) -> Iterator[Any]: ...
 
 
-def read_npz(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_npz(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     with path.open("rb") as raw:
         try:
             yield from _records(_Npz(zipfile.ZipFile(raw)), columns)
         except _ZIP_ERRORS as error:
-            raise BadRecord(f"not a whole .npz file: {error}") from None
+            raise RecordError(f"not a whole .npz file: {error}") from None
 
 
-def read_safetensors(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_safetensors(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             yield from _records(_Safetensors(file), columns)
     except safetensors.SafetensorError as error:
-        raise BadRecord(f"not a whole .safetensors file: {error}") from None
+        raise RecordError(f"not a whole .safetensors file: {error}") from None
 
 
-def _records(archive: _Archive, columns: Wanted) -> Iterator[LazyRecord]:
-    is_table = columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[Wanted.INPUT] != "input"
+def _records(archive: _Archive, columns: InputColumns) -> Iterator[LazyRecord]:
+    is_table = (
+        columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[InputColumns.INPUT] != "input"
+    )
     if not is_table:
         for name in archive.names:
             yield None, partial(_parse_array, archive.whole, name)
@@ -62,7 +64,7 @@ def _records(archive: _Archive, columns: Wanted) -> Iterator[LazyRecord]:
     shapes = {name: archive.shape(name) for name in archive.names if name in (*names.values(), _LENGTHS)}
     if () in shapes.values() or len({shape[0] for shape in shapes.values()}) > 1:
         found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())
-        raise BadRecord(f"each array needs one row for each query, but {found}")
+        raise RecordError(f"each array needs one row for each query, but {found}")
     lengths = archive.rows(_LENGTHS) if _LENGTHS in shapes else repeat(None)
     for values in zip(*map(archive.rows, names.values()), strict=True):
         yield None, partial(_parse_row, dict(zip(names, values, strict=True)), next(lengths))
@@ -70,21 +72,24 @@ def _records(archive: _Archive, columns: Wanted) -> Iterator[LazyRecord]:
 
 def _parse_array(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
     try:
-        return {Wanted.ID: name, Wanted.INPUT: _plain(load(name))}
-    except BadRecord as error:
-        return {Wanted.ID: name, Wanted.INPUT: error}
+        return {InputColumns.ID: name, InputColumns.INPUT: _plain(load(name))}
+    except RecordError as error:
+        return {InputColumns.ID: name, InputColumns.INPUT: error}
     except (ValueError, *_ZIP_ERRORS) as error:
-        return {Wanted.ID: name, Wanted.INPUT: BadRecord(f"the array is damaged: {str(error) or 'it ends early'}")}
+        return {
+            InputColumns.ID: name,
+            InputColumns.INPUT: RecordError(f"the array is damaged: {str(error) or 'it ends early'}"),
+        }
 
 
 def _parse_row(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:
     """Cuts the row's padding, if the file gives lengths."""
     if length is not None:
-        steps = record[Wanted.INPUT]
+        steps = record[InputColumns.INPUT]
         fits = steps.ndim > 0 and length.ndim == 0 and length.dtype.kind in "iu" and 0 <= length <= len(steps)
         problem = f"{_LENGTHS} must be a whole number of steps within the input's {list(steps.shape)}"
-        record[Wanted.INPUT] = steps[:length] if fits else BadRecord(problem)
-    return {role: table_id(value) if role == Wanted.ID else _plain(value) for role, value in record.items()}
+        record[InputColumns.INPUT] = steps[:length] if fits else RecordError(problem)
+    return {role: table_id(value) if role == InputColumns.ID else _plain(value) for role, value in record.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -95,7 +100,7 @@ def _plain(value: Any) -> Any:
 def _check_size(shape: tuple[int, ...], item_bytes: int) -> int:
     size = math.prod(shape) * item_bytes
     if size > MAX_RECORD_BYTES:
-        raise BadRecord(TOO_LARGE)
+        raise RecordError(TOO_LARGE)
     return size
 
 
@@ -106,7 +111,7 @@ class _Npz:
         self._file = file
         self.names = [name.removesuffix(".npy") for name in file.namelist() if name.endswith(".npy")]
         if file.namelist() and not self.names:
-            raise BadRecord("the archive holds no NumPy arrays; write it with numpy.savez")
+            raise RecordError("the archive holds no NumPy arrays; write it with numpy.savez")
         self._check_directory()
 
     def _check_directory(self) -> None:
@@ -133,7 +138,7 @@ class _Npz:
             shape, is_fortran, dtype = self._header(member, name)
             if is_fortran:  # Its rows are not contiguous, so it must be read whole.
                 if math.prod(shape) * dtype.itemsize > MAX_RECORD_BYTES:
-                    raise BadRecord(f"{name} is in Fortran order; save numpy.ascontiguousarray({name}) instead")
+                    raise RecordError(f"{name} is in Fortran order; save numpy.ascontiguousarray({name}) instead")
                 array = self.whole(name)
                 yield from (array[row, ...] for row in range(len(array)))
                 return
@@ -149,7 +154,7 @@ class _Npz:
         read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
         shape, is_fortran, dtype = read(member)
         if dtype.hasobject:
-            raise BadRecord(
+            raise RecordError(
                 f"{name} holds pickled objects, which are never loaded; "
                 f"save one array for each query, or pad them and add an array called {_LENGTHS}"
             )
@@ -181,5 +186,5 @@ class _Safetensors:
     def _item_bytes(self, name: str) -> int:
         dtype = self._file.get_slice(name).get_dtype()  # BOOL, I64, BF16, F8_E4M3
         if "_" in dtype or dtype == "F4":
-            raise BadRecord(f"{name} has the type {dtype}, which no stage takes; save it as float16 or wider")
+            raise RecordError(f"{name} has the type {dtype}, which no stage takes; save it as float16 or wider")
         return 1 if dtype == "BOOL" else int(dtype.lstrip("BCFIU")) // 8

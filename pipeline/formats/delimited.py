@@ -17,10 +17,10 @@ from typing import Any, Literal, NamedTuple, Self
 from stepline.formats.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
-    BadRecord,
+    InputColumns,
     LazyRecord,
+    RecordError,
     Renumbered,
-    Wanted,
     failing_record,
     normalize_name,
 )
@@ -43,7 +43,7 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_delimited(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_delimited(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines = islice(numbered_lines(path), _HEADER_WITHIN_LINES)
     top = [line if len(line) <= _LONGEST_HEADER else "" for _, line in lines]
@@ -52,7 +52,7 @@ def read_delimited(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
         yield from _Table(path, header, top[header.last_line - 1], columns.require(header.names)).records()
 
 
-def _find_header(top: list[str], columns: Wanted) -> _Header:
+def _find_header(top: list[str], columns: InputColumns) -> _Header:
     """Finds the first row that names the most of the job's columns, with whichever separator shows them."""
     candidates = []
     for start in range(len(top)):
@@ -64,7 +64,7 @@ def _find_header(top: list[str], columns: Wanted) -> _Header:
     def fit(header: _Header) -> tuple[bool, int, bool]:
         places = columns.find(tuple(dict.fromkeys(map(normalize_name, header.names))))
         # Where no row fits, the error should show one that looks like a header.
-        return Wanted.INPUT in places, len(places), not places and len(header.names) > 1
+        return InputColumns.INPUT in places, len(places), not places and len(header.names) > 1
 
     return max(candidates, key=fit)
 
@@ -118,7 +118,7 @@ class _Table:
         Without an id column, a row's position is its id. An empty row then counts as it does for other readers, unless
         only empty rows follow it.
         """
-        has_ids = Wanted.ID in self._places
+        has_ids = InputColumns.ID in self._places
         empty_rows = array("q")  # Their line numbers, until a row with content follows.
         for lines, cells in self._rows():
             if isinstance(cells, csv.Error):
@@ -167,7 +167,7 @@ class _Table:
         if self._kind == "quoted" or not self._fits_plain(lines.row, cells):
             return False
         if self._kind is None and len(lines.row) > 1:
-            raise BadRecord(
+            raise RecordError(
                 f"line {lines.number}: a quote opens here and closes on line {lines.number + len(lines.row) - 1}, so "
                 "these lines could be one row with a quoted cell, or several rows whose quotes are text; "
                 "save the table as comma-separated .csv, or as .jsonl"
@@ -203,7 +203,7 @@ class _Table:
         return [cell.lstrip(" ") for cell in cells] if self._is_spaced else cells
 
     def _fits(self, cells: list[str]) -> bool:
-        return len(cells) > self._places[Wanted.INPUT] and _width(cells) <= self._width
+        return len(cells) > self._places[InputColumns.INPUT] and _width(cells) <= self._width
 
     def _parse(self, cells: list[str]) -> dict[str, Any]:
         places = self._places
@@ -212,14 +212,16 @@ class _Table:
         record: dict[str, Any] = {
             role: cells[place]
             for role, place in places.items()
-            if place < len(cells) and (cells[place].strip() or role in (Wanted.ID, Wanted.INPUT))
+            if place < len(cells) and (cells[place].strip() or role in (InputColumns.ID, InputColumns.INPUT))
         }
         if not self._fits(cells):
             advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""
-            record[Wanted.INPUT] = BadRecord(f"the row has {len(cells)} cells and the header has {self._width}{advice}")
-        elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[Wanted.INPUT]):
+            record[InputColumns.INPUT] = RecordError(
+                f"the row has {len(cells)} cells and the header has {self._width}{advice}"
+            )
+        elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[InputColumns.INPUT]):
             # Spreadsheets use semicolons in just the countries that write decimals with a comma.
-            record[Wanted.INPUT] = AmbiguousNumber(record[Wanted.INPUT])
+            record[InputColumns.INPUT] = AmbiguousNumber(record[InputColumns.INPUT])
         return record
 
 

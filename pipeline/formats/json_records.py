@@ -10,7 +10,7 @@ from typing import IO, Any
 import orjson
 
 from stepline.formats.ids import json_id
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
 from stepline.formats.text import numbered_lines, open_text, record_bytes
 
 _BLOCK = 1 << 16
@@ -37,7 +37,7 @@ def parse_json(data: bytes) -> Any:
         raise ValueError("nested too deeply") from None
 
 
-def read_jsonl(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_jsonl(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     """Reads a record from each line. A file that turns out to be a JSON array is read as one."""
     with open_text(path) as file:
         scanner = _Scanner(file)
@@ -45,13 +45,13 @@ def read_jsonl(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
     return read_json(path, columns) if is_array_of_records else _read_lines(path, columns)
 
 
-def _read_lines(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def _read_lines(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     for number, line in numbered_lines(path):
         if not line.isspace():
-            yield number, partial(parse_line, line, columns)
+            yield number, partial(parse_json_record, line, columns)
 
 
-def read_json(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     """Reads an array of records or of bare inputs, or records one after another, as many tools write `.json`."""
     with open_text(path) as file:
         scanner = _Scanner(file)
@@ -65,39 +65,39 @@ def read_json(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
                 break
         if (in_array and not scanner.take("]")) or scanner.peek():
             found = repr(scanner.peek()) if scanner.peek() else "the end of the file"
-            raise BadRecord(f"line {scanner.line}: not valid JSON: did not expect {found}")
+            raise RecordError(f"line {scanner.line}: not valid JSON: did not expect {found}")
 
 
-def parse_line(line: str, columns: Wanted) -> dict[str, Any]:
+def parse_json_record(line: str, columns: InputColumns) -> dict[str, Any]:
     """Parses one JSON record into its values by role."""
     line = line.removeprefix("\ufeff")  # Files joined with `cat` have a byte order mark at the start of each.
     try:
         record = parse_json(record_bytes(line))
     except json.JSONDecodeError as error:
-        raise BadRecord(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
+        raise RecordError(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
     except ValueError as error:
-        raise BadRecord(f"not valid JSON: {error}") from None
+        raise RecordError(f"not valid JSON: {error}") from None
     return _select_fields(record, line, columns)
 
 
-def _parse_item(value: Any, text: str, bare: bool, columns: Wanted) -> dict[str, Any]:
+def _parse_item(value: Any, text: str, bare: bool, columns: InputColumns) -> dict[str, Any]:
     record_bytes(text)
-    return {Wanted.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
+    return {InputColumns.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
 
 
-def _select_fields(record: Any, text: str, columns: Wanted) -> dict[str, Any]:
+def _select_fields(record: Any, text: str, columns: InputColumns) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise BadRecord(f'a record is an object, such as {{"{columns.names[Wanted.INPUT]}": ...}}')
+        raise RecordError(f'a record is an object, such as {{"{columns.names[InputColumns.INPUT]}": ...}}')
     keys = tuple(record)
     places = columns.find(keys)
     picked = {role: record[keys[place]] for role, place in places.items()}
-    if Wanted.ID in picked:
+    if InputColumns.ID in picked:
         try:
-            picked[Wanted.ID] = json_id(picked[Wanted.ID], keys[places[Wanted.ID]], text)
+            picked[InputColumns.ID] = json_id(picked[InputColumns.ID], keys[places[InputColumns.ID]], text)
         except RecursionError:
-            raise BadRecord("the id is longer than can be read, or the record is nested too deeply") from None
-    if Wanted.INPUT not in picked:
-        picked[Wanted.INPUT] = BadRecord(columns.missing(Wanted.INPUT, keys))
+            raise RecordError("the id is longer than can be read, or the record is nested too deeply") from None
+    if InputColumns.INPUT not in picked:
+        picked[InputColumns.INPUT] = RecordError(columns.missing(InputColumns.INPUT, keys))
     return picked
 
 
@@ -135,9 +135,9 @@ class _Scanner:
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 # No token spans lines, so reading more cannot help if a line end follows the error.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
-                    raise BadRecord(f"line {line}: not valid JSON: {error.msg}") from None
+                    raise RecordError(f"line {line}: not valid JSON: {error.msg}") from None
             except (ValueError, RecursionError) as error:
-                raise BadRecord(f"line {self.line}: not valid JSON: {error}") from None
+                raise RecordError(f"line {self.line}: not valid JSON: {error}") from None
             else:
                 # A number near the end of the text may go on: `1e+` reads as 1.
                 if end + len("e+") < len(self._text) or not self._read_more():
@@ -152,7 +152,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > MAX_RECORD_BYTES:
-            raise BadRecord(f"line {self.line}: {TOO_LARGE}, or mend its JSON")
+            raise RecordError(f"line {self.line}: {TOO_LARGE}, or mend its JSON")
         more = self._file.read(max(_BLOCK, held))  # Doubling keeps a large record's cost linear.
         if more:
             self._text, self._at = self._text[self._at :] + more, 0

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from stepline.formats.ids import table_id
 from stepline.formats.parquet_values import Converter, converter
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
 
 # Small, because the job does not poll its workers while a batch is decoded.
 _BATCH_VALUES = 1 << 17
@@ -18,12 +18,12 @@ _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 1024
 
 
-def read_parquet(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_parquet(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     try:
         with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
             schema = file.schema_arrow
             fields = {role: schema.field(place) for role, place in columns.require(schema.names).items()}
-            converters = {role: converter(field.type, role == Wanted.ID) for role, field in fields.items()}
+            converters = {role: converter(field.type, role == InputColumns.ID) for role, field in fields.items()}
             used = list({field.name for field in fields.values()})
             for group in range(file.num_row_groups):
                 for batch in file.iter_batches(_batch_rows(file, group, used), [group], used, use_threads=False):
@@ -31,7 +31,7 @@ def read_parquet(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
                     for row in range(len(batch)):
                         yield None, partial(_parse, cells, row)
     except pa.ArrowException as error:
-        raise BadRecord(f"not a whole Parquet file: {error}") from None
+        raise RecordError(f"not a whole Parquet file: {error}") from None
 
 
 def _batch_rows(file: pq.ParquetFile, number: int, names: list[str]) -> int:
@@ -51,12 +51,12 @@ def _parse(cells: dict[str, tuple[str, Converter, pa.Array]], row: int) -> dict[
     record, problem = {}, None
     for role, (name, convert, column) in cells.items():
         try:
-            record[role] = table_id(convert(column[row])) if role == Wanted.ID else convert(column[row])
+            record[role] = table_id(convert(column[row])) if role == InputColumns.ID else convert(column[row])
         except (ValueError, OverflowError, pa.ArrowException) as error:  # Such as a date past the year 9999.
             problem = f"{name} cannot be read as {str(column.type)[:80]}: {error}"
-    inputs = cells[Wanted.INPUT][2]
+    inputs = cells[InputColumns.INPUT][2]
     if inputs.get_total_buffer_size() > MAX_RECORD_BYTES and inputs.slice(row, 1).nbytes > MAX_RECORD_BYTES:
         problem = TOO_LARGE
     if problem:
-        record[Wanted.INPUT] = BadRecord(problem)
+        record[InputColumns.INPUT] = RecordError(problem)
     return record

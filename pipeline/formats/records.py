@@ -14,13 +14,13 @@ LazyRecord = tuple[int | None, Callable[[], dict[str, Any]]]
 """A record that is not yet parsed: its line number, if the format has lines, and a function that parses it.
 
 Parsing is put off so that counting and skipping records is cheap. The function returns the record's values by role
-(see `Wanted`), and is valid until the reader moves on. If the id can be read but the input cannot, the input's value is
-a `BadRecord`.
+(see `InputColumns`), and is valid until the reader moves on. If the id can be read but the input cannot, the input's
+value is a `RecordError`.
 """
-Reader = Callable[[Path, "Wanted"], Iterator[LazyRecord]]
+Reader = Callable[[Path, "InputColumns"], Iterator[LazyRecord]]
 
 
-class BadRecord(Exception):
+class RecordError(Exception):
     """Something cannot be read. From a `LazyRecord` it fails that record, and from a reader the whole file."""
 
 
@@ -36,10 +36,10 @@ def failing_record(line: int | None, reason: str) -> LazyRecord:
 
 
 def _fail(reason: str) -> NoReturn:
-    raise BadRecord(reason)
+    raise RecordError(reason)
 
 
-class Wanted:
+class InputColumns:
     """The columns that a job reads, and where to find them in a header.
 
     Each column has a role: `ID`, `INPUT`, or the name of a per-query field. `names` maps roles to column names.
@@ -65,7 +65,7 @@ class Wanted:
             alike = [place for place, each in enumerate(normalized) if each == normalize_name(name)]
             matches = [place for place in alike if header[place] == name] or alike
             if len(matches) > 1:
-                raise BadRecord(f"{len(matches)} columns are called {name!r}; keep one")
+                raise RecordError(f"{len(matches)} columns are called {name!r}; keep one")
             if matches:
                 places[role] = matches[0]
         return places
@@ -74,9 +74,9 @@ class Wanted:
         """Like `find`, but raises if a required column is absent, since no row of such a table could be read."""
         places = self.find(tuple(header))
         if self.INPUT not in places:
-            raise BadRecord(self.missing(self.INPUT, header))
+            raise RecordError(self.missing(self.INPUT, header))
         if self._id_is_required and self.ID not in places:
-            raise BadRecord(self.missing(self.ID, header))
+            raise RecordError(self.missing(self.ID, header))
         return places
 
     def missing(self, role: str, header: Iterable[str]) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats.records import BadRecord, LazyRecord, Reader, Renumbered, Wanted
+from stepline.formats.records import InputColumns, LazyRecord, Reader, RecordError, Renumbered
 from stepline.runtime.number_text import AmbiguousNumber, NumberColumn, depends_on_column
-from stepline.runtime.records import Finished, Query
+from stepline.runtime.request import Request
 
 SAMPLES = 64
 _NUMBER_SAMPLES = 1000
@@ -33,7 +33,7 @@ _BINARY_READERS = {
 }
 
 
-class Source:
+class InputFile:
     """A job's input file. Its records are numbered from 0, malformed ones included, and these numbers are its rows.
 
     Nothing is kept in memory, so each pass over the records reads the file again.
@@ -47,13 +47,13 @@ class Source:
             problem = "is not a regular file" if self.path.exists() else "does not exist"
             raise SetupError(f"the input {self.path} {problem}")
         self._read = _reader(self.path)
-        self._columns = Wanted(config)
+        self._columns = InputColumns(config)
 
     def entries(self) -> Iterator[LazyRecord]:
         """Yields each record unparsed. Raises SetupError if the rest of the file cannot be read."""
         try:
             yield from self._read(self.path, self._columns)
-        except (BadRecord, OSError, EOFError, ValueError, zlib.error) as error:
+        except (RecordError, OSError, EOFError, ValueError, zlib.error) as error:
             raise SetupError(f"cannot read {self.path}: {error}") from None
 
     def count(self) -> int:
@@ -69,29 +69,29 @@ class Source:
             return None
         return next((row for row, (_, load) in enumerate(self.entries()) if isinstance(load, Renumbered)), None)
 
-    def parse(self, row: int, entry: LazyRecord) -> Query | Finished:
-        """Returns the record's query, with the row as its tag, or a failed result if the record is malformed."""
+    def parse(self, row: int, entry: LazyRecord) -> Request:
+        """Returns the record's request, which has failed already if the record is malformed."""
         line, load = entry
         try:
             record = load()
-        except BadRecord as error:
-            record = {Wanted.INPUT: error}
-        value, query_id = record.pop(Wanted.INPUT), record.pop(Wanted.ID, row)
-        if value is None or isinstance(value, BadRecord):
+        except RecordError as error:
+            record = {InputColumns.INPUT: error}
+        value, query_id = record.pop(InputColumns.INPUT), record.pop(InputColumns.ID, row)
+        if value is None or isinstance(value, RecordError):
             place = f"row {row}" if line is None else f"line {line}"
-            reason = value or f"{self._columns.names[Wanted.INPUT]} is null"
-            return Finished(Query(None, query_id, tag=row), error=f"input: {place}: {reason}")
+            reason = value or f"{self._columns.names[InputColumns.INPUT]} is null"
+            return Request(None, query_id, row=row).fail(f"input: {place}: {reason}", refused=True)
         if type(value) is str and depends_on_column(value) and self._number_column.is_ambiguous(value):
             value = AmbiguousNumber(value)
         fields = record and {name: each for name, each in record.items() if each is not None}
-        return Query(value, query_id, fields, tag=row)
+        return Request(value, query_id, fields, row=row)
 
-    def queries(self) -> Iterator[Query]:
+    def queries(self) -> Iterator[Request]:
         """Yields the well-formed records. Raises SetupError if the file has only malformed ones."""
         first_error, found = None, False
         for row, entry in enumerate(self.entries()):
             parsed = self.parse(row, entry)
-            if isinstance(parsed, Query):
+            if parsed.error is None:
                 found = True
                 yield parsed
             else:
@@ -105,16 +105,16 @@ class Source:
 
         def texts() -> Iterator[str]:
             for _, load in islice(self.entries(), _NUMBER_SAMPLES):
-                with suppress(BadRecord):
-                    if isinstance(value := load()[Wanted.INPUT], str):
+                with suppress(RecordError):
+                    if isinstance(value := load()[InputColumns.INPUT], str):
                         yield value
 
         return NumberColumn(texts())
 
 
-def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Query]:
+def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Request]:
     """Returns the input's first well-formed queries; by default, as many as `Runtime.start` needs as samples."""
-    return list(islice(Source(config).queries(), limit))
+    return list(islice(InputFile(config).queries(), limit))
 
 
 def _suffix(path: Path) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRecord, Renumbered, Wanted
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError, Renumbered
 
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
@@ -24,7 +24,7 @@ def numbered_lines(path: Path, newline: str | None = None) -> Iterator[tuple[int
         read = partial(file.readline, MAX_RECORD_BYTES + 1)
         for number, line in enumerate(iter(read, ""), 1):
             if number == 1 and line.startswith(_UTF16_MARKS):
-                raise BadRecord(_NOT_UTF8)
+                raise RecordError(_NOT_UTF8)
             rest = line
             while len(rest) > MAX_RECORD_BYTES and not rest.endswith(("\n", "\r")):
                 rest = read()
@@ -41,13 +41,13 @@ def record_bytes(text: str) -> bytes:
     try:
         data = text.encode()
     except UnicodeEncodeError:
-        raise BadRecord(_NOT_UTF8) from None
+        raise RecordError(_NOT_UTF8) from None
     if len(data) > MAX_RECORD_BYTES:
-        raise BadRecord(TOO_LARGE)
+        raise RecordError(TOO_LARGE)
     return data
 
 
-def read_txt(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
+def read_txt(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     for number, line in numbered_lines(path):
         if not line.isspace():
             yield number, partial(_parse, line)
@@ -57,4 +57,4 @@ def read_txt(path: Path, columns: Wanted) -> Iterator[LazyRecord]:
 
 def _parse(line: str) -> dict[str, Any]:
     record_bytes(line)
-    return {Wanted.INPUT: line.rstrip(" \t\n")}
+    return {InputColumns.INPUT: line.rstrip(" \t\n")}

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -18,10 +18,11 @@ from typing import Any, NamedTuple, Self
 
 from stepline.config import Config
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import Result, Source, result_writer
+from stepline.formats import InputFile, Result, result_writer
 from stepline.job.folder import JobFolder, write_synced
 from stepline.job.journal import Journal
-from stepline.runtime import Finished, Query, inputs
+from stepline.runtime import Request
+from stepline.runtime.inputs import InputError, InputType
 from stepline.signals import STOP_SIGNALS
 from stepline.supervisor.children import die_with
 
@@ -33,8 +34,8 @@ _PIPE_BYTES = 1 << 20
 _JOURNAL_POLL_SECONDS = 0.005
 _DISCONNECTED = (EOFError, OSError)
 
-QueryStream = Iterator[Query | Finished | None]
-"""A query for each row that has no result, or the failure of a malformed record.
+QueryStream = Iterator[Request | None]
+"""A request for each row that has no result. That of a malformed record has failed already.
 
 It yields None wherever the next item may take a while, and raises if it is read past the end of the input.
 """
@@ -51,7 +52,6 @@ class IOProcesses(ExitStack):
         self._config, self._folder, self._journal = config, folder, journal
         self._reader: Channel | None = None
         self._writer: Channel | None = None
-        self._makes_arrays = False
 
     def __enter__(self) -> Self:
         if self._journal.remaining >= _LARGE:
@@ -60,18 +60,14 @@ class IOProcesses(ExitStack):
             self._writer = self.enter_context(run_in_subprocess(_writer_main, folder.output, folder.temporary_output))
         return self
 
-    def choose_input_form(self, samples: Sequence[Any], encodes: bool) -> None:
-        """Decide whether the reader converts inputs to arrays, which saves the job that work.
+    def start(self, input_type: InputType | None) -> QueryStream:
+        """Begin reading and writing. The journal must be open for appending, so that its torn tail is gone.
 
-        It does not if `encode` needs the values as they are in the file, or if the samples do not show their type.
+        The reading process converts inputs to `input_type`, which saves the job that work.
         """
-        self._makes_arrays = bool(self._reader and not encodes and inputs.infer(samples, None)[0])
-
-    def start(self) -> QueryStream:
-        """Begin reading and writing. The journal must be open for appending, so that its torn tail is gone."""
         if not (self._reader and self._writer):
-            return _read_queries(Source(self._config), self._journal)
-        self._reader.send((self._journal, self._makes_arrays))
+            return _read_queries(InputFile(self._config), self._journal)
+        self._reader.send((self._journal, input_type))
         self._writer.send(self._journal)
         return _receive_queries(self._reader)
 
@@ -131,7 +127,7 @@ def _subprocess_main(incoming: int, outgoing: int, parent: int) -> None:
         function(channel, *arguments)
 
 
-def _read_queries(source: Source, journal: Journal) -> QueryStream:
+def _read_queries(source: InputFile, journal: Journal) -> QueryStream:
     for row, entry in enumerate(source.entries()):
         yield source.parse(row, entry) if journal.lacks(row) else None
     raise PipelineError(f"{source.path} was cut short while the job ran; restore it and run again")
@@ -149,20 +145,21 @@ def _receive_queries(channel: Channel) -> QueryStream:
         if isinstance(batch, Exception):
             raise batch
         for value, query_id, fields, row, error in batch:
-            query = Query(value, query_id, fields, tag=row)
-            yield query if error is None else Finished(query, error=error)
+            request = Request(value, query_id, fields, row=row)
+            yield request if error is None else request.fail(error, refused=True)
 
 
 def _reader_main(channel: Channel, config: Config) -> None:
-    """The reading process. Once the models have loaded, it is sent the journal and whether to make arrays."""
-    source = Source(config)
-    journal, makes_arrays = channel.incoming.recv()
+    """The reading process. Once the models have loaded, it is sent the journal and the type to convert inputs to."""
+    source = InputFile(config)
+    journal, input_type = channel.incoming.recv()
     batch, due = [], 0.0
     try:
-        for parsed in filter(None, _read_queries(source, journal)):
-            query, error = (parsed, None) if isinstance(parsed, Query) else (parsed.query, parsed.error)
-            value = inputs.as_arrays(query.input) if makes_arrays else query.input
-            batch.append((value, query.id, query.fields, query.tag, error))
+        for request in filter(None, _read_queries(source, journal)):
+            if input_type and request.error is None:
+                with suppress(InputError):  # The runtime refuses it, in the stage's name.
+                    request.input = input_type.convert(request.input)
+            batch.append((request.input, request.id, request.fields, request.row, request.error))
             if time.monotonic() > due:
                 _send_batch(channel, batch)
                 batch, due = [], time.monotonic() + READ_SECONDS

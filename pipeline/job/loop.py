@@ -9,7 +9,8 @@ from stepline.errors import PipelineError
 from stepline.formats import Result
 from stepline.job.io_processes import READ_SECONDS, QueryStream
 from stepline.job.journal import Journal
-from stepline.runtime.records import Finished, Query, Report
+from stepline.runtime import Report, Request
+from stepline.runtime.inputs import InputType
 
 _POLL_SECONDS = 0.05
 _EARLY_QUERIES = 100
@@ -25,11 +26,11 @@ class Backend(Protocol):
     def steps(self) -> int: ...
 
     @property
-    def encodes(self) -> bool: ...
+    def input_type(self) -> InputType | None: ...
 
     def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None: ...
 
-    def submit(self, query: Query) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> None: ...
 
     def poll(self, timeout: float) -> Sequence[Any]: ...
 
@@ -47,7 +48,7 @@ class Loop:
         self._queries, self._backend, self._journal, self._early_stop = queries, backend, journal, early_stop
         self._unread = journal.remaining
 
-    def run(self, before_saving: Callable[[Sequence[Finished]], None], show_progress: Callable[[], None]) -> None:
+    def run(self, before_saving: Callable[[Sequence[Request]], None], show_progress: Callable[[], None]) -> None:
         while self._journal.remaining:
             has_more = self._journal.keeps_up() and self._read()
             results = self._backend.poll(0 if has_more else _POLL_SECONDS)
@@ -62,24 +63,24 @@ class Loop:
     def _read(self) -> bool:
         """Submit queries while there is room. Returns whether it stopped only for lack of time."""
         deadline = time.monotonic() + READ_SECONDS
-        room = self._backend.room
-        while self._unread and room > 0:
-            if time.monotonic() > deadline:
-                return True
-            if (parsed := next(self._queries)) is None:
+        room, requests = self._backend.room, list[Request]()
+        while self._unread and len(requests) < room and time.monotonic() <= deadline:
+            if (request := next(self._queries)) is None:
                 continue
             self._unread -= 1
-            if isinstance(parsed, Query):
-                self._early_stop.note_query(parsed)
-                self._backend.submit(parsed)
-                room -= 1
+            if request.error is None:
+                self._early_stop.note_query(request)
+                requests.append(request)
             else:
-                self._save(parsed)
-        return False
+                self._save(request)
+        if requests:
+            self._backend.submit(requests)
+        return bool(self._unread) and len(requests) < room
 
-    def _save(self, finished: Finished) -> None:
-        query = finished.query
-        self._journal.add(query.tag, Result(query.id, finished.output, finished.truncated, finished.error), query.files)
+    def _save(self, request: Request) -> None:
+        self._journal.add(
+            request.row, Result(request.id, request.output, request.truncated, request.error), request.files
+        )
 
 
 class EarlyStop:
@@ -96,15 +97,15 @@ class EarlyStop:
         self._entered = self._failed = 0
         self._reasons: Counter[str] = Counter()
 
-    def note_query(self, query: Query) -> None:
+    def note_query(self, query: Request) -> None:
         if self._entered < self._size:
             self._entered += 1
-            self._last_row = query.tag
+            self._last_row = query.row
 
-    def note_result(self, finished: Finished) -> None:
+    def note_result(self, finished: Request) -> None:
         if finished.error is None:
             self._passed = True
-        elif not self._passed and finished.query.tag <= self._last_row:
+        elif not self._passed and finished.row <= self._last_row:
             self._failed += 1
             if self._failed <= _EARLY_QUERIES:
                 self._reasons[finished.error] += 1

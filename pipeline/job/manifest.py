@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, model_validator
@@ -14,7 +15,7 @@ INPUT = "the input"
 
 # These decide how the results are computed, not what they are. Any other setting counts, also one added later.
 _FREE: Any = {
-    **dict.fromkeys(("input", "output", "folder", "placement", "mps"), True),
+    **dict.fromkeys(("input", "output", "folder", "placement", "mps", "peer_copies"), True),
     "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "timeout"}},
 }
 
@@ -85,7 +86,11 @@ class Manifest(BaseModel):
 
 
 def _settings(config: Config) -> dict[str, str]:
-    return dict(_flatten(config.model_dump(exclude=_FREE, exclude_defaults=True)))
+    settings = config.model_dump(exclude=_FREE, exclude_defaults=True)
+    for stage, dumped in zip(pairwise(config.stages), settings["stages"][1:], strict=True):
+        if dumped.get("via") == "steps" and not any(each.hf_name for each in stage):
+            del dumped["via"]  # It is what such stages did before they had to say so.
+    return dict(_flatten(settings))
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

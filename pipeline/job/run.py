@@ -14,8 +14,8 @@ from pathlib import Path
 
 from stepline.config import Config
 from stepline.console import Console
-from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.formats import Source, read_queries, result_writer
+from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
+from stepline.formats import InputFile, read_queries, result_writer
 from stepline.formats.results import to_json
 from stepline.job.folder import JobFolder
 from stepline.job.io_processes import IOProcesses
@@ -24,7 +24,7 @@ from stepline.job.loop import Backend, EarlyStop, Loop
 from stepline.job.manifest import INPUT, Manifest
 from stepline.job.shard import Shard
 from stepline.job.summary import Summary
-from stepline.runtime import Finished
+from stepline.runtime import Request
 from stepline.runtime.file_guard import FilesChanged, describe
 from stepline.runtime.model_files import FileVersion, ModelFiles
 from stepline.signals import Signals
@@ -50,7 +50,7 @@ class Job:
 
     def __init__(self, config: Config, console: Console, signals: Signals, shard: Shard | None = None) -> None:
         self._config, self._console, self._signals = config, console, signals
-        self._source = Source(config)
+        self._source = InputFile(config)
         if config.output is None:
             raise SetupError("there is no output file; name one with `output:` in the config, or with -o")
         result_writer(config.output)  # Refuses an unknown ending.
@@ -110,7 +110,6 @@ class Job:
                         backend.start(samples, journal.remaining)
                     except FilesChanged as error:
                         raise _Retry(str(error), error.changes) if manifest is earlier else error from None
-                    io.choose_input_form(samples, backend.encodes)
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
@@ -215,6 +214,9 @@ class Job:
                 self._report(journal)
             if stopped:
                 self._console.note(f"The results so far are saved in {self._folder.path}; the same command resumes.")
+            elif isinstance(error, WrongResultsError):
+                self._folder.journal.unlink(missing_ok=True)
+                raise WrongResultsError(f"{error}\nIts results so far may be wrong, and have been discarded.") from None
             elif isinstance(error, FilesChanged):
                 raise PipelineError(
                     f"{describe(error.changes)} since the job began, and its output must not hold results of two "
@@ -230,7 +232,7 @@ class Job:
         summary, started = self._summary, time.monotonic()
         try:
             with journal.appending(), self._console.progress(summary.queries, summary.resumed) as progress:
-                Loop(io.start(), backend, journal, early_stop).run(
+                Loop(io.start(backend.input_type), backend, journal, early_stop).run(
                     lambda results: self._update_manifest(manifest, results),
                     lambda: progress.show(journal.succeeded, journal.failed, backend.steps),
                 )
@@ -240,9 +242,9 @@ class Job:
             summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
 
-    def _update_manifest(self, manifest: Manifest, results: Sequence[Finished]) -> None:
+    def _update_manifest(self, manifest: Manifest, results: Sequence[Request]) -> None:
         """Save what these results were made from, before they are saved themselves."""
-        if not manifest.records_name_files and any(result.query.files for result in results):
+        if not manifest.records_name_files and any(result.files for result in results):
             manifest.records_name_files = True
             self._save(manifest)
         elif manifest.model_files.revision != self._saved_revision and time.monotonic() >= self._next_save_at:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stepline.console import Console
-from stepline.runtime.records import Report
+from stepline.runtime import Report
 from stepline.stage_table import show_stages
 
 

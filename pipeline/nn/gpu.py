@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from stepline.workers import graphs
+from stepline.workers.cuda import graphs
 
 T = TypeVar("T")
 

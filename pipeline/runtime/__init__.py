@@ -1,6 +1,7 @@
-"""The one engine room behind the command line and the Python API. It needs no torch."""
+"""What moves requests through a pipeline, behind every command and the Python API. It needs no torch."""
 
-from stepline.runtime.records import Finished, Progress, Query, Report, StageReport
+from stepline.runtime.request import Chunk, Request
 from stepline.runtime.runtime import Runtime
+from stepline.runtime.stats import Report, StageReport
 
-__all__ = ["Finished", "Progress", "Query", "Report", "Runtime", "StageReport"]
+__all__ = ["Chunk", "Report", "Request", "Runtime", "StageReport"]

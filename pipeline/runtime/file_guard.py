@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError
-from stepline.ipc.link import Peer
+from stepline.ipc.control import ReturnRecordFiles
+from stepline.ipc.link import Address
 from stepline.runtime.model_files import Changes, ModelFiles
-from stepline.supervisor.crew import Crew
+from stepline.supervisor.workers import WorkerGroup
 
 # A server may run for ever, and its model may read another file for each query.
 _MAX_FILES_WITHOUT_JOB = 20_000
@@ -40,7 +41,7 @@ class FileGuard:
         self._config, self._check_interrupt = config, check_interrupt
         self._is_for_job = job_files is not None
         self._files = job_files or ModelFiles(os.path.realpath(config.folder))
-        self._crew: Crew | None = None
+        self._workers: WorkerGroup | None = None
         self._hasher: threading.Thread | None = None
         self._needs_hashing = self._has_reloaded = self._closed = False
         self._began_ns = 0
@@ -52,11 +53,11 @@ class FileGuard:
             self._files.add_named(self._config)
         self._hash(wait=False)
 
-    def check_load(self, crew: Crew, encoders: list[Peer]) -> bool:
+    def check_load(self, workers: WorkerGroup, encoders: list[Address]) -> bool:
         """Call once the workers have loaded. Returns False if they must load again, and raises `FilesChanged`."""
         files = self._files
-        self.check(crew)
-        if crew is self._crew:
+        self.check(workers)
+        if workers is self._workers:
             return True
         changes = files.changes(("settings", "load"))
         if changes and (files.first_load or not all(map(files.is_assumed, changes))):
@@ -67,17 +68,17 @@ class FileGuard:
             self._has_reloaded = True
             files.add_named(self._config)
             return False
-        self._crew, files.first_load = crew, files.first_load or (self._began_ns, time.time_ns())
+        self._workers, files.first_load = workers, files.first_load or (self._began_ns, time.time_ns())
         for encoder in encoders if self._is_for_job else ():
-            crew.ask(encoder, "return_record_files")
+            workers.send(encoder, ReturnRecordFiles())
         self._hash(wait=self._is_for_job)
         return True
 
-    def check(self, crew: Crew) -> None:
+    def check(self, workers: WorkerGroup) -> None:
         """Call before using any message from the workers. Raises `FilesChanged`."""
-        if not crew.file_events:
+        if not workers.file_events:
             return
-        events, crew.file_events = crew.file_events, []
+        events, workers.file_events = workers.file_events, []
         files, known = self._files, len(self._files.files)
         if not self._is_for_job:
             # A server's model may reload a file on purpose. Only a job has one output that must not mix them.

@@ -1,23 +1,24 @@
-"""From what users give to rows of exactly the first stage's type. Nothing is rounded, wrapped or guessed on the way."""
+"""From what users give to steps of exactly the first stage's type. Nothing is wrapped or guessed on the way."""
 
 import hashlib
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepline.ipc.control import MAX_QUERY_BYTES
 from stepline.ipc.layout import DTYPES, Field, Layout
+from stepline.ipc.settings import StageSettings
 from stepline.runtime.number_text import parse_numbers
-from stepline.workers.plans import MAX_QUERY_BYTES
-from stepline.workers.settings import StageSettings
 
-_INTEGER = Layout.parse("int64")
 _SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
 _MOST_DIMENSIONS = 32
+_PYTHON_TYPES = ("int64", "float32", "float64", "complex64", "complex128")
 
 
 class InputError(ValueError):
@@ -27,43 +28,134 @@ class InputError(ValueError):
     """The stage that wanted it, if not the first."""
 
 
+class _Column(NamedTuple):
+    array: np.ndarray
+    is_typed: bool
+    """It came as an array or a tensor. Python's numbers, and those in a text file, have no width of their own."""
+
+
+@dataclass(frozen=True)
+class InputType:
+    """The type of a first stage's input, and which other types may be converted to it."""
+
+    layout: Layout
+    bounds: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    is_declared: bool = True
+    """The user or a stock model has set it. Otherwise the first queries did, and they must not retype later ones."""
+    sets_own_type: bool = True
+    """The model computes in a type of its own, such as that of its weights, whatever the width of its input."""
+
+    def convert(self, value: Any) -> np.ndarray:
+        """A sequence as an array of the layout's `element`s."""
+        layout = self.layout
+        if type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.element:
+            return _within_limit(value)
+        columns = _columns(value)
+        if not layout.is_dict:
+            if None not in columns:
+                raise InputError(f"the input should be a sequence of {layout}, not of objects")
+            return self._convert(columns[None], 0)
+        if None in columns:
+            if columns[None].array.shape != (0,):
+                raise InputError(f"the input should be a sequence of {layout}")
+            return np.zeros(0, layout.record)
+        if columns.keys() != {field.name for field in layout.fields}:
+            raise InputError(f"the input has the keys {', '.join(map(str, columns))}, and the stage takes {layout}")
+        parts = {field.name: self._convert(columns[field.name], i) for i, field in enumerate(layout.fields)}
+        if len(lengths := set(map(len, parts.values()))) > 1:
+            raise InputError(
+                f"the input's parts differ in length: { {name: len(part) for name, part in parts.items()} }"
+            )
+        records = np.zeros(lengths.pop(), layout.record)
+        for i, part in enumerate(parts.values()):
+            records[f"f{i}"] = part
+        return records
+
+    def convert_all(self, values: Sequence[Any]) -> list[np.ndarray | InputError]:
+        """`convert` each value, and check its token ids. An error stands in the place of what it is about."""
+        found: list[Any] = []
+        for value in values:
+            try:
+                found.append(self.convert(value))
+            except InputError as error:
+                found.append(error)
+        good = [each for each in found if type(each) is np.ndarray] if self.bounds else []
+        # Looking at all of them at once costs about as much as looking at one.
+        if good and self._bad_token(good[0] if len(good) == 1 else np.concatenate(good)):
+            return [each if isinstance(each, InputError) else self._bad_token(each) or each for each in found]
+        return found
+
+    def join(self, pieces: list[np.ndarray]) -> np.ndarray:
+        """Converted sequences, end to end, as the rows that a link carries."""
+        return self.layout.pack(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dtype=self.layout.element[0]))
+
+    def as_sequence(self, step: Any) -> Any:
+        """One item of a live input: a step, or several where it has a dimension more than the stage takes."""
+        if isinstance(step, dict):
+            return [step]
+        with suppress(InputError):
+            array, is_typed = _column(step)
+            array = array if array.ndim > len(self.layout.fields[0].shape) else array[None]
+            return array if is_typed else array.tolist()
+        return [step]
+
+    def _bad_token(self, steps: np.ndarray) -> InputError | None:
+        for i, (low, high) in self.bounds.items() if len(steps) else ():
+            tokens = steps[f"f{i}"] if self.layout.is_dict else steps
+            # For a short array, `min` and `max` take several times as long.
+            for token in (tokens.item(tokens.argmin()), tokens.item(tokens.argmax())):
+                if not low <= token < high:
+                    return InputError(f"token id {token} is outside the model's vocabulary, 0 to {high - 1}")
+        return None
+
+    def _convert(self, column: _Column, number: int) -> np.ndarray:
+        array, field = column.array, self.layout.fields[number]
+        if array.shape == (0,):
+            return np.zeros((0, *field.shape), field.dtype)
+        if not array.ndim or array.shape[1:] != field.shape:
+            raise InputError(f"the input has shape {list(array.shape)}, and the stage takes a sequence of {field}")
+        _within_limit(array, field.bytes)
+        if array.dtype == field.dtype:
+            return array
+        converted = _cast(array, field)
+        if not (self.is_declared or number in self.bounds or self._converts_freely(column, field)):
+            own = _natural_type(column, "float64" if _needs_float64(array) else "float32")
+            takes = field._replace(name=None, dtype="float64" if _needs_float64(array) else own)
+            raise InputError(
+                f"the input is {own}, and other queries have set the stage's type to {field.dtype}, which could change "
+                f"its result; give all queries one type, or choose it, as in takes: {takes}"
+            )
+        return converted
+
+    def _converts_freely(self, column: _Column, field: Field) -> bool:
+        """Whether the model would compute the same from the column's own type."""
+        array = column.array
+        if array.dtype.name == field.dtype or not array.size:
+            return True
+        if field.dtype == "float32" and _needs_float64(array):
+            return False
+        if not column.is_typed:
+            return field.dtype in _PYTHON_TYPES
+        is_integer = array.dtype.kind in "biu"
+        is_stand_in = array.dtype.name not in DTYPES and field.dtype == _natural_type(column, "float32")
+        return is_stand_in or (self.sets_own_type and field.dtype in _PYTHON_TYPES[not is_integer :])
+
+
 def query_key(seed: int, query_id: Any) -> int:
     """Seeds a query's draws. The id counts as text, since a CSV file cannot tell 7 from "7"."""
     digest = hashlib.blake2b(f"{seed}:{query_id}".encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
-def to_rows(value: Any, layout: Layout, bounds: Mapping[int, tuple[int, int]]) -> np.ndarray:
-    """A sequence as `uint8[T, row_bytes]`."""
-    fits = type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.bare
-    if fits and value.nbytes <= MAX_QUERY_BYTES:  # The usual case.
-        return layout.pack(_in_vocabulary(value, bounds.get(0)))
-    columns = _columns(value)
-    if not layout.is_dict:
-        if isinstance(columns, dict):
-            raise InputError(f"the input should be a sequence of {layout}, not of objects")
-        return layout.pack(_convert(columns, layout.fields[0], bounds.get(0)))
-    if not isinstance(columns, dict):
-        if columns.shape != (0,):
-            raise InputError(f"the input should be a sequence of {layout}")
-        columns = {field.name: columns for field in layout.fields}
-    if columns.keys() != {field.name for field in layout.fields}:
-        raise InputError(f"the input has the keys {', '.join(map(str, columns))}, and the stage takes {layout}")
-    steps = {str(f.name): _convert(columns[f.name], f, bounds.get(i)) for i, f in enumerate(layout.fields)}
-    if len({len(part) for part in steps.values()}) > 1:
-        raise InputError(f"the input's parts differ in length: { {name: len(part) for name, part in steps.items()} }")
-    return layout.pack(steps)
-
-
-def pack_context(fields: Mapping[str, Any], stages: Sequence[StageSettings]) -> dict[int, dict[str, bytes]]:
+def pack_context(fields: Mapping[str, Any], stages: Mapping[int, StageSettings]) -> dict[int, dict[str, bytes]]:
     """The values that the stages declare in `context:`, by stage and name."""
     context: dict[int, dict[str, bytes]] = {}
-    for index, stage in enumerate(stages):
+    for index, stage in stages.items():
         for name, declared in stage.context.items():
             try:
                 if fields.get(name) is None:
                     raise InputError(f"the query has no {name}, which context: asks for")
-                context.setdefault(index, {})[name] = _one_value(fields[name], name, Layout.parse(declared))
+                context.setdefault(index, {})[name] = _one_value(fields[name], name, Layout.parse(declared)).tobytes()
             except InputError as error:
                 error.stage = stage.label
                 raise
@@ -74,141 +166,125 @@ def max_steps(fields: Mapping[str, Any]) -> int | None:
     given = fields.get("max_steps")
     if given is None or (isinstance(given, str) and not given.strip()):
         return None
-    number = int(np.frombuffer(_one_value(given, "max_steps", _INTEGER), np.int64)[0])
+    number = (
+        given if type(given) is int and given < 2**63 else _one_value(given, "max_steps", Layout.parse("int64")).item()
+    )
     if number < 1:
         raise InputError(f"max_steps should be 1 or more, not {number}")
     return number
 
 
-def _one_value(value: Any, name: str, layout: Layout) -> bytes:
-    try:
-        array = _array(value)
-        # A cell that holds one number reads as a sequence of one.
-        shape = layout.fields[0].shape
-        return to_rows(
-            (array.reshape(shape) if array.size == 1 == np.prod(shape) else array)[None], layout, {}
-        ).tobytes()
-    except InputError as error:
-        raise InputError(f"{name} should be {layout}: {error}") from None
-
-
-def as_sequence(step: Any, layout: Layout | None) -> Any:
-    """One item of a live input: a step, or several where it has a dimension more than the stage takes."""
-    if isinstance(step, dict):
-        return [step]
-    array = _array(step)
-    return array if layout and array.ndim > len(layout.fields[0].shape) else array[None]
-
-
-def as_arrays(value: Any) -> Any:
-    """The costly part of `to_rows`, for another process to do. A bad input stays as it is, for `to_rows` to refuse."""
-    if isinstance(value, list) and value and type(value[0]) is int:
-        with suppress(struct.error):  # Token ids take NumPy nearly three times as long.
-            return np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
-    try:
-        return _columns(value)
-    except InputError:
-        return value
-
-
 def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], list[int]]:
     """The types that the samples could have, the likeliest first, and their lengths."""
-    seen = [described for value in samples if (described := _describe(value, model_dtype))]
+    seen = []
+    for value in samples:
+        with suppress(InputError):
+            columns = _columns(value)
+            if columns and all(column.array.ndim and column.array.size for column in columns.values()):
+                seen.append(columns)
+    # Like torch, take plain numbers as float32, unless that would cost a time stamp its seconds.
+    wide = {name for columns in seen for name, column in columns.items() if _needs_float64(column.array)}
+
+    def float_type(name: Any) -> str:
+        return "float64" if name in wide or model_dtype == "float64" else "float32"
+
     by_shape: dict[frozenset[Any], Counter[Layout]] = defaultdict(Counter)
-    for layout, _ in seen:
-        by_shape[frozenset((field.name, field.shape) for field in layout.fields)][layout] += 1
+    for columns in seen:
+        fields = [
+            Field(name, _natural_type(each, float_type(name)), each.array.shape[1:]) for name, each in columns.items()
+        ]
+        by_shape[frozenset((field.name, field.shape) for field in fields)][Layout(tuple(fields))] += 1
     candidates = []
     for layouts in sorted(by_shape.values(), key=lambda layouts: -layouts.total())[:_SHAPES_TRIED]:
         # A model of floats also takes whole numbers, so any fraction makes floats the first try.
         found = sorted((layout for layout, _ in layouts.most_common()), key=lambda each: -each.float_fields)
-        floats = Layout(tuple(f if f.is_float else f._replace(dtype=_float(model_dtype)) for f in found[0].fields))
+        floats = Layout(tuple(f._replace(dtype=float_type(f.name)) for f in found[0].fields))
         candidates += [*found, floats, found[0].as_integers()]
-    return list(dict.fromkeys(candidates)), [length for _, length in seen]
+    return list(dict.fromkeys(candidates)), [len(next(iter(columns.values())).array) for columns in seen]
 
 
-def _float(model_dtype: str | None) -> str:
-    return "float64" if model_dtype == "float64" else "float32"
+def _natural_type(column: _Column, float_type: str) -> str:
+    name = column.array.dtype.name
+    if "float" in name:
+        return name if column.is_typed and name in DTYPES else float_type
+    return name if name in DTYPES else "int64"
 
 
-def _describe(value: Any, model_dtype: str | None) -> tuple[Layout, int] | None:
+def _needs_float64(array: np.ndarray) -> bool:
+    """Whether float32 would change a number by 1 or more. It holds every whole number only up to 2**24."""
+    if array.dtype.name not in ("int32", "int64", "uint32", "uint64", "float64") or not array.size:
+        return False
+    sizes = np.abs(array.astype(np.float64, copy=False))
+    large = sizes[(sizes > 2**24) & (sizes < 2**63)]
+    return bool((large.astype(np.float32) != large).any())
+
+
+def _one_value(value: Any, name: str, layout: Layout) -> np.ndarray:
     try:
-        columns = _columns(value)
-    except InputError:
-        return None
-    fields, length = [], 0
-    for name, array in columns.items() if isinstance(columns, dict) else [(None, columns)]:
-        if not array.ndim or not array.size:
-            return None
-        dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
-        # Numbers from a text file have no width of their own, and a model with weights sets it.
-        if "float" in array.dtype.name and (model_dtype or not isinstance(value, np.ndarray) or dtype == "int64"):
-            dtype = _float(model_dtype)
-        fields.append(Field(name, dtype, array.shape[1:]))
-        length = len(array)
-    return (Layout(tuple(fields)), length) if fields else None
+        array, shape = _column(value).array, layout.fields[0].shape
+        # A cell that holds one number reads as a sequence of one.
+        return InputType(layout).convert((array.reshape(shape) if array.size == 1 == np.prod(shape) else array)[None])
+    except InputError as error:
+        raise InputError(f"{name} should be {layout}: {error}") from None
 
 
-def _columns(value: Any) -> np.ndarray | dict[Any, np.ndarray]:
-    """A dict of sequences, or a sequence of dicts, becomes a dict of arrays."""
-    if isinstance(value, np.ndarray):
-        return _array(value)
-    if isinstance(value, str):
-        value = _parse(value)
+def _columns(value: Any) -> dict[Any, _Column]:
+    """The arrays in a dict of sequences or a sequence of dicts, by name. That of a plain sequence is called None."""
+    value = _plain(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         if not all(isinstance(step, Mapping) and step.keys() == value[0].keys() for step in value):
             raise InputError("the input's steps do not all have the same keys")
         value = {name: [step[name] for step in value] for name in value[0]}
-    return {name: _array(part) for name, part in value.items()} if isinstance(value, Mapping) else _array(value)
+    if isinstance(value, Mapping):
+        return {name: _column(part) for name, part in value.items()}
+    return {None: _column(value)}
 
 
-def _parse(text: str) -> Any:
+def _plain(value: Any) -> Any:
+    """The numbers in a cell of a text file, or in a ragged Parquet list."""
     try:
-        return parse_numbers(text)
+        if isinstance(value, str):
+            return parse_numbers(value)
     except ValueError as error:
         raise InputError(str(error)) from None
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
-def _array(value: Any) -> np.ndarray:
+def _column(value: Any) -> _Column:
+    value = leaf = _plain(value)
+    if isinstance(value, list) and value and type(value[0]) is int:
+        with suppress(struct.error):  # Token ids take NumPy nearly three times as long.
+            return _Column(np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64), False)
     try:
-        array = np.asarray(_parse(value) if isinstance(value, str) else value)
-    except InputError:
-        raise
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise InputError("the input's steps differ in shape") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise InputError("the input holds something other than numbers of at most 64 bits, such as text or null")
     if array.ndim > _MOST_DIMENSIONS:
         raise InputError(f"the input is nested {array.ndim} deep, and the limit is {_MOST_DIMENSIONS}")
+    while isinstance(leaf, list | tuple) and leaf:
+        leaf = leaf[0]
+    return _Column(array, isinstance(leaf, np.ndarray | np.generic))
+
+
+def _within_limit(array: np.ndarray, step_bytes: int | None = None) -> np.ndarray:
+    if (array.nbytes if step_bytes is None else len(array) * step_bytes) > MAX_QUERY_BYTES:
+        raise InputError(f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it")
     return array
 
 
-def _convert(array: np.ndarray, field: Field, bounds: tuple[int, int] | None) -> np.ndarray:
-    if array.shape == (0,):
-        return np.zeros((0, *field.shape), field.dtype)
-    if not array.ndim or array.shape[1:] != field.shape:
-        raise InputError(f"the input has shape {list(array.shape)}, and the stage takes a sequence of {field}")
-    if len(array) * field.bytes > MAX_QUERY_BYTES:
-        raise InputError(f"the input is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it")
-    converted = array
-    if array.dtype != field.dtype:
-        if array.dtype.kind == "c" and "complex" not in field.dtype:
-            raise InputError(f"the input is complex, and the stage takes {field.dtype}")
-        with np.errstate(all="ignore"):
-            converted = array.astype(field.dtype)
-            inexact = field.is_float or "complex" in field.dtype
-            changed = np.isinf(converted) & ~np.isinf(array) if inexact else converted != array
-        if not inexact and array.dtype.kind == "f" and array.size and 2**53 <= np.abs(array).max() < 2**63:
-            raise InputError("the input has a decimal point beside an integer too large to survive it")
-        if changed.any():
-            hint = "" if inexact else "; if the model takes fractions, say so with takes:"
-            raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")
-    return _in_vocabulary(converted, bounds)
-
-
-def _in_vocabulary(steps: np.ndarray, bounds: tuple[int, int] | None) -> np.ndarray:
-    if bounds and steps.size:
-        # For a short array, `min` and `max` take several times as long.
-        for token in (steps.item(steps.argmin()), steps.item(steps.argmax())):
-            if not bounds[0] <= token < bounds[1]:
-                raise InputError(f"token id {token} is outside the model's vocabulary, 0 to {bounds[1] - 1}")
-    return steps
+def _cast(array: np.ndarray, field: Field) -> np.ndarray:
+    """Floats may be rounded. Anything else must survive exactly."""
+    if array.dtype.kind == "c" and "complex" not in field.dtype:
+        raise InputError(f"the input is complex, and the stage takes {field.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(field.dtype)
+        inexact = field.is_float or "complex" in field.dtype
+        changed = np.isinf(converted) & ~np.isinf(array) if inexact else converted != array
+    if not inexact and array.dtype.kind == "f" and array.size and 2**53 <= np.abs(array).max() < 2**63:
+        raise InputError("the input has a decimal point beside an integer too large to survive it")
+    if changed.any():
+        hint = "" if inexact else "; if the model takes fractions, say so with takes:"
+        raise InputError(f"the input holds {array[changed][0]}, which {field.dtype} cannot hold{hint}")
+    return converted

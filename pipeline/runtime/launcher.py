@@ -1,58 +1,65 @@
-"""Getting a chain ready: finding its input type, and trying again where that can help."""
+"""Getting a pipeline ready: finding its input types, and trying again where that can help."""
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from stepline.config import Config
+from stepline.config.graph import Segment
 from stepline.errors import PipelineError, SetupError
+from stepline.ipc.control import Decode, Encode, ModelSpec
 from stepline.ipc.layout import Layout
 from stepline.runtime import inputs
-from stepline.runtime.backlog import Ticket
-from stepline.supervisor.chain import BrokenPeerCopy, LoadedChain, ReadyChain
-from stepline.supervisor.crew import Crew
-from stepline.supervisor.keeper import Crash, MemoryKill, WorkerFault
+from stepline.runtime.file_guard import FileGuard
+from stepline.runtime.inputs import InputType
+from stepline.supervisor.autotune import Workload
+from stepline.supervisor.fork_server import Crash, MemoryKill, WorkerFault
+from stepline.supervisor.startup import BrokenPeerCopy, LoadedPipeline, RunningPipeline
 from stepline.supervisor.supervisor import Supervisor
-from stepline.supervisor.tuning import Demand
 
 _ATTEMPTS = 5
 _MEMORY_ADVICE = "lower slots, chunk or dtype, or use another device"
 _ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
+_SAMPLE_TEXT = "It was the first day of the week."
 
 
 class Launcher:
-    """Brings a chain up for the runtime, at the start and after each crash."""
+    """Brings the workers up for the runtime, at the start and after each crash."""
 
-    def __init__(self, config: Config, supervisor: Supervisor, notify: Callable[[str], None], extra_seats: int) -> None:
-        self._first, self._supervisor = config.stages[0], supervisor
-        self._notify, self._extra_seats = notify, extra_seats
-        self._chain: LoadedChain | None = None
-        self._takes: Layout | None = None
-        self._lengths: tuple[int, ...] = ()
+    def __init__(
+        self, config: Config, supervisor: Supervisor, files: FileGuard, notify: Callable[[str], None], live: int
+    ) -> None:
+        """`live` is the most live requests that will be open at once."""
+        self._config, self._supervisor, self._files, self._notify, self._live = config, supervisor, files, notify, live
+        self.loaded: LoadedPipeline | None = None
+        self.input_types: list[InputType] = []
+        """For each segment, once the pipeline has run. Replacements keep them."""
+        self.is_guessing = False
+        """No query has shown the first stage's type yet, so the pipeline was built for a guess."""
+        self.encodes = False
         self.count: int | None = None
         """How many queries there will be in all, where that is known."""
+        self._lengths: tuple[int, ...] = ()
         self._samples_tried = 0
-        self.encodes = False
-        self.is_guessing = False
-        """No query has shown the input's type yet, so the chain was built for a guess."""
+        self._extremes = True
 
-    @property
-    def has_run(self) -> bool:
-        return self._takes is not None
-
-    @property
-    def crew(self) -> Crew | None:
-        return self._chain.crew if self._chain else None
-
-    def launch(self, samples: Sequence[Any] | None) -> ReadyChain | None:
+    def launch(self, samples: Sequence[Any] | None) -> RunningPipeline | None:
         """None if there are no `samples` yet, and nothing else tells the input's type."""
         self._samples_tried = crashes = 0
         while True:
             try:
-                return self._attempt(samples)
+                running = self._attempt(samples)
+                assert self.loaded is not None
+                if self._files.check_load(self.loaded.workers, running.segments[0].encoders if running else []):
+                    return running
+                self.start_over()
             except Crash as crash:
                 # Fewer slots may cure a kill while the stages are built, but hardly one while their weights load.
-                is_curable = self._chain is not None or not isinstance(crash, MemoryKill)
+                is_curable = self.loaded is not None or not isinstance(crash, MemoryKill)
+                self._extremes = False
                 try:
                     crashes += not (self.abandon(crash) and is_curable)
                 except PipelineError as error:
@@ -63,102 +70,112 @@ class Launcher:
 
     def abandon(self, crash: Crash) -> bool:
         """Stop the workers. Returns whether the next ones are set up differently, to avoid the crash."""
-        chain, self._chain, site = self._chain, None, self._supervisor.site
+        loaded, self.loaded, placement = self.loaded, None, self._supervisor.placement
         self._supervisor.stop_workers()
-        if site is None:
+        if placement is None:
             return False
         if crash.out_of_memory or isinstance(crash, MemoryKill):
-            if lowered := site.lower_slots(chain.slots if chain else site.slots_limits):
-                self._notify(f"out of memory, so slots: auto is lowered to at most {max(site.slots_limits)}")
+            if lowered := placement.lower_slots(loaded.slots if loaded else placement.slots_limits):
+                self._notify(f"out of memory, so slots: auto is lowered to at most {max(placement.slots_limits)}")
             elif crash.out_of_memory:
                 raise PipelineError(f"out of memory; {_MEMORY_ADVICE}. {crash}")
             return lowered
-        # A peer copy that fails in a running chain cannot be told from another fault of the GPU.
-        failed_running = isinstance(crash, WorkerFault) and chain is not None and not chain.crew.is_starting
-        if isinstance(crash, BrokenPeerCopy) or (failed_running and site.peer_copies()):
-            site.peer_access = frozenset()
+        # A peer copy that fails in a running pipeline cannot be told from another fault of the GPU.
+        failed_running = isinstance(crash, WorkerFault) and loaded is not None and not loaded.workers.is_starting
+        if isinstance(crash, BrokenPeerCopy) or (failed_running and placement.peer_copies()):
+            placement.peer_access = frozenset()
             self._notify(f"copies between the GPUs now go through pinned memory, after: {str(crash).splitlines()[0]}")
             return True
         return False
 
-    def could_learn_from(self, ticket: Ticket) -> bool:
-        """Whether a chain built for a guess should be built again, with this query as a sample."""
-        if not self.is_guessing:
-            return False
-        if ticket.query.live or self.encodes:
-            return ticket.query.live or ticket.length > 0
-        return bool(inputs.infer([ticket.query.input], None)[0])
-
-    def forget_guess(self) -> None:
-        self._chain = self._takes = None
-        self.is_guessing = False
+    def start_over(self) -> None:
+        """Stop the workers, and forget their types."""
+        self.loaded, self.input_types, self.is_guessing = None, [], False
         self._supervisor.stop_workers()
 
-    def idle(self, timeout: float) -> None:
-        """Watch the workers of a chain that waits for its first queries."""
-        if self._chain:
-            self._chain.crew.receive(timeout)
-
-    def sample_of(self, ticket: Ticket) -> Any:
-        if not ticket.query.live:
-            return ticket.query.input
-        if not ticket.pieces or self.encodes:
-            return next(iter(ticket.pieces), [])
+    def _attempt(self, samples: Sequence[Any] | None) -> RunningPipeline | None:
+        if self.loaded is None:
+            self.loaded = self._supervisor.load(self.count)
+            self.loaded.warm_up(self._extremes)
+        loaded, specs, types = self.loaded, list[ModelSpec](), []
+        self.encodes = loaded.graph.segments[0].encodes
+        for number, segment in enumerate(loaded.graph.segments):
+            if self.input_types:
+                candidates, is_guess = [self.input_types[number].layout], False
+            else:
+                values = self._made_up_values(loaded, number, specs[-1]) if number else samples
+                candidates, is_guess = self._candidates(loaded, segment, values)
+                if not candidates:
+                    return None
+                self.is_guessing = self.is_guessing if number else is_guess
+            try:
+                specs += loaded.probe(segment, candidates, self._extremes)
+            except SetupError as error:
+                hint = (
+                    "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
+                )
+                raise SetupError(f"{error}\n{hint}" if is_guess else str(error)) from None
+            i = segment.stages[0]
+            spec, info = specs[i], loaded.infos[i][0]
+            is_declared = bool(self._config.stages[i].takes) or info.takes_is_certain
+            types.append(
+                InputType(spec.takes, spec.bounds, is_declared, info.has_weights or spec.takes != candidates[0])
+            )
         try:
-            return inputs.as_sequence(ticket.pieces[0], None)
-        except inputs.InputError:
-            return []
-
-    def _attempt(self, samples: Sequence[Any] | None) -> ReadyChain | None:
-        chain = self._chain = self._chain or self._supervisor.load(self.count)
-        self.encodes = bool(chain.encoders)
-        candidates = [self._takes] if self._takes else self._candidates(chain, samples)
-        if not candidates:
-            return None
-        try:
-            traits = chain.probe(candidates)
-        except SetupError as error:
-            hint = "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
-            raise SetupError(f"{error}\n{hint}" if self.is_guessing else str(error)) from None
-        try:
-            ready = chain.build(traits, Demand(self._lengths, self.count), self._extra_seats)
+            running = loaded.build(specs, Workload(self._lengths, self.count), self._live)
         except SetupError:
-            self._chain = None  # Half-built workers cannot be used again.
+            self.loaded = None  # Half-built workers cannot be used again.
             raise
-        self._takes = traits[0].takes
-        for stage, built in zip(ready.stages, ready.built, strict=True):
+        self.input_types = self.input_types or types
+        for stage, built in zip(running.stages, running.built, strict=True):
             for note in built[0].notes:
-                self._notify(f"{stage.station.settings.label} {note}")
-        return ready
+                self._notify(f"{stage.settings.label} {note}")
+        return running
 
-    def _candidates(self, chain: LoadedChain, samples: Sequence[Any] | None) -> list[Layout]:
-        loaded = chain.loaded[0][0]
-        values, failure = self._encode(chain, samples or ()) if chain.encoders else (samples or (), None)
-        inferred, lengths = inputs.infer(values, loaded.dtype)
-        # A few queries say little about the lengths of those to come.
-        self._lengths = tuple(lengths) if len(samples or ()) >= min(_TELLING_SAMPLES, self.count or math.inf) else ()
-        if self._first.takes:
-            return [Layout.parse(self._first.takes)]
-        guess = [loaded.takes_guess] if loaded.takes_guess else []
-        if loaded.takes_is_certain and guess:
-            fields = guess[0].fields
-            return [Layout(tuple(f._replace(dtype="float64") for f in fields))] if loaded.dtype == "float64" else guess
+    def _candidates(
+        self, loaded: LoadedPipeline, segment: Segment, samples: Sequence[Any] | None
+    ) -> tuple[list[Layout], bool]:
+        """The types to try on a segment's first stage, and whether they are only guesses."""
+        i = segment.stages[0]
+        settings, info = self._config.stages[i], loaded.infos[i][0]
+        values, failure = self._encode(loaded, segment, samples or ()) if segment.encodes else (samples or (), None)
+        inferred, lengths = inputs.infer(values, info.dtype)
+        if i == 0:
+            # A few queries say little about the lengths of those to come.
+            is_telling = len(samples or ()) >= min(_TELLING_SAMPLES, self.count or math.inf)
+            self._lengths = tuple(lengths) if is_telling else ()
+        if settings.takes:
+            return [Layout.parse(settings.takes)], False
+        guess = [info.takes_guess] if info.takes_guess else []
+        if info.takes_is_certain and guess:
+            widened = Layout(tuple(f._replace(dtype="float64") if f.is_float else f for f in guess[0].fields))
+            return [widened] if info.dtype == "float64" else guess, False
         if samples is None:
-            return []
-        if failure and not inferred and not guess:
-            raise SetupError(f"{self._first.label}: encode fails on the first queries: {failure}")
-        self.is_guessing = not inferred
-        return inferred or [*guess, Layout.parse("int64"), Layout.parse("float32")]
+            return [], False
+        if i == 0 and failure and not inferred and not guess:
+            raise SetupError(f"{settings.label}: encode fails on the first queries: {failure}")
+        return inferred or [*guess, Layout.parse("int64"), Layout.parse("float32")], not inferred
 
-    def _encode(self, chain: LoadedChain, samples: Sequence[Any]) -> tuple[list[Any], str | None]:
-        values, failure = [], None
+    def _encode(self, loaded: LoadedPipeline, segment: Segment, samples: Sequence[Any]) -> tuple[list[Any], str | None]:
+        values, failure, workers = [], None, loaded.workers
         # A sample that killed the encoder is not tried again.
         for sample in samples[self._samples_tried :]:
             self._samples_tried += 1
-            (reply,) = chain.crew.replies([chain.crew.ask(chain.encoders[0], "encode", sample)])
-            failure = failure or reply.error
-            values += [] if reply.error else [reply.value]
+            (reply,) = workers.replies([workers.send(loaded.encoders(segment)[0], Encode(sample))])
+            failure = failure or (reply.failure.text if reply.failure else None)
+            values += [] if reply.failure else [reply.value]
             if len(values) >= _ENCODED_SAMPLES and inputs.infer(values, None)[0]:
                 break
         self._samples_tried = 0
         return values, failure
+
+    def _made_up_values(self, loaded: LoadedPipeline, number: int, producer: ModelSpec) -> list[Any]:
+        """A value such as the segment before this one gives. Its `encode` then shows the type of a step."""
+        before = loaded.graph.segments[number - 1]
+        if self._config.stages[before.stages[-1]].hf_name:
+            return [_SAMPLE_TEXT]
+        dtype, shape = producer.gives.element
+        steps = producer.gives.unpack(producer.gives.pack(np.ones((4, *shape), dtype)))
+        with suppress(SetupError):
+            return loaded.workers.call({loaded.decoders(before)[0]: Decode(steps)})
+        return []

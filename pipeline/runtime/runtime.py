@@ -1,27 +1,28 @@
-"""What clients call: it moves their queries through a chain, and replaces the chain when it breaks."""
+"""What clients call: it moves their requests through the workers, and replaces the workers when they break."""
 
 import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from itertools import zip_longest
 from typing import Any, Self
 
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.runtime.admission import Admission
-from stepline.runtime.backlog import Ticket
-from stepline.runtime.bundling import BundleLimits, bundle_limits
-from stepline.runtime.copiers import Copiers
+from stepline.runtime import inputs
 from stepline.runtime.file_guard import FileGuard
+from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.model_files import ModelFiles
-from stepline.runtime.records import Finished, Progress, Query, Report
-from stepline.runtime.tally import Tally
-from stepline.runtime.traffic import Traffic
-from stepline.supervisor.chain import ReadyChain
-from stepline.supervisor.keeper import Crash
+from stepline.runtime.request import Chunk, Request, Status
+from stepline.runtime.scheduler import Scheduler, blame
+from stepline.runtime.segment import SegmentRouter
+from stepline.runtime.sink import CopyThreads
+from stepline.runtime.stats import Report, Stats
+from stepline.supervisor.fork_server import Crash
+from stepline.supervisor.startup import RunningPipeline
 from stepline.supervisor.supervisor import Supervisor
 
 _FRUITLESS_RESTARTS = 20
@@ -29,12 +30,12 @@ _SAMPLES = 64
 
 
 class Runtime:
-    """Runs queries through a config's chain. One thread at a time may call it; `poll` does the work."""
+    """Runs requests through a config's pipeline. One thread at a time may call it, and `poll` does the work."""
 
     def __init__(
         self, config: Config, notify: Callable[[str], None], max_streams: int = 0, job_files: ModelFiles | None = None
     ) -> None:
-        """`notify` gets one-line notes for the user. `max_streams` seats are set aside for live queries.
+        """`notify` gets one-line notes for the user. Room is set aside for `max_streams` live requests.
 
         A job passes `job_files`, the files that its saved results came from. The runtime adds what the models read.
         """
@@ -43,22 +44,17 @@ class Runtime:
         # Other threads may call `wake` at any time, so it stays open for as long as they can.
         weakref.finalize(self, os.close, self._wake).atexit = False
         self._interrupted = self._closed = False
-        said: set[str] = set()
-
-        def notify_once(note: str) -> None:
-            if note not in said:
-                said.add(note)
-                notify(note)
-
+        notify_once = cache(notify)
         self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
-        self._launcher = Launcher(config, self._supervisor, notify_once, max_streams)
         self._files = FileGuard(config, job_files, self._check_interrupt)
-        self._admission = Admission()
-        self._copiers = Copiers(partial(os.eventfd_write, self._wake, 1))
-        self._events: list[Finished | Progress] = []
-        self._tally = Tally(config.placement)
-        self.bundle_limits = BundleLimits()
-        """Any thread may read it. No bundle fits while the workers are not running."""
+        self._launcher = Launcher(config, self._supervisor, self._files, notify_once, max_streams)
+        self._copy_threads = CopyThreads(partial(os.eventfd_write, self._wake, 1))
+        self._stats = Stats(config.placement)
+        self.scheduler = Scheduler()
+        self.pipeline: RunningPipeline | None = None
+        """None while the workers are being replaced, and while they wait for a query to show the input's type."""
+        self.routers: list[SegmentRouter] = []
+        self._events: list[Request | Chunk] = []
         self._fruitless_restarts = 0
         self._has_better_sample = self._waited_for_samples = False
 
@@ -71,123 +67,110 @@ class Runtime:
     def start(self, samples: Sequence[Any] | None = (), count: int | None = None) -> None:
         """Load and check the models, or raise `SetupError`.
 
-        `samples` are some queries' inputs, which show their type and length. With None, a chain whose input type is
-        not declared finishes starting when its first queries arrive. `count` is the most queries that will come.
+        `samples` are some queries' inputs, which show their type and length. With None, a pipeline whose input type is
+        not declared finishes starting when its first requests arrive. `count` is the most requests that will come.
         """
         began, self._launcher.count = time.monotonic(), count
         self._files.start()
-        self._bring_up(samples)
-        self._tally.startup_seconds = time.monotonic() - began
-
-    @property
-    def chain(self) -> ReadyChain | None:
-        """The workers that are running now."""
-        return traffic.chain if (traffic := self._admission.traffic) else None
+        self._launch(samples)
+        self._stats.startup_seconds = time.monotonic() - began
 
     @property
     def encodes(self) -> bool:
+        """Whether the first stage reads its input with `encode`."""
         return self._launcher.encodes
 
     @property
-    def is_running(self) -> bool:
-        """False while the workers are being replaced, and while they wait for a query to show the input's type."""
-        return self._admission.traffic is not None
+    def input_type(self) -> InputType | None:
+        """What inputs are converted to, if that is settled. A client may do that work itself, ahead of `submit`."""
+        launcher = self._launcher
+        return None if self.encodes or launcher.is_guessing else next(iter(launcher.input_types), None)
 
     @property
     def is_recovering(self) -> bool:
-        return self._launcher.has_run and not self.is_running
-
-    @property
-    def seats(self) -> int:
-        """How many queries run at once."""
-        return self._admission.seats
-
-    @property
-    def capacity(self) -> int:
-        """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
-        return self._admission.capacity
+        return bool(self._launcher.input_types) and self.pipeline is None
 
     @property
     def room(self) -> int:
-        """How many more queries are wanted now."""
-        return self._admission.room
+        """How many more requests are wanted now."""
+        return self.scheduler.room
 
     @property
     def steps(self) -> int:
-        return self._tally.last_stage_steps()
+        return self._stats.last_stage_steps()
 
-    def submit(self, query: Query) -> None:
-        """Never blocks. A bad input comes back from `poll`, as that query's error."""
-        if query.stream or not self._admission.backlog:  # Otherwise it waits for a seat, which only a message can free.
-            self.wake()
-        if query.live and self._admission.live >= self._max_streams:
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Never blocks. A bad input comes back from `poll`, as that request's error."""
+        if not self.scheduler.waiting or any(request.stream for request in requests):
+            self.wake()  # Otherwise they wait for an index, which only a message can free.
+        self.scheduler.add(requests)
+        if (excess := self.scheduler.live - self._max_streams) > 0:
             error = f"{self._max_streams} live streams are open already; close one, or raise max_streams"
-            self._events.append(Finished(query, error=error))
-        elif query.lengths and query.size > self.bundle_limits.sequences:
-            self._events.append(Finished(query, error="the bundle was made for workers that have been replaced"))
+            self._finish([request.fail(error) for request in [each for each in requests if each.live][-excess:]])
+        if self._launcher.is_guessing:
+            self._has_better_sample |= any(map(self._shows_type, requests))
+
+    def feed(self, request: Request, *pieces: Any, last: bool = False) -> None:
+        """Add to a live request's input, and send it on at once."""
+        if request.status is Status.DONE:
+            return
+        request.pieces += pieces
+        request.input_has_ended = last
+        if request.status is Status.RUNNING:
+            self.routers[0].feed(request)
+            self.routers[0].send()
+        if self.pipeline is None or self.routers[0].ended:
             self.wake()
-        else:
-            self._has_better_sample |= self._launcher.could_learn_from(self._admission.enter(query))
 
-    def feed(self, query: Query, *pieces: Any, last: bool = False) -> None:
-        """Add to a live query's input, and send it on at once."""
-        if ticket := self._admission.tickets.get(query):
-            ticket.pieces += pieces
-            ticket.input_is_open = not last
-            if traffic := self._admission.carrying(ticket):
-                traffic.feed(ticket)
-                traffic.send()
-            if self._events or not self.is_running:
-                self.wake()
+    def is_backed_up(self, request: Request) -> bool:
+        """Whether a live request has enough input waiting."""
+        if request.status is Status.RUNNING:
+            return self.routers[0].is_backed_up(request)
+        return request.status is not Status.DONE and bool(request.pieces)
 
-    def is_backed_up(self, query: Query) -> bool:
-        """Whether a live query has enough input waiting."""
-        if (ticket := self._admission.tickets.get(query)) is None:
-            return False
-        traffic = self._admission.carrying(ticket)
-        return traffic.is_backed_up(ticket) if traffic else bool(ticket.pieces)
+    def mark_read(self, chunk: Chunk) -> None:
+        """Let a stream go on that had paused for its reader. Safe in any thread."""
+        chunk.request.read_bytes += chunk.size
+        if chunk.request.is_paused:
+            self.wake()
 
-    def cancel(self, query: Query) -> None:
-        if ticket := self._admission.tickets.get(query):
-            self._admission.forget(ticket)
-            if traffic := self._admission.carrying(ticket):
-                traffic.abort(ticket)
+    def cancel(self, request: Request) -> None:
+        """`poll` will not return the request."""
+        if request.status is Status.RUNNING:
+            self.routers[request.segment].abort(request)
+        if request.status in (Status.WAITING, Status.RUNNING):
+            self.scheduler.finish([request])
 
     def poll(self, timeout: float) -> list[Any]:
-        """Do what can be done, waiting up to `timeout` seconds for it, and return `Finished` and `Progress` events.
+        """Do what can be done, waiting up to `timeout` seconds for it, and return `Chunk`s and finished requests.
 
         After a crash the next call replaces the workers, which takes seconds. Raises `PipelineError` if it cannot.
         """
         try:
             if self._has_better_sample:
                 self._has_better_sample = False
-                for ticket in self._admission.take_back():
-                    self._admission.backlog.add(ticket, replay=True)
-                self._launcher.forget_guess()
-            if not self.is_running:
-                self._restart()
-            if traffic := self._admission.traffic:
-                if timeout > 0:
-                    self._dispatch(traffic)
-                    self.wait(timeout)
-                messages = traffic.chain.crew.receive(0)
-                self._files.check(traffic.chain.crew)
-                for message in messages:
-                    traffic.receive(message)
-                traffic.end_outputs()
-                self._dispatch(traffic)
-            else:
-                self._launcher.idle(timeout)
+                self._drop_pipeline()
+                self._launcher.start_over()
+            if self.pipeline is None:
+                self._relaunch()
+            if self.pipeline is not None:
+                self._step(self.pipeline, timeout)
+            elif self._launcher.loaded:
+                self._launcher.loaded.workers.receive(timeout)
         except Crash as crash:
             self._recover(crash)
         events, self._events = self._events, []
         return events
 
+    def unfinished(self) -> list[Request]:
+        """Every request that `poll` has yet to return."""
+        undelivered = [event for event in self._events if isinstance(event, Request)]
+        return [*self.scheduler.waiting, *self.scheduler.running, *undelivered]
+
     def wait(self, timeout: float) -> None:
         """Wait until `poll` may have work, or for `wake`. Meanwhile other threads may submit, feed and cancel."""
-        crew = self._launcher.crew
-        if crew and not self._events:
-            crew.wait(timeout)
+        if (loaded := self._launcher.loaded) and not self._events:
+            loaded.workers.wait(timeout)
         with suppress(BlockingIOError):
             os.eventfd_read(self._wake)
 
@@ -202,68 +185,112 @@ class Runtime:
 
     def report(self, exact: bool = True) -> Report:
         """Unless `exact`, the counts are those of the last heartbeats, and any thread may ask."""
-        if exact and self.is_running and not self._closed:
-            with suppress(Crash, Interrupted):
-                self._tally.refresh()
-        return self._tally.report(self._supervisor.mps)
+        if exact and self.pipeline is not None and not self._closed:
+            with suppress(Crash, Interrupted, PipelineError):
+                self._stats.refresh()
+        return self._stats.report(self._supervisor.mps)
 
     def close(self) -> None:
         self._closed = True
         self._files.close()
-        self._copiers.close()
+        self._copy_threads.close()
         self._supervisor.close()
 
-    def _check_interrupt(self) -> None:
-        if self._interrupted:
-            raise Interrupted
+    def _step(self, pipeline: RunningPipeline, timeout: float) -> None:
+        if timeout > 0:
+            self._send()
+            self.wait(timeout)
+        messages = pipeline.workers.receive(0)
+        self._files.check(pipeline.workers)
+        for router in self.routers:
+            for message in messages:
+                router.receive(message)
+            router.collect()
+        self._route()
+        self._send()
 
-    def _bring_up(self, samples: Sequence[Any] | None) -> None:
-        chain = self._launcher.launch(samples)
-        if (crew := self._launcher.crew) and not self._files.check_load(crew, chain.encoders if chain else []):
-            self._launcher.forget_guess()
-            self._bring_up(samples)
-        elif chain:
-            self._admission.follow(Traffic(chain, self._config.seed, self._copiers, self._record))
-            self.bundle_limits = BundleLimits() if self._launcher.is_guessing else bundle_limits(chain)
-            self._tally.follow(chain, self._supervisor.site.gpus if self._supervisor.site else [])
+    def _send(self) -> None:
+        if admitted := self.scheduler.schedule(len(self.routers[0].free)):
+            self.routers[0].add(admitted)
+            if self.scheduler.waiting:
+                self.wake()  # More may fit, or a refusal may leave room, and no message would say so.
+        for router in self.routers:
+            router.send()
+        self._route()
 
-    def _restart(self) -> None:
-        """Bring up a chain that crashed, or one that was waiting for its first queries."""
-        if self._launcher.has_run:
+    def _route(self) -> None:
+        """Take what has left each segment on to the next one, or back to the client."""
+        for router, following in zip_longest(self.routers, self.routers[1:]):
+            if not (router.chunks or router.ended):
+                continue
+            self._events += router.chunks
+            ended = [request for request in router.ended if request.status is Status.RUNNING]
+            router.chunks, router.ended = [], []
+            if following is not None:
+                following.add([request for request in ended if request.error is None])
+                ended = [request for request in ended if request.error is not None]
+            self._finish(ended)
+
+    def _finish(self, requests: list[Request]) -> None:
+        if self._fruitless_restarts and any(request.error is None for request in requests):
+            self._fruitless_restarts = 0
+        self.scheduler.finish(requests)
+        self._events += requests
+
+    def _launch(self, samples: Sequence[Any] | None) -> None:
+        if pipeline := self._launcher.launch(samples):
+            types, last = self._launcher.input_types, len(pipeline.segments) - 1
+            self.routers = [
+                SegmentRouter(i, i == last, links, types[i], pipeline.workers, self._config.seed, self._copy_threads)
+                for i, links in enumerate(pipeline.segments)
+            ]
+            self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes)
+            self._stats.follow(pipeline, self._supervisor.placement.gpus if self._supervisor.placement else [])
+            self.pipeline = pipeline
+
+    def _relaunch(self) -> None:
+        """Bring up a pipeline that crashed, or one that was waiting for its first requests."""
+        if self._launcher.input_types:
             try:
-                self._bring_up(None)
+                self._launch(None)
             except SetupError as error:
                 raise PipelineError(f"the workers could not be replaced: {error}") from None
             return
-        waiting = self._admission.backlog.telling(_SAMPLES)
+        waiting = [each for each in self.scheduler.waiting if each.pieces or each.input_has_ended or not each.live]
+        waiting = sorted(waiting, key=lambda request: not (request.length or request.pieces))[:_SAMPLES]
         if 0 < len(waiting) < _SAMPLES and not self._waited_for_samples:
             self._waited_for_samples = True  # More may be right behind them, and the next poll is a moment away.
             return
         try:
-            self._bring_up([self._launcher.sample_of(ticket) for ticket in waiting] or None)
+            self._launch([self._sample(request) for request in waiting] or None)
         except SetupError as error:
             if not waiting:
                 raise PipelineError(str(error)) from None
-            # The fault may lie with the query, so the next one gets its own try.
-            self._record(waiting[0], Finished(waiting[0].query, error=str(error), refused=True))
+            # The fault may lie with the request, so the next one gets its own try.
+            waiting[0].failed_to_start = True
+            self._finish([waiting[0].fail(str(error), refused=True)])
 
-    def _dispatch(self, traffic: Traffic) -> None:
-        if self._admission.admit(traffic):
-            self.wake()
-        traffic.send()
+    def _sample(self, request: Request) -> Any:
+        if not request.live:
+            return request.input
+        return next(iter(request.pieces), []) if self.encodes else list(request.pieces[:1])
 
-    def _record(self, ticket: Ticket, event: Finished | Progress) -> None:
-        self._events.append(event)
-        if isinstance(event, Finished):
-            self._admission.forget(ticket)
-            if event.error is None:
-                self._fruitless_restarts = 0
+    def _shows_type(self, request: Request) -> bool:
+        if request.live or self.encodes:
+            return request.live or request.length > 0
+        return bool(inputs.infer([request.input], None)[0])
+
+    def _drop_pipeline(self) -> list[Request]:
+        """Put the running requests back, to start again from their first step, and return them."""
+        self._route()
+        self.pipeline, self.routers = None, []
+        self.scheduler.resize(0, 8)
+        return self.scheduler.requeue()
 
     def _recover(self, crash: Crash) -> None:
-        """Put the running queries back, to start again from their first step."""
-        running, self.bundle_limits = self._admission.take_back(), BundleLimits()
+        running = self._drop_pipeline()
         self._launcher.abandon(crash)
-        self._tally.restarts += 1
+        self._stats.restarts += 1
         self._fruitless_restarts += bool(running)
         if self._fruitless_restarts > _FRUITLESS_RESTARTS:
             raise PipelineError(
@@ -271,14 +298,12 @@ class Runtime:
             )
         reason = str(crash).partition("\n")[0]
         self._notify(f"{reason}; replacing the workers")
-        count = sum(ticket.size for ticket in running)
-        for ticket in running:
-            if ticket.query.live or ticket.delivered:
-                self._record(ticket, Finished(ticket.query, error=f"{reason}, and a stream cannot be replayed"))
-            elif not crash.out_of_memory and ticket.witness_crash(count):
-                self._record(ticket, Finished(ticket.query, error=f"{reason}, twice, while this query ran alone"))
-            else:
-                self._admission.backlog.add(ticket, replay=True)
-        # Blame needs queries that can run alone, and the next chain may have fewer seats than a bundle.
-        for ticket in [ticket for ticket in self._admission.tickets.values() if ticket.query.lengths]:
-            self._record(ticket, Finished(ticket.query, error=reason))
+        for request in running:
+            if request.live or request.sent_bytes:
+                self._finish([request.fail(f"{reason}, and a stream cannot be replayed")])
+            elif not crash.out_of_memory and blame(request, len(running)):
+                self._finish([request.fail(f"{reason}, twice, while this query ran alone")])
+
+    def _check_interrupt(self) -> None:
+        if self._interrupted:
+            raise Interrupted

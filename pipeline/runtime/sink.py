@@ -1,105 +1,200 @@
-"""The end of a chain: it moves rows out of the last ring, and passes each marker on once its rows have arrived."""
+"""The end of a segment: it copies rows out of the last ring, into each request's output."""
 
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 import numpy as np
 
+from stepline.ipc.control import MAX_QUERY_BYTES
+from stepline.ipc.host import HostReader
 from stepline.ipc.layout import Layout, Steps
-from stepline.ipc.link import Inlet
-from stepline.ipc.messages import Parcel
-from stepline.runtime.copiers import Copiers
-from stepline.runtime.outputs import Outputs
+from stepline.ipc.link import Receiver
+from stepline.ipc.messages import DataMessage
 
-# A large parcel is copied in another thread. Most of its cost is the first touch of each page of the outputs.
+# A large block is copied in another thread. Most of its cost is the first touch of each page of the outputs.
 _LARGE_BYTES = 2**19
+_COPY_THREADS = 4
+_SMALL_OUTPUT_BYTES = 2**13
+
+
+class CopyThreads:
+    """Threads for copies that hold no GIL.
+
+    A `ThreadPoolExecutor` refuses work once the main thread has ended, while others may still use a pipeline.
+    """
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._jobs: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, copy: Callable[[], None]) -> Future[None]:
+        if len(self._threads) < _COPY_THREADS:
+            self._threads.append(threading.Thread(target=self._run, name="stepline-copier", daemon=True))
+            self._threads[-1].start()
+        self._jobs.put((future := Future[None](), copy))
+        return future
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, []
+        for _ in threads:
+            self._jobs.put(None)
+        for thread in threads:
+            thread.join()
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job[0].set_result(job[1]())
+            except Exception as error:
+                job[0].set_exception(error)
+            del job  # It holds outputs, which their owner may want to free.
+            self._wake()
+
+
+class OutputBuffers:
+    """Each request's output as it grows, by its index. Sizes are in bytes.
+
+    Places are addresses, so that a block takes no Python object for each of its requests. A small output lies in its
+    index's row of one array, and is copied out at its end. A larger one gets an array of its own.
+    """
+
+    def __init__(self, max_requests: int) -> None:
+        self._small = np.empty((max_requests, _SMALL_OUTPUT_BYTES), np.uint8)
+        self._small_address = self._small.ctypes.data + np.arange(max_requests) * _SMALL_OUTPUT_BYTES
+        self._large: dict[int, np.ndarray] = {}
+        self._address, self._capacity = self._small_address.copy(), np.full(max_requests, _SMALL_OUTPUT_BYTES)
+        self.size, self.expected = np.zeros((2, max_requests), np.int64)
+        """With a right guess in `expected`, each byte of a large output is copied once."""
+
+    def would_move(self, indices: np.ndarray, sizes: np.ndarray) -> bool:
+        """Whether `extend` would move an output, whose earlier places must then have been filled."""
+        filled = self.size[indices]
+        return bool(filled[np.maximum(filled + sizes, self.expected[indices]) > self._capacity[indices]].any())
+
+    def extend(self, indices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The place for each request's next bytes. It is valid until the output moves or is taken."""
+        filled = self.size[indices]
+        self.size[indices] = filled + sizes
+        needed = np.maximum(filled + sizes, self.expected[indices])
+        if (short := needed > self._capacity[indices]).any():
+            for index, kept, size in np.array([indices, filled, needed])[:, short].T.tolist():
+                larger = np.empty(max(size, min(2 * kept, MAX_QUERY_BYTES)), np.uint8)
+                if kept:
+                    larger[:kept] = self._large.get(index, self._small[index])[:kept]
+                self._large[index], self._capacity[index] = larger, len(larger)
+                self._address[index] = larger.__array_interface__["data"][0]
+        return self._address[indices] + filled
+
+    def take(self, indices: list[int]) -> list[np.ndarray]:
+        """The outputs' bytes, which leaves the indices ready for the next requests."""
+        where, small, large = np.array(indices), self._small, self._large
+        taken = [
+            large.pop(index)[:size] if index in large else small[index, :size].copy()
+            for index, size in zip(indices, self.size[where].tolist(), strict=True)
+        ]
+        self.size[where] = self.expected[where] = 0
+        self._address[where], self._capacity[where] = self._small_address[where], _SMALL_OUTPUT_BYTES
+        return taken
 
 
 class Sink:
-    def __init__(self, inlet: Inlet, gives: Layout, copiers: Copiers) -> None:
-        self._inlet, self._gives, self._copiers = inlet, gives, copiers
-        self._outputs = Outputs(inlet.plan.seats)
+    """Takes the last stage's messages, and passes each on once its rows have been copied."""
+
+    def __init__(
+        self, receiver: Receiver, gives: Layout, threads: CopyThreads, on_rows: Callable[[int, np.ndarray], None]
+    ) -> None:
+        """`on_rows` gets the index and the new rows of each request that is listened to."""
+        self._receiver, self._gives, self._threads, self._on_rows = receiver, gives, threads, on_rows
+        self._outputs = OutputBuffers(receiver.config.max_requests)
         self._discarded: set[int] = set()
-        self._listeners: dict[int, Callable[[Steps], None]] = {}
-        self._arriving: deque[tuple[Parcel, Future[None] | None]] = deque()
-        self.expect, self.join, self.release = self._outputs.expect, self._outputs.join, self._outputs.release
+        self._listened: set[int] = set()
+        self._arriving: deque[tuple[DataMessage, Future[None] | None]] = deque()
 
-    def listen(self, seat: int, listener: Callable[[Steps], None], keep: bool) -> None:
-        """Report the seat's steps as they come. Unless `keep`, they are not gathered as well."""
-        self._listeners[seat] = listener
+    def expect(self, indices: list[int], sizes: list[int]) -> None:
+        self._outputs.expected[indices] = np.minimum(sizes, MAX_QUERY_BYTES)
+
+    def listen(self, index: int, keep: bool) -> None:
+        """Report the request's rows as they come. Unless `keep`, they are not gathered as well."""
+        self._listened.add(index)
         if not keep:
-            self._discarded.add(seat)
+            self._discarded.add(index)
 
-    def mute(self, seat: int) -> None:
-        """Drop whatever still arrives for the seat."""
-        self._listeners.pop(seat, None)
-        self._discarded.add(seat)
+    def mute(self, index: int) -> None:
+        """Drop whatever still arrives for the request."""
+        self._listened.discard(index)
+        self._discarded.add(index)
 
-    def take(self, seat: int) -> np.ndarray:
-        """The bytes of a seat whose last marker has been passed on. It is then ready for the next query."""
-        self._listeners.pop(seat, None)
-        self._discarded.discard(seat)
-        return self._outputs.take(seat)
+    def take(self, indices: list[int]) -> list[Steps]:
+        """The outputs of requests whose last marker has been passed on."""
+        self._listened.difference_update(indices)
+        self._discarded.difference_update(indices)
+        return list(map(self._gives.unpack, self._outputs.take(indices))) if indices else []
 
-    def receive(self, parcel: Parcel) -> None:
-        self._arriving.append((parcel, self._collect(parcel) if parcel.size else None))
+    def receive(self, message: DataMessage) -> list[int]:
+        """Returns the requests whose output has passed the limit. They are muted."""
+        if not message.size:
+            self._arriving.append((message, None))
+            return []
+        reader, entry = self._receiver.claim(message)
+        if self._listened:
+            self._report_rows(message, reader.read(entry, message.size))
+        sizes = self._outputs.size[message.requests] + message.counts * self._gives.row_bytes
+        too_large = message.requests[sizes > MAX_QUERY_BYTES].tolist()
+        self._discarded.update(too_large)
+        kept = message
+        if self._discarded:
+            kept = _only(message, np.array([index not in self._discarded for index in message.requests.tolist()], bool))
+        self._arriving.append((message, self._copy(kept, reader, entry) if len(kept.requests) else None))
+        return too_large
 
-    def arrived(self) -> Iterator[Parcel]:
+    def arrived(self) -> Iterator[DataMessage]:
         while self._arriving:
-            parcel, copy = self._arriving[0]
+            message, copy = self._arriving[0]
             if copy and not copy.done():
                 return
             if copy:
                 copy.result()
             self._arriving.popleft()
-            if parcel.size:
-                self._inlet.release(parcel)
-            yield parcel
+            if message.size:
+                self._receiver.release(message)
+            yield message
 
-    def _collect(self, parcel: Parcel) -> Future[None] | None:
-        reader, entry = self._inlet.claim(parcel)
-        if self._listeners:
-            self._tell_listeners(parcel, reader.read(entry, parcel.size))
-        if self._discarded:
-            kept = np.array([seat not in self._discarded for seat in parcel.seats.tolist()], bool)
-            if not kept.any():
-                return None
-            parcel = _only(parcel, kept)
-        if not len(parcel.seats):
-            return None
+    def _copy(self, message: DataMessage, reader: HostReader, entry: int) -> Future[None] | None:
         row_bytes = self._gives.row_bytes
-        sizes, copies = parcel.counts * row_bytes, [copy for _, copy in self._arriving if copy]
-        if copies and self._outputs.would_move(parcel.seats, sizes):
+        sizes, copies = message.counts * row_bytes, [copy for _, copy in self._arriving if copy]
+        if copies and self._outputs.would_move(message.requests, sizes):
             wait(copies)
-        stretches = _stretches(parcel, self._outputs.extend(parcel.seats, sizes), row_bytes)
+        stretches = _stretches(message, self._outputs.extend(message.requests, sizes), row_bytes)
 
-        def copy(_: Outputs = self._outputs) -> None:  # The places must outlive it, even if the chain does not.
+        def copy(_: OutputBuffers = self._outputs) -> None:  # The places must outlive it, even if the sink does not.
             reader.scatter(entry, *stretches)
 
-        if parcel.size * row_bytes >= _LARGE_BYTES:
-            return self._copiers.start(copy)
+        if message.size * row_bytes >= _LARGE_BYTES:
+            return self._threads.start(copy)
         copy()
         return None
 
-    def _tell_listeners(self, parcel: Parcel, block: np.ndarray) -> None:
-        end = 0
-        for seat, count in zip(parcel.seats.tolist(), parcel.counts.tolist(), strict=True):
+    def _report_rows(self, message: DataMessage, block: np.ndarray) -> None:
+        end, positions = 0, message.positions
+        for index, count in zip(message.requests.tolist(), message.counts.tolist(), strict=True):
             start, end = end, end + count
-            if listener := self._listeners.get(seat):
-                rows = block[start:end].copy() if parcel.positions is None else block[parcel.positions[start:end]]
-                listener(self._gives.unpack(rows))
+            if index in self._listened:
+                self._on_rows(index, block[start:end].copy() if positions is None else block[positions[start:end]])
 
 
-def _stretches(parcel: Parcel, places: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each run of one seat's adjacent rows starts in the entry, its size, and its place in that seat's output."""
-    counts, positions = parcel.counts, parcel.positions
+def _stretches(message: DataMessage, places: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each run of one request's adjacent rows starts in the entry, its size, and its place in the output."""
+    counts, positions = message.counts, message.positions
     ends = counts.cumsum()
     firsts = ends - counts
     starts = firsts if positions is None else positions[firsts]
     if positions is None or (positions[ends - 1] - starts < counts).all():
         return starts * row_bytes, counts * row_bytes, places
-    # An `emit` mask has left holes among a seat's rows.
+    # An `emit` mask has left holes among a request's rows.
     begins = np.diff(positions, prepend=0) != 1
     begins[firsts] = True
     cuts = begins.nonzero()[0]
@@ -108,7 +203,7 @@ def _stretches(parcel: Parcel, places: np.ndarray, row_bytes: int) -> tuple[np.n
     return positions[cuts] * row_bytes, sizes, places[owners] + (cuts - firsts[owners]) * row_bytes
 
 
-def _only(parcel: Parcel, kept: np.ndarray) -> Parcel:
-    positions = np.arange(parcel.size) if parcel.positions is None else parcel.positions
-    positions = positions[kept.repeat(parcel.counts)]
-    return parcel._replace(seats=parcel.seats[kept], counts=parcel.counts[kept], positions=positions)
+def _only(message: DataMessage, kept: np.ndarray) -> DataMessage:
+    positions = np.arange(message.size) if message.positions is None else message.positions
+    positions = positions[kept.repeat(message.counts)]
+    return message._replace(requests=message.requests[kept], counts=message.counts[kept], positions=positions)

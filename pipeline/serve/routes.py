@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from itertools import chain
 from socket import IPPROTO_TCP, TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL
 
 from aiohttp import WSMsgType, web
 
 from stepline.formats.records import MAX_RECORD_BYTES
 from stepline.formats.results import to_json
-from stepline.runtime import Finished, Progress
-from stepline.serve.desk import Desk, Visit
+from stepline.runtime import Chunk, Request
 from stepline.serve.refusal import Refusal, json_response
+from stepline.serve.tracker import RequestContext, RequestTracker
 from stepline.serve.wire import END, Records, event_json, has_input, status_of
 
 # A client that sends or reads nothing for this long loses its place.
@@ -21,8 +22,8 @@ _STEPS_PER_FEED = 128
 
 
 class Routes:
-    def __init__(self, desk: Desk, records: Records) -> None:
-        self._desk, self._records = desk, records
+    def __init__(self, tracker: RequestTracker, records: Records) -> None:
+        self._tracker, self._records = tracker, records
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -34,47 +35,56 @@ class Routes:
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
-        status = self._desk.status
+        status = self._tracker.status
         code = HTTPStatus.OK if status == "ready" else HTTPStatus.SERVICE_UNAVAILABLE
         return json_response(to_json({"status": status}), code)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        desk = self._desk
-        report = desk.driver.runtime.report(exact=False) if desk.driver else None
-        return desk.metrics.response(desk.status, len(desk.visits), report)
+        tracker = self._tracker
+        report = tracker.thread.runtime.report(exact=False) if tracker.thread else None
+        return tracker.metrics.response(tracker.status, len(tracker.contexts), report)
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
-        with self._desk.admit() as visit:
-            visit.start(self._records.query(self._records.parse(await _read(request, visit))))
-            event = await visit.next()
-            response = json_response(event_json(event), status_of(event))
-            # Sent while the visit lasts, so that answers which nobody reads count against the queue.
+        with self._tracker.admit() as context:
+            context.start(self._records.query(self._records.parse(await _read(request, context))))
+            event = await context.next()
+            pieces = event_json(event)
+            first, second = next(pieces), next(pieces, None)
+            # Sent while the context lasts, so that answers which nobody reads count against the queue.
+            if second is None:
+                response: web.StreamResponse = json_response(first, status_of(event))
+            else:
+                response = web.StreamResponse(headers={"Content-Type": "application/json"})
+            await response.prepare(request)
+            for piece in chain([first, second], pieces) if second else ():
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await response.write(piece)
+                await asyncio.sleep(0)  # Other requests get their turn, however quickly this client reads.
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await response.prepare(request)
                 await response.write_eof()
             return response
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        with self._desk.admit() as visit:
-            visit.start(self._records.query(self._records.parse(await _read(request, visit)), stream=True))
+        with self._tracker.admit() as context:
+            context.start(self._records.query(self._records.parse(await _read(request, context)), stream=True))
             # The status waits for the first event, so that a bad input gets its 4xx.
-            first = await visit.next()
+            first = await context.next()
             if status_of(first) != HTTPStatus.OK:
-                return json_response(event_json(first), status_of(first))
+                return json_response(b"".join(event_json(first)), status_of(first))
             response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
             await response.prepare(request)
-            await _relay(visit, lambda data: response.write(data + b"\n"), first)
+            await _relay(context, lambda data: response.write(data + b"\n"), first)
             return response
 
     async def _live(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_RECORD_BYTES, compress=False)
         if not socket.can_prepare(request):
             raise Refusal(HTTPStatus.BAD_REQUEST, "POST a record to /stream, or open it as a WebSocket")
-        with self._desk.admit(live=True) as visit:
+        with self._tracker.admit(live=True) as context:
             _watch_for_vanishing(request)
             await socket.prepare(request)
             try:
-                await self._converse(socket, visit)
+                await self._converse(socket, context)
             except Refusal as refusal:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT)
@@ -82,11 +92,11 @@ class Routes:
             await socket.close()
         return socket
 
-    async def _converse(self, socket: web.WebSocketResponse, visit: Visit) -> None:
+    async def _converse(self, socket: web.WebSocketResponse, context: RequestContext) -> None:
         """Listen and answer at once, until either ends."""
         tasks = [
-            asyncio.create_task(self._listen(socket, visit)),
-            asyncio.create_task(_relay(visit, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
+            asyncio.create_task(self._listen(socket, context)),
+            asyncio.create_task(_relay(context, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -95,7 +105,7 @@ class Routes:
                 task.cancel()
         await asyncio.gather(*done)
 
-    async def _listen(self, socket: web.WebSocketResponse, visit: Visit) -> None:
+    async def _listen(self, socket: web.WebSocketResponse, context: RequestContext) -> None:
         """Feeds the client's messages to one query. Returns when the client leaves."""
         started = ended = False
         async for message in socket:
@@ -103,21 +113,21 @@ class Routes:
                 return
             if ended:
                 raise Refusal(HTTPStatus.BAD_REQUEST, "the input has ended; open a new WebSocket for each query")
-            visit.hold(len(message.data))
+            context.hold(len(message.data))
             record = self._records.parse(message.data)
             ended, is_first, started = record.get(END) is True, not started, True
             if is_first:
-                visit.start(self._records.query(record, stream=True, live=True))
+                context.start(self._records.query(record, stream=True, live=True))
             # Only the first and the last message have a use without input. In others, its key is misspelt.
             if has_input(record) or not (is_first or ended):
-                await _feed(visit, self._records.take_input(record))
+                await _feed(context, self._records.take_input(record))
             if ended:
-                await visit.feed([], last=True)
-            visit.hold(0)
+                await context.feed([], last=True)
+            context.hold(0)
 
 
 def _watch_for_vanishing(request: web.Request) -> None:
-    """A silent stream whose machine is gone would keep its seat for hours.
+    """A silent stream whose machine is gone would keep its place for hours.
 
     The kernel probes it, because aiohttp's own heartbeat keeps each closed socket in memory until its next beat.
     """
@@ -126,22 +136,22 @@ def _watch_for_vanishing(request: web.Request) -> None:
             connection.setsockopt(IPPROTO_TCP, option, value)
 
 
-async def _feed(visit: Visit, value: object) -> None:
-    steps = [value] if visit.takes_text else value
+async def _feed(context: RequestContext, value: object) -> None:
+    steps = [value] if context.takes_text else value
     if not isinstance(steps, list):
         raise Refusal(HTTPStatus.BAD_REQUEST, "a message's input is a list of steps, even if it is only one")
     for start in range(0, len(steps), _STEPS_PER_FEED):
-        await visit.feed(steps[start : start + _STEPS_PER_FEED])
+        await context.feed(steps[start : start + _STEPS_PER_FEED])
 
 
-async def _read(request: web.Request, visit: Visit) -> bytearray:
+async def _read(request: web.Request, context: RequestContext) -> bytearray:
     body = bytearray()
-    visit.hold(request.content_length or 0)
+    context.hold(request.content_length or 0)
     try:
         while not request.content.at_eof():
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 body += await request.content.readany()
-            visit.hold(len(body))  # A chunked or compressed body does not announce its size.
+            context.hold(len(body))  # A chunked or compressed body does not announce its size.
     except TimeoutError:
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {_PATIENCE_SECONDS} s") from None
     except web.RequestPayloadError:
@@ -150,15 +160,16 @@ async def _read(request: web.Request, visit: Visit) -> bytearray:
 
 
 async def _relay(
-    visit: Visit, send: Callable[[bytes], Awaitable[None]], event: Finished | Progress | None = None
+    context: RequestContext, send: Callable[[bytes], Awaitable[None]], event: Request | Chunk | None = None
 ) -> None:
     """Send the query's events, from `event` if one was taken already, to its last."""
     is_last = False
     while not is_last:
         try:
-            event = event or await visit.next()
-            data, is_last, event = event_json(event), isinstance(event, Finished), None
+            event = event or await context.next()
+            data, is_last, event = b"".join(event_json(event)), isinstance(event, Request), None
         except Refusal as refusal:  # It is too late for a status.
             data, is_last = to_json({"error": str(refusal)}), True
         async with asyncio.timeout(_PATIENCE_SECONDS):
             await send(data)
+        await asyncio.sleep(0)  # A fast stream's next event is always there, and must not keep the loop to itself.

@@ -14,12 +14,12 @@ from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.formats import read_queries
 from stepline.runtime import Runtime
-from stepline.runtime.driver import Driver
+from stepline.runtime.thread import RuntimeThread
 from stepline.serve.access import TOKEN_VARIABLE, Access
-from stepline.serve.desk import Desk
 from stepline.serve.metrics import Metrics
 from stepline.serve.refusal import explain_refusals
 from stepline.serve.routes import Routes
+from stepline.serve.tracker import RequestTracker
 from stepline.serve.wire import Records
 from stepline.signals import Signals
 
@@ -49,8 +49,8 @@ class Server:
                 runner.run(self._serve(runtime, asyncio.ensure_future(stop.wait(), loop=loop)))
 
     async def _serve(self, runtime: Runtime, stop: asyncio.Future[Any]) -> None:
-        desk = Desk(Metrics(), self._max_streams)
-        site = await self._listen(desk)
+        tracker = RequestTracker(Metrics(), self._max_streams)
+        site = await self._listen(tracker)
         _keep_trimming()
         try:
             starting = asyncio.ensure_future(asyncio.to_thread(self._start, runtime))
@@ -58,16 +58,16 @@ class Server:
             if stop.done():
                 runtime.interrupt()
             await starting
-            desk.driver = Driver(runtime)
+            tracker.thread = RuntimeThread(runtime)
             self._notify("Ready.")
-            await self._answer(desk, desk.driver, stop)
+            await self._answer(tracker, tracker.thread, stop)
         finally:
             await site.cleanup()
 
-    async def _listen(self, desk: Desk) -> web.AppRunner:
+    async def _listen(self, tracker: RequestTracker) -> web.AppRunner:
         app = web.Application(middlewares=[explain_refusals, self._access.guard])
-        app.add_routes(Routes(desk, Records(self._config)).table())
-        app.on_response_prepare.append(desk.metrics.count_response)
+        app.add_routes(Routes(tracker, Records(self._config)).table())
+        app.on_response_prepare.append(tracker.metrics.count_response)
         site = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_SECONDS)
         await site.setup()
         try:
@@ -85,20 +85,20 @@ class Server:
         has_samples = self._config.input is not None and self._config.input.is_file()
         queries = read_queries(self._config) if has_samples else []
         runtime.start([query.input for query in queries] or None)
-        if not runtime.is_running:
+        if runtime.pipeline is None:
             self._notify("The first query will set the input's type. To check the models now, give the type as takes:")
 
-    async def _answer(self, desk: Desk, driver: Driver, stop: asyncio.Future[Any]) -> None:
-        stopped = asyncio.wrap_future(driver.stopped)
+    async def _answer(self, tracker: RequestTracker, thread: RuntimeThread, stop: asyncio.Future[Any]) -> None:
+        stopped = asyncio.wrap_future(thread.stopped)
         try:
             await asyncio.wait([stopped, stop], return_when=asyncio.FIRST_COMPLETED)
             if stopped.done():
                 raise stopped.result()
-            self._notify(f"Finishing {len(desk.visits)} open requests, for {_DRAIN_SECONDS} s at most.")
-            await desk.drain(_DRAIN_SECONDS)
+            self._notify(f"Finishing {len(tracker.contexts)} open requests, for {_DRAIN_SECONDS} s at most.")
+            await tracker.drain(_DRAIN_SECONDS)
         finally:
-            await asyncio.to_thread(driver.close)
-            await desk.drain(_LAST_WORDS_SECONDS)
+            await asyncio.to_thread(thread.close)
+            await tracker.drain(_LAST_WORDS_SECONDS)
 
 
 def _keep_trimming() -> None:

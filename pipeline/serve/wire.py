@@ -1,67 +1,98 @@
 """Records as they come from a client, and events as they go back. Both follow the rules of a job's files."""
 
 import itertools
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
 from stepline.config import Config
 from stepline.formats import Result, result_json
-from stepline.formats.json_records import parse_line
-from stepline.formats.records import BadRecord, Wanted
-from stepline.formats.results import to_json
-from stepline.runtime import Finished, Progress, Query
+from stepline.formats.json_records import parse_json_record
+from stepline.formats.records import InputColumns, RecordError
+from stepline.formats.results import is_array_dict, to_json
+from stepline.runtime import Chunk, Request
 from stepline.serve.refusal import Refusal
 
 END = "<end>"
 _LONGEST_ID = 1024
+_PIECE_BYTES = 2**20
 
 
 class Records:
     def __init__(self, config: Config) -> None:
-        self._wanted = Wanted(config)
+        self._wanted = InputColumns(config)
         self._wanted.names[END] = "end"
         self._numbers = itertools.count()
 
     def parse(self, data: bytes | bytearray | str) -> dict[str, Any]:
-        """By `Wanted`'s roles, and `END`. A null counts as absent, except as an id."""
+        """By `InputColumns`'s roles, and `END`. A null counts as absent, except as an id."""
         try:
-            record = parse_line(data if isinstance(data, str) else data.decode(errors="surrogateescape"), self._wanted)
-        except BadRecord as error:
+            record = parse_json_record(
+                data if isinstance(data, str) else data.decode(errors="surrogateescape"), self._wanted
+            )
+        except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
-        return {role: value for role, value in record.items() if value is not None or role == Wanted.ID}
+        return {role: value for role, value in record.items() if value is not None or role == InputColumns.ID}
 
     def take_input(self, record: dict[str, Any]) -> Any:
-        value = record.pop(Wanted.INPUT, None)
-        if value is None or isinstance(value, BadRecord):
-            raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[Wanted.INPUT]} is null"))
+        value = record.pop(InputColumns.INPUT, None)
+        if value is None or isinstance(value, RecordError):
+            raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[InputColumns.INPUT]} is null"))
         return value
 
-    def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Query:
+    def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Request:
         value = None if live else self.take_input(record)
-        query_id = record.get(Wanted.ID, next(self._numbers))
+        query_id = record.get(InputColumns.ID, next(self._numbers))
         if not _is_short(query_id):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
-        fields = {name: each for name, each in record.items() if name not in (Wanted.ID, Wanted.INPUT, END)}
-        return Query(value, query_id, fields, stream, live, in_turn=not live)
+        fields = {name: each for name, each in record.items() if name not in (InputColumns.ID, InputColumns.INPUT, END)}
+        request = Request(value, query_id, fields)
+        request.stream, request.live, request.in_turn = stream, live, not live
+        return request
 
 
 def has_input(record: dict[str, Any]) -> bool:
-    return not isinstance(record.get(Wanted.INPUT), BadRecord | None)
+    return not isinstance(record.get(InputColumns.INPUT), RecordError | None)
 
 
-def event_json(event: Finished | Progress) -> bytes:
-    if isinstance(event, Progress):
-        return b'{"steps":%b}' % to_json(event.output)
-    if event.error is not None or not event.query.stream:
-        return result_json(Result(event.query.id, event.output, event.truncated, event.error))
-    decoded = {} if event.output is None else {"output": event.output}
-    return to_json({"id": event.query.id, **decoded, **({"truncated": True} if event.truncated else {}), "done": True})
+def event_json(event: Request | Chunk) -> Iterator[bytes]:
+    """The event's JSON, in pieces that each take only a moment to make."""
+    if isinstance(event, Chunk):
+        yield b'{"steps":%b}' % to_json(event.steps)
+    elif event.error is None and event.stream:
+        decoded = {} if event.output is None else {"output": event.output}
+        yield to_json({"id": event.id, **decoded, **({"truncated": True} if event.truncated else {}), "done": True})
+    elif _bytes_in(event.output) <= _PIECE_BYTES:
+        yield result_json(Result(event.id, event.output, event.truncated, event.error))
+    else:
+        yield b'{"id":%b,"output":' % to_json(event.id)
+        yield from _in_pieces(event.output)
+        yield b',"truncated":true}' if event.truncated else b"}"
 
 
-def status_of(event: Finished | Progress) -> HTTPStatus:
-    if isinstance(event, Progress) or event.error is None:
+def status_of(event: Request | Chunk) -> HTTPStatus:
+    if isinstance(event, Chunk) or event.error is None:
         return HTTPStatus.OK
     return HTTPStatus.UNPROCESSABLE_ENTITY if event.refused else HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def _bytes_in(output: Any) -> int:
+    return sum(map(_bytes_in, output.values())) if is_array_dict(output) else getattr(output, "nbytes", 0)
+
+
+def _in_pieces(output: Any) -> Iterator[bytes]:
+    if isinstance(output, dict):
+        for number, (name, array) in enumerate(output.items()):
+            yield b"%b%b:" % (b"," if number else b"{", to_json(name))
+            yield from _in_pieces(array)
+        yield b"}"
+    elif output.nbytes <= _PIECE_BYTES:
+        yield to_json(output)
+    else:
+        steps = max(1, _PIECE_BYTES * len(output) // output.nbytes)
+        for start in range(0, len(output), steps):
+            yield (b"," if start else b"[") + to_json(output[start : start + steps])[1:-1]
+        yield b"]"
 
 
 def _is_short(query_id: Any) -> bool:

@@ -57,7 +57,7 @@ def torch_lacks_cuda() -> bool:
     """Reads torch's record of its build, which takes no import."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        return False  # The keeper will fail to import it, and say so.
+        return False  # The fork server will fail to import it, and say so.
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] is None
 
 

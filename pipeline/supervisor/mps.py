@@ -20,7 +20,7 @@ def pipe_environment(folder: Path) -> dict[str, str]:
 
 
 class Daemon:
-    """Runs in the foreground as a child, so that it cannot outlive the keeper."""
+    """Runs in the foreground as a child, so that it cannot outlive the fork server."""
 
     def __init__(self, folder: Path, environment: dict[str, str]) -> None:
         (folder / "mps").mkdir(exist_ok=True)

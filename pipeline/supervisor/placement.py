@@ -3,14 +3,17 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from stepline.config import Config
+from stepline.config.graph import may_stream
 from stepline.errors import SetupError
-from stepline.ipc.link import Peer
+from stepline.ipc.link import Address, used_channels
+from stepline.ipc.settings import StageSettings
+from stepline.supervisor.gpus import VISIBLE
 from stepline.workers import cgroups
-from stepline.workers.settings import StageSettings
 
 CPU = "cpu"
 CORES_VARIABLE = "STEPLINE_CORES"
@@ -19,30 +22,92 @@ CORES_VARIABLE = "STEPLINE_CORES"
 
 @dataclass(frozen=True)
 class Replica:
-    peer: Peer
+    address: Address
     device: str
     """`cpu`, or a GPU's UUID."""
 
 
 @dataclass(frozen=True)
-class Station:
-    """A stage with its replicas: one of the user's, or the one that passes text between two language models."""
+class StagePlacement:
+    """A stage, and where each of its replicas runs."""
 
     settings: StageSettings
     index: int
     replicas: tuple[Replica, ...]
-    between: tuple[StageSettings, StageSettings] | None = None
 
     @property
-    def peers(self) -> tuple[Peer, ...]:
-        return tuple(replica.peer for replica in self.replicas)
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple(replica.address for replica in self.replicas)
 
     @property
     def uses_cpu(self) -> bool:
         return any(replica.device == CPU for replica in self.replicas)
 
 
-def place(config: Config, gpus: list[str]) -> list[Station]:
+@dataclass
+class Placement:
+    """The placement, with the limits that earlier attempts have shown to be needed. It outlasts the workers."""
+
+    stages: list[StagePlacement]
+    gpus: list[str]
+    has_external_mps: bool
+    slots_limits: list[int]
+    peer_access: frozenset[tuple[str, str]] = frozenset()
+    """The GPUs, as (from, to), between which rows may travel as peer copies."""
+
+    def hosted_by(self, process: str) -> list[StagePlacement]:
+        return [stage for stage in self.stages if any(address.process == process for address in stage.addresses)]
+
+    def on_gpu(self, producer: Replica, consumer: Replica) -> bool:
+        """Whether a ring between two replicas lies in GPU memory."""
+        return producer.device == consumer.device != CPU or (producer.device, consumer.device) in self.peer_access
+
+    def peer_copies(self) -> set[tuple[str, str]]:
+        """The part of `peer_access` that the chain uses."""
+        return {
+            (before.replicas[producer].device, after.replicas[consumer].device)
+            for before, after in pairwise(self.stages)
+            if may_stream(before.settings, after.settings)
+            for producer, consumer in used_channels(len(before.replicas), len(after.replicas))
+        } & self.peer_access
+
+    def gpus_seen_by(self, process: str) -> list[str]:
+        """The GPUs that a worker process sees, in the order of its cuda:0, cuda:1, ...
+
+        Under `device: cuda:N` they keep the user's numbers up to N, since the model may say `cuda:N` too. Otherwise the
+        worker's own GPU is its cuda:0. Those that it exchanges peer copies with come last.
+        """
+        if (own := processes(self.stages)[process]) == CPU:
+            return []
+        is_numbered = any(stage.settings.device.startswith("cuda:") for stage in self.hosted_by(process))
+        first = self.gpus[: self.gpus.index(own) + 1] if is_numbered else [own]
+        peers = {gpu for pair in self.peer_copies() if own in pair for gpu in pair}
+        return [*first, *sorted(peers - set(first))]
+
+    def gpus_seen(self) -> list[str]:
+        """The GPUs that any worker sees."""
+        seen = {gpu for process in processes(self.stages) for gpu in self.gpus_seen_by(process)}
+        return [gpu for gpu in self.gpus if gpu in seen]
+
+    def visible(self, gpus: Sequence[str]) -> dict[str, str]:
+        """The variable that shows a process just these GPUs, in this order.
+
+        It holds UUIDs, because an MPS daemon renumbers its GPUs from 0: an inherited `1` would select nothing.
+        """
+        sees_them_already = gpus and len(self.gpus) == 1 and VISIBLE not in os.environ
+        return {} if sees_them_already else {VISIBLE: ",".join(gpus)}
+
+    def lower_slots(self, in_use: list[int]) -> bool:
+        """Halve the automatic slots. Returns whether any were left to halve."""
+        before = [min(pair) for pair in zip(in_use, self.slots_limits, strict=True)]
+        automatic = [s.settings.slots == "auto" and s.settings.per != "query" for s in self.stages]
+        self.slots_limits = [
+            max(1, slots // 2) if auto else slots for slots, auto in zip(before, automatic, strict=True)
+        ]
+        return self.slots_limits != before
+
+
+def place(config: Config, gpus: list[str]) -> list[StagePlacement]:
     named = [_named_device(stage, gpus) for stage in config.stages]
     load = Counter[str]()
     for stage, device in zip(config.stages, named, strict=True):
@@ -53,42 +118,37 @@ def place(config: Config, gpus: list[str]) -> list[Station]:
             device = min(gpus, key=lambda gpu: load[gpu], default=CPU)
             load[device] += 1
         process = name if config.placement == "processes" else CPU if device == CPU else f"gpu{gpus.index(device)}"
-        return Replica(Peer(name, process), device)
+        return Replica(Address(name, process), device)
 
-    stations = []
-    for index, (stage, device) in enumerate(zip(config.stages, named, strict=True)):
-        if index and stage.hf_name and (before := config.stages[index - 1]).hf_name:
-            passage = StageSettings(model="text", name=stage.label, per="query", timeout=stage.timeout)
-            stations.append(Station(passage, index, (replica(f"text{index}", CPU),), (before, stage)))
-        stations.append(Station(stage, index, tuple(replica(f"s{index}r{r}", device) for r in range(stage.replicas))))
-    return stations
+    return [
+        StagePlacement(stage, index, tuple(replica(f"s{index}r{r}", device) for r in range(stage.replicas)))
+        for index, (stage, device) in enumerate(zip(config.stages, named, strict=True))
+    ]
 
 
-def processes(stations: list[Station]) -> dict[str, str]:
-    """Each process's device, by its mailbox."""
-    return {replica.peer.mailbox: replica.device for station in stations for replica in station.replicas}
+def processes(stages: list[StagePlacement]) -> dict[str, str]:
+    """Each process's device, by its name."""
+    return {replica.address.process: replica.device for stage in stages for replica in stage.replicas}
 
 
-def sharers(stations: list[Station], device: str) -> int:
+def sharers(stages: list[StagePlacement], device: str) -> int:
     """The replicas that compute on `device`, counting at least one."""
-    return max(
-        1, sum(each.device == device for station in stations if not station.between for each in station.replicas)
-    )
+    return max(1, sum(each.device == device for stage in stages for each in stage.replicas))
 
 
-def shares_a_gpu(stations: list[Station]) -> bool:
-    gpus = [device for device in processes(stations).values() if device != CPU]
+def shares_a_gpu(stages: list[StagePlacement]) -> bool:
+    gpus = [device for device in processes(stages).values() if device != CPU]
     return len(set(gpus)) < len(gpus)
 
 
-def divide_cores(stations: list[Station], cores: int, work: Mapping[str, float] | None = None) -> dict[str, int]:
-    """Threads for each process. Those that drive a GPU, or only tokenize, need one.
+def divide_cores(stages: list[StagePlacement], cores: int, work: Mapping[str, float] | None = None) -> dict[str, int]:
+    """Threads for each process. One that drives a GPU needs one.
 
     `work` is the core-seconds that each process on the CPU spends on a query. Without it, they count as equal.
     No process gets more than OMP_NUM_THREADS.
     """
-    threads = dict.fromkeys(processes(stations), 1)
-    computing = processes([station for station in stations if not station.between])
+    threads = dict.fromkeys(processes(stages), 1)
+    computing = processes(stages)
     loads = {name: work[name] if work else 1.0 for name, device in computing.items() if device == CPU}
     spare = cores - (len(computing) - len(loads))
     # Never more threads than cores: those of one step spin while they wait for each other.

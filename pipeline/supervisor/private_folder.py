@@ -43,7 +43,7 @@ def _make_in(parent: Path) -> Path:
 
 def _lock(folder: Path) -> None:
     """Mark the folder as in use, for as long as this process or one forked from it lives."""
-    # The file gets its name only once it is locked, or another keeper could take the folder for abandoned.
+    # The file gets its name only once it is locked, or another fork server could take the folder for abandoned.
     descriptor, unnamed = tempfile.mkstemp(dir=folder)
     with suppress(OSError):  # On a file system without locks it never gets it, so other keepers leave the folder alone.
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -56,7 +56,7 @@ def _host_lock() -> str:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Ray and container runtimes may kill the whole process tree, which leaves no keeper to remove its folder."""
+    """Ray and container runtimes may kill the whole process tree, which leaves no fork server to remove its folder."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.getuid():

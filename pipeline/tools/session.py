@@ -1,18 +1,21 @@
-"""A started chain, for the commands that look inside one."""
+"""A started pipeline, for the commands that look inside one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import TypeVar
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import Source, read_queries
-from stepline.runtime import Finished, Progress, Query, Runtime
+from stepline.formats import InputFile, read_queries
+from stepline.ipc.control import Command
+from stepline.runtime import Chunk, Request, Runtime
 from stepline.signals import Signals
-from stepline.supervisor.chain import ReadyChain
-from stepline.supervisor.keeper import Crash
+from stepline.supervisor.fork_server import Crash
+from stepline.supervisor.startup import RunningPipeline
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 # The workers wait for a poll to get their next queries.
@@ -24,33 +27,33 @@ _AS_GOOD_AS_ENDLESS = 2**17
 class Session:
     """A runtime whose workers must last: what they record is lost with them."""
 
-    def __init__(self, runtime: Runtime, chain: ReadyChain) -> None:
-        self.runtime, self.chain = runtime, chain
+    def __init__(self, runtime: Runtime, pipeline: RunningPipeline) -> None:
+        self.runtime, self.pipeline = runtime, pipeline
 
-    def run(self, queries: Sequence[Query]) -> Iterator[Finished | Progress]:
+    def run(self, requests: Sequence[Request]) -> Iterator[Request | Chunk]:
         runtime, submitted, finished = self.runtime, 0, 0
-        while finished < len(queries):
-            for query in queries[submitted : submitted + min(runtime.room, _SUBMISSIONS_AT_ONCE)]:
-                runtime.submit(query)
-                submitted += 1
-            for event in runtime.poll(0 if submitted < len(queries) and runtime.room else _POLL_SECONDS):
-                finished += isinstance(event, Finished)
+        while finished < len(requests):
+            if more := requests[submitted : submitted + min(runtime.room, _SUBMISSIONS_AT_ONCE)]:
+                runtime.submit(more)
+                submitted += len(more)
+            for event in runtime.poll(0 if submitted < len(requests) and runtime.room else _POLL_SECONDS):
+                if isinstance(event, Chunk):
+                    runtime.mark_read(event)
+                finished += isinstance(event, Request)
                 yield event
-            if runtime.chain is not self.chain:
+            if runtime.pipeline is not self.pipeline:
                 raise PipelineError("the workers had to be replaced during the sample; mend the cause, and try again")
 
-    def ask(self, method: str, *args: Any) -> list[list[Any]]:
-        """Call a method of every worker's `Stage`. The answers come by station, then by replica."""
-        crew = self.chain.crew
+    def call_stages(self, command: Command[T]) -> list[list[T]]:
         try:
-            return [
-                crew.gather(
-                    {crew.ask(peer, method, *args): stage.station.settings.label for peer in stage.station.peers}
-                )
-                for stage in self.chain.stages
-            ]
+            return self.pipeline.call_stages(command)
         except Crash as crash:
             raise PipelineError(str(crash)) from None
+
+
+def unrun(requests: Sequence[Request]) -> list[Request]:
+    """New requests for the same queries, since a request runs only once."""
+    return [Request(each.input, each.id, each.fields, row=each.row) for each in requests]
 
 
 @contextmanager
@@ -58,16 +61,16 @@ def started(config: Config, console: Console, signals: Signals, count: int | Non
     """Start as `run` would, so that types, slots and chunks come out the same. `count` replaces the input's own."""
     samples = [query.input for query in read_queries(config)] if config.input else []
     if samples and count is None:
-        count = sum(1 for _ in islice(Source(config).entries(), _AS_GOOD_AS_ENDLESS))
+        count = sum(1 for _ in islice(InputFile(config).entries(), _AS_GOOD_AS_ENDLESS))
     runtime = Runtime(config, console.note)
     with signals.calling(runtime.interrupt), runtime:
         runtime.start(samples, count)
-        if runtime.chain is None:
+        if runtime.pipeline is None:
             raise SetupError("nothing shows the type of an input step; give the first stage takes:")
-        yield Session(runtime, runtime.chain)
+        yield Session(runtime, runtime.pipeline)
 
 
-def read_sample(config: Config, count: int) -> list[Query]:
+def read_sample(config: Config, count: int) -> list[Request]:
     if queries := read_queries(config, count):
         return queries
     raise SetupError(f"the input {config.input} has no queries to take a sample from; name another with -i")

@@ -53,7 +53,7 @@ def test_a_node_with_other_files_takes_no_work(tmp_path, monkeypatch, content, p
     (files := ModelFiles(str(tmp_path))).add_named(job)
     _ = model.unlink() if content is None else model.write_text(content)
     reply = PipelineActor(job, 1, files).start([])
-    assert (reply.seats, reply.failure.startswith(problem), usable_cores()) == (0, True, 1)
+    assert (reply.most_running, reply.failure.startswith(problem), usable_cores()) == (0, True, 1)
 
 
 def test_the_job_compares_what_a_node_read_with_its_own_files(tmp_path, monkeypatch):

@@ -36,7 +36,8 @@ def test_dicts_cross_stages_in_any_dtype(device, dtype, tolerance):
     sequences = [tokens(length, length) for length in LENGTHS]
     with Pipeline(stages(chain, device, dtype=dtype, slots=5)) as pipe:
         for sequence, output in zip(sequences, pipe.map(sequences), strict=True):
-            assert output["sum"].dtype == getattr(torch, dtype)
+            assert f"rest: {dtype}[5]" in pipe.report().stages[2].takes
+            assert output["sum"].dtype == torch.float32  # Joiner's sum, which nothing forces into 16 bits.
             assert_matches(output, chain, sequence, tolerance)
 
 

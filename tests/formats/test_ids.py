@@ -14,7 +14,6 @@ from input_files import config_for, read
 
 from stepline.formats import Result, result_writer
 from stepline.job.journal import Journal
-from stepline.runtime import Finished
 from stepline.runtime.inputs import query_key
 from stepline.serve.wire import Records, event_json
 
@@ -61,7 +60,8 @@ def test_the_server_keeps_the_spelling_too(spelling):
     records = Records(config_for("in.jsonl"))
     for stream, rest in [(False, '"output":[null]'), (True, '"output":[null],"done":true')]:
         query = records.query(records.parse(f'{{"id": {spelling}, "input": [1]}}'), stream)
-        assert event_json(Finished(query, [None])).decode() == f'{{"id":{spelling},{rest}}}'
+        query.output = [None]
+        assert b"".join(event_json(query)).decode() == f'{{"id":{spelling},{rest}}}'
 
 
 def test_an_id_fixes_the_same_draws_in_json_as_in_a_table(file):

@@ -5,7 +5,7 @@ from input_files import config_for, read
 
 from stepline.formats import read_queries
 from stepline.ipc.layout import Layout
-from stepline.runtime.inputs import InputError, as_arrays, pack_context, to_rows
+from stepline.runtime.inputs import InputError, InputType, pack_context
 
 REFUSED = "refused"
 LAYOUTS = {
@@ -28,9 +28,7 @@ def numbers(path):
     layout, found = Layout.parse("float64"), []
     for query in read_queries(config_for(path), None):
         try:
-            found.append(
-                layout.unpack(to_rows(pickle.loads(pickle.dumps(as_arrays(query.input))), layout, {})).tolist()
-            )
+            found.append(InputType(layout).convert(pickle.loads(pickle.dumps(query.input))).tolist())
         except InputError as error:
             assert "decimal" in str(error)
             found.append(REFUSED)
@@ -68,6 +66,6 @@ def test_a_decimal_comma_is_noticed_late_in_a_file(file):
 
 def test_a_field_of_two_numbers_may_have_a_comma(file):
     config = config_for(file("in.csv", "input;speaker\n1;4,5\n"))
-    assert pack_context(read_queries(config)[0].fields, config.stages) == pack_context(
-        {"speaker": [4, 5]}, config.stages
+    assert pack_context(read_queries(config)[0].fields, {0: config.stages[0]}) == pack_context(
+        {"speaker": [4, 5]}, {0: config.stages[0]}
     )

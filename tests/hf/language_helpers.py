@@ -6,9 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from stepline.ipc.settings import StageSettings
 from stepline.workers.hf.model import LanguageModel
-from stepline.workers.rng import Rng
-from stepline.workers.settings import StageSettings
+from stepline.workers.models.rng import Rng
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 START, END, VOCABULARY = 256, 257, 258

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hf.language_helpers import END, GPT2, SMOL, batched, generated, load, random_queries, save_tiny, settings_for
 
-from stepline.workers.graphs import capture
+from stepline.workers.cuda.graphs import capture
 from stepline.workers.hf.text import Text
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}

@@ -3,9 +3,9 @@ import torch
 from hf.language_helpers import batched, generated, load, random_queries
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from stepline.ipc.settings import Generate
 from stepline.workers.hf.sampling import choose
-from stepline.workers.rng import Rng
-from stepline.workers.settings import Generate
+from stepline.workers.models.rng import Rng
 
 WARPERS = {"temperature": TemperatureLogitsWarper, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
 

@@ -19,8 +19,10 @@ import pytest
 from stepline.config import load_config
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError
+from stepline.ipc.layout import Layout
 from stepline.job import Job, Shard
-from stepline.runtime.records import Finished, Report
+from stepline.runtime import Report
+from stepline.runtime.inputs import InputType
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile
 
@@ -36,7 +38,7 @@ stages:
 class Doubler:
     """Finishes one query a poll, in a random order, and failures first."""
 
-    encodes = True
+    input_type = None
 
     def __init__(self, stop_after=None, fails=lambda value: False, window=8, on_poll=lambda: None):
         self.stop_after, self.fails, self.window, self.on_poll = stop_after, fails, window, on_poll
@@ -50,8 +52,8 @@ class Doubler:
     def start(self, samples, count):
         self.samples = samples
 
-    def submit(self, query):
-        self.waiting.append(query)
+    def submit(self, queries):
+        self.waiting += queries
 
     def poll(self, timeout):
         self.on_poll()
@@ -62,9 +64,8 @@ class Doubler:
         query = self.rng.choice([query for query in self.waiting if self.fails(query.input)] or self.waiting)
         self.waiting.remove(query)
         self.ran.append(query.input)
-        return [
-            Finished(query, error="model: too odd") if self.fails(query.input) else Finished(query, 2 * query.input)
-        ]
+        query.output = 2 * query.input
+        return [query.fail("model: too odd") if self.fails(query.input) else query]
 
     def report(self):
         return Report([], "processes", "off", 0.0)
@@ -370,9 +371,10 @@ class ClipReader(Doubler):
 
     def poll(self, timeout):
         results = []
-        for query, *_ in super().poll(timeout):
+        for query in super().poll(timeout):
             query.files = (RecordFile.of(str(self.folder), f"clips/{query.input}"),)
-            results.append(Finished(query, np.float32([(self.folder / f"clips/{query.input}").read_text()])))
+            query.output = np.float32([(self.folder / f"clips/{query.input}").read_text()])
+            results.append(query)
         return results
 
 
@@ -474,7 +476,7 @@ def test_a_large_job_gets_arrays_unless_it_encodes_and_bad_records_fail_alone(la
     lines = ['{"input": [1, 2]}', "oops", '{"input": [[1], []]}', f'{{"id": "deep", "input": {deep}}}']
     (large.folder / "in.jsonl").write_text("\n".join(lines))
     backend = Doubler(fails=lambda value: isinstance(value, list) and len(value) == 1)
-    backend.encodes = encodes
+    backend.input_type = None if encodes else InputType(Layout.parse("int64"))
     large.run(backend=backend)
     first, bad, ragged, nested = large.records()
     assert first["output"] == ([1, 2, 1, 2] if encodes else [2, 4])

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 from triton import knobs
 from triton.runtime import interpreter
 
-from stepline.workers.kernels import cpu, gpu
-from stepline.workers.kernels.overlap import Overlap
-from stepline.workers.kernels.tiles import SMALLEST_TILE, THIN_TILE, WIDE_TILES, Card
+from stepline.workers.compile.kernels import cpu, gpu
+from stepline.workers.compile.kernels.overlap import Overlap
+from stepline.workers.compile.kernels.tiles import SMALLEST_TILE, THIN_TILE, WIDE_TILES, Card
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the infinities fed in here.
 

@@ -15,8 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from stepline.workers.kernels import eviction, gpu, product, split
-from stepline.workers.kernels.tiles import Card
+from stepline.workers.compile.kernels import eviction, gpu, product, split
+from stepline.workers.compile.kernels.tiles import Card
 
 CARDS = {
     80: Card(108, 163 * 1024, 40 * 2**20, 8),

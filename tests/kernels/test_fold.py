@@ -7,10 +7,10 @@ from torch import nn
 
 from stepline import Pipeline, Stage
 from stepline.ipc.layout import Layout
-from stepline.workers.device import Cpu, Gpu
-from stepline.workers.models.fold import foldable_rows, take_folded
-from stepline.workers.models.probe import probe
-from stepline.workers.models.program import Program
+from stepline.workers.checks.probe import Prober
+from stepline.workers.compile.fold import foldable_rows, take_folded
+from stepline.workers.cuda.device import Cpu, Gpu
+from stepline.workers.models.kinds import Call, as_model
 
 WIDTH = 24
 RARE = 7  # The trial's tokens are 0 and 1.
@@ -119,8 +119,8 @@ def limits_its_batch(m, x, g, h):
 
 def prepared(model, takes="int64", device="cpu"):
     place = Gpu() if device == "cuda" else Cpu()
-    program = Program(model.to(device).eval(), Stage("unused.py:model").settings, place, torch.float32)
-    return program, probe(program, Layout.parse(takes), None).trial
+    stepper = as_model(model.eval(), Stage("unused.py:model").settings, place)
+    return stepper, Prober(stepper).probe(Layout.parse(takes)).trial
 
 
 @pytest.fixture(autouse=True)
@@ -142,14 +142,14 @@ def exact_cudnn():
     ],
 )
 def test_folded_steps_equal_single_steps(device, build, takes):
-    program, trial = prepared(build(), takes, device)
-    assert foldable_rows(program, trial) >= 1024
+    stepper, trial = prepared(build(), takes, device)
+    assert foldable_rows(stepper, trial) >= 1024
     xs = (tokens(11 * 3).view(11, 3) if takes == "int64" else torch.randn(11, 3, 6)).to(device)
-    with program.scope():
-        state = program.start(3, {})
-        ys, last = take_folded(program, trial, xs, state)
+    with stepper.scope():
+        state = stepper.initial_state(3, {})
+        ys, last = take_folded(stepper, trial, xs, state)
         for t, x in enumerate(xs):
-            y, state, _ = program.step(x, state, None)
+            y, state, _ = stepper.run(Call(x, state))
             torch.testing.assert_close({name: ys[name][t] for name in ys} if isinstance(ys, dict) else ys[t], y)
     torch.testing.assert_close(last, state)
 

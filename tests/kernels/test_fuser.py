@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
-from stepline.workers.fuse import Fuser
-from stepline.workers.graphs import capture
-from stepline.workers.kernels import layer
-from stepline.workers.kernels.overlap import Overlap
+from stepline.workers.compile.fuse import Fuser
+from stepline.workers.compile.kernels import layer
+from stepline.workers.compile.kernels.overlap import Overlap
+from stepline.workers.cuda.graphs import capture
 
 
 def fused(work, device):
@@ -170,7 +170,9 @@ def test_a_small_cpu_model_goes_unwatched_until_its_batch_grows():
 
 
 def test_importing_the_fuser_does_not_import_the_triton_kernels():
-    code = "import sys, stepline.workers.fuse; sys.exit('stepline.workers.kernels.product' in sys.modules)"
+    code = (
+        "import sys, stepline.workers.compile.fuse; sys.exit('stepline.workers.compile.kernels.product' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -197,7 +199,7 @@ def test_plain_cells_run_where_torch_lacks_a_private_operator(operator, kind, dt
 
 @pytest.mark.gpu
 def test_plain_cells_run_where_triton_cannot(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "stepline.workers.kernels.gpu", None)
+    monkeypatch.setitem(sys.modules, "stepline.workers.compile.kernels.gpu", None)
     case = large("cuda")
     (_, got), used = fused(lambda: (case.by_module(), case.by_module()), "cuda")
     assert torch.equal(got, case.by_module())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepline.ipc import driver
-from stepline.workers.kernels.overlap import Overlap
+from stepline.workers.compile.kernels.overlap import Overlap
 
 
 class Stream:

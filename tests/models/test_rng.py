@@ -1,11 +1,11 @@
 import torch
 
-from stepline.workers.rng import Rng, stage_keys
+from stepline.workers.models.rng import Rng, stage_keys
 
 
-def rng(keys, position=0, dtype=torch.float32):
+def rng(keys, position=0):
     keys = torch.as_tensor(keys)
-    return Rng(stage_keys(keys, 0), torch.full_like(keys, position), dtype)
+    return Rng(stage_keys(keys, 0), torch.full_like(keys, position))
 
 
 def test_a_row_draws_the_same_in_any_batch_and_any_grouping():
@@ -20,8 +20,8 @@ def test_keys_positions_and_stages_give_unrelated_draws():
     torch.testing.assert_close(draws.cov(), torch.eye(4), atol=0.04, rtol=0)
 
 
-def test_uniform_stays_below_one_in_bfloat16():
-    draws = rng([1], dtype=torch.bfloat16).uniform(50_000)
+def test_uniform_stays_below_one():
+    draws = rng([1]).uniform(50_000)
     assert draws.min() >= 0 and draws.max() < 1 and abs(draws.float().mean() - 0.5) < 0.01
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepline.nn import gpu
 from stepline.nn.audit import _targets, address
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 _local = threading.local()
 

@@ -10,7 +10,7 @@ from nn.twins import CALLS, compare, convs, loss_of, mlps
 from torch import nn
 
 from stepline import Branches, Shared
-from stepline.workers import graphs
+from stepline.workers.cuda import graphs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("graphed", ["cuda"], indirect=True)]
 

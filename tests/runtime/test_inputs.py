@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from stepline.ipc.layout import Layout
-from stepline.runtime.inputs import InputError, infer, to_rows
+from stepline.runtime.inputs import InputError, InputType, infer
 
 
 def convert(value, takes):
     layout = Layout.parse(takes)
-    return layout.unpack(to_rows(value, layout, {}))
+    return layout.unpack(layout.pack(InputType(layout).convert(value)))
 
 
 @pytest.mark.parametrize(

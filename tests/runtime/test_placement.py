@@ -4,8 +4,7 @@ import pytest
 
 from stepline import SetupError, Stage
 from stepline.config import Config
-from stepline.supervisor.placement import divide_cores, place, processes, shares_a_gpu
-from stepline.supervisor.site import Site
+from stepline.supervisor.placement import Placement, divide_cores, place, processes, shares_a_gpu
 
 A, B = "GPU-aaaa-1", "GPU-bbbb-2"
 
@@ -69,16 +68,11 @@ def test_no_process_gets_more_than_omp_num_threads(monkeypatch, value, threads):
     assert list(divide_cores(stations([], {}, {}), 8, {"s0r0": 3, "s1r0": 1}).values()) == threads
 
 
-def test_two_language_models_are_joined_through_text():
-    placed = stations([A], {"model": "hf:one"}, {"model": "hf:two"})
-    assert devices(placed) == [[A], ["cpu"], [A]] and placed[1].between
-
-
 def test_rings_between_gpus_move_to_the_host_once_peer_copies_fail():
     placed = stations([A, B], {}, {}, {"device": "cuda:1"}, {"device": "cpu"})
     assert devices(placed) == [[A], [A], [B], ["cpu"]]
     site, replicas = (
-        Site(placed, [A, B], False, [], frozenset({(A, B), (B, A)})),
+        Placement(placed, [A, B], False, [], frozenset({(A, B), (B, A)})),
         [station.replicas[0] for station in placed],
     )
     assert list(map(site.on_gpu, replicas, replicas[1:])) == [True, True, False]
@@ -87,7 +81,7 @@ def test_rings_between_gpus_move_to_the_host_once_peer_copies_fail():
 
 
 def test_a_lone_gpu_is_named_only_in_place_of_the_user_s_own_selection(monkeypatch):
-    site = Site(stations([A], {}), [A], False, [])
+    site = Placement(stations([A], {}), [A], False, [])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert (site.visible([A]), site.visible([])) == ({}, {"CUDA_VISIBLE_DEVICES": ""})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from stepline import SetupError
-from stepline.ipc.mailbox import Mailbox
+from stepline.ipc.sockets import Sockets
 from stepline.supervisor import private_folder
-from stepline.supervisor.crew import Crew
+from stepline.supervisor.workers import WorkerGroup
 
 MAKE = "from stepline.supervisor.private_folder import make; print(make())"
 
@@ -41,7 +41,7 @@ def test_any_tmpdir_gives_a_folder_that_holds_sockets(monkeypatch, name, is_used
         (parent := Path(short, name)).mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(parent))
         folder = private_folder.make()
-        Mailbox(folder, "s100r63-pulse").close()
+        Sockets(folder, "s100r63-pulse").close()
         assert list(parent.iterdir()) == [folder] * is_used
         shutil.rmtree(folder)
 
@@ -63,8 +63,8 @@ def test_without_flock_a_folder_in_use_is_kept_and_workers_can_still_take_turns(
         monkeypatch.setattr(fcntl, "flock", flock)
         folders = {private_folder.make(), private_folder.make()}
         assert set(Path(parent).iterdir()) == folders
-        crew = Crew(SimpleNamespace(is_alive=False), folders.pop() / "0", 0, lambda: None)
-        with closing(crew), crew.turns.open("a") as mine, crew.turns.open() as theirs:
+        workers = WorkerGroup(SimpleNamespace(is_alive=False), folders.pop() / "0", 0, lambda: None)
+        with closing(workers), workers.turns.open("a") as mine, workers.turns.open() as theirs:
             fcntl.flock(mine, fcntl.LOCK_EX)
             with pytest.raises(BlockingIOError):
                 fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)

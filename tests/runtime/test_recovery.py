@@ -66,14 +66,14 @@ def test_a_stream_that_has_delivered_fails_instead_of_repeating(tmp_path):
         assert pipe.submit([zoo.POISON]).result().tolist() == [zoo.POISON + 1]
 
 
-def test_the_keeper_is_replaced_too():
+def test_the_fork_server_is_replaced_too():
     before = set(psutil.Process().children())
     with Pipeline(stages(HEALTHY)) as pipe:
         pipe.submit([1]).result()
-        (keeper,) = set(psutil.Process().children()) - before
-        keeper.kill()
-        keeper_gone = time.monotonic() + 30
-        while pipe.report().restarts == 0 and time.monotonic() < keeper_gone:
+        (fork_server,) = set(psutil.Process().children()) - before
+        fork_server.kill()
+        deadline = time.monotonic() + 30
+        while pipe.report().restarts == 0 and time.monotonic() < deadline:
             time.sleep(0.05)
         assert_matches(pipe.submit(tokens(9)).result(60), HEALTHY, tokens(9))
         assert pipe.report().restarts == 1

@@ -11,17 +11,15 @@ from torch import nn
 
 from stepline import Pipeline, Stage
 from stepline.config import Config
+from stepline.ipc.control import ModelSpec
+from stepline.ipc.costs import Costs, Timing
 from stepline.ipc.layout import Layout
+from stepline.supervisor.autotune import Tuner, Workload
 from stepline.supervisor.placement import place
-from stepline.supervisor.sizing import Sized, cpu_work, slots_limit, tuners
-from stepline.supervisor.tuning import Demand, Tuner
-from stepline.workers.costs import Costs, Timing
-from stepline.workers.device import Cpu
-from stepline.workers.engine.runner import EagerRunner
-from stepline.workers.models.program import Program
-from stepline.workers.plans import Traits
-from stepline.workers.stopwatch import search
-from stepline.workers.timing_cache import TimingCache
+from stepline.supervisor.sizing import StagePlan, cpu_work, slots_limit, tuners
+from stepline.workers.cuda.device import Cpu
+from stepline.workers.engine.timing import TimingCache, search
+from stepline.workers.models.kinds import as_model
 
 WIDTHS = [64, 128, 256, 512, 1024, 2048, 4096]
 LONG, SHORT = tuple(range(100, 1001, 10)), tuple(range(5, 41))
@@ -37,8 +35,8 @@ LARGE, SMALL, ON_CPU = costs(20, 0.08), costs(5, 0.005), costs(200, 50, gpu_shar
 
 
 def tuner(lengths=LONG, count=None, usual=1024, most=4096, free=2**36, gives="float32[80]", **settings):
-    traits = Traits(Layout.parse("int64"), Layout.parse(gives), {}, False, operations=10, state_bytes=12288)
-    return Tuner(Stage("m.py:M", **settings).settings, traits, Demand(lengths, count), usual, most, free)
+    spec = ModelSpec(Layout.parse("int64"), Layout.parse(gives), {}, False, operations=10, state_bytes=12288)
+    return Tuner(Stage("m.py:M", **settings).settings, spec, Workload(lengths, count), usual, most, free)
 
 
 def test_a_large_job_gets_wide_batches():
@@ -93,36 +91,36 @@ def test_given_sizes_and_limits_are_kept_whatever_the_timings():
             assert slots <= most and (slots == 1 or 3 * slots * (12288 + 4 * chunk * 328) <= free)
 
 
-def made_up_chain(demand, *settings, gives="float32[80]"):
+def made_up_chain(workload, *settings, gives="float32[80]"):
     stations = place(Config(stages=[Stage("m.py:M", **each).settings for each in settings]), [])
-    traits = [Traits(Layout.parse("int64"), Layout.parse(gives), {}, False)] * len(stations)
+    spec = [ModelSpec(Layout.parse("int64"), Layout.parse(gives), {}, False)] * len(stations)
     loaded = [[SimpleNamespace(slots=None, free_bytes=2**40)]] * len(stations)
-    return stations, tuners(stations, traits, loaded, [slots_limit(each, demand.count) for each in stations], demand)
+    return stations, tuners(stations, spec, loaded, [slots_limit(each, workload.count) for each in stations], workload)
 
 
 def test_lengths_hold_until_a_stage_changes_them():
-    _, found = made_up_chain(Demand(SHORT), {}, {"per": "query"}, {"keep": "last"}, {})
-    assert [each.demand.lengths for each in found] == [SHORT, SHORT, (), (1,)]
+    _, found = made_up_chain(Workload(SHORT), {}, {"per": "query"}, {"keep": "last"}, {})
+    assert [each.workload.lengths for each in found] == [SHORT, SHORT, (), (1,)]
 
 
 @pytest.mark.parametrize(
-    ("demand", "keep", "most"),
+    ("workload", "keep", "most"),
     [
-        (Demand(LONG), "all", 1024),
-        (Demand((10**5,)), "all", 64),
-        (Demand((10**5,)), "last", 512),
-        (Demand((), 9), "all", 16),
+        (Workload(LONG), "all", 1024),
+        (Workload((10**5,)), "all", 64),
+        (Workload((10**5,)), "last", 512),
+        (Workload((), 9), "all", 16),
     ],
 )
-def test_slots_are_bounded_by_the_queries_and_by_what_the_supervisor_holds_of_them(demand, keep, most):
-    assert made_up_chain(demand, {"keep": keep})[1][0].most_slots == most
+def test_slots_are_bounded_by_the_queries_and_by_what_the_supervisor_holds_of_them(workload, keep, most):
+    assert made_up_chain(workload, {"keep": keep})[1][0].most_slots == most
 
 
 def test_cores_follow_the_timings_only_where_the_stages_take_equally_many_steps():
     def work(first):
-        stations, found = made_up_chain(Demand(), first, {})
+        stations, found = made_up_chain(Workload(), first, {})
         stages = [
-            Sized(s, t.traits, 64, 16, costs(0, c, 0)) for s, t, c in zip(stations, found, (400, 100), strict=True)
+            StagePlan(s, t.spec, 64, 16, costs(0, c, 0)) for s, t, c in zip(stations, found, (400, 100), strict=True)
         ]
         return cpu_work(stages, {"s0r0": 2, "s1r0": 1})
 
@@ -136,9 +134,8 @@ def test_a_short_job_is_not_timed():
 
 
 def test_a_batch_of_short_queries_takes_fewer_steps():
-    runner = EagerRunner(None, Cpu(), ON_CPU)
-    assert runner.steps_for(np.array([32] * 60 + [3] * 4)) == 32
-    assert runner.steps_for(np.array([32] * 4 + [8] * 60)) == 8
+    assert ON_CPU.best_steps(np.array([32] * 60 + [3] * 4), 32) == 32
+    assert ON_CPU.best_steps(np.array([32] * 4 + [8] * 60), 32) == 8
 
 
 @pytest.mark.parametrize(
@@ -163,8 +160,8 @@ def folder(tmp_path, monkeypatch):
 
 def cached_step(step, width=8, **settings):
     """What the cache answers, where measuring would give `step`."""
-    program = Program(nn.GRUCell(4, width), Stage("m.py:M", **settings).settings, Cpu(), torch.float32)
-    return TimingCache(program).timing(64, lambda rows: Timing(rows, 0.0, step)).step
+    model = as_model(nn.GRUCell(4, width), Stage("m.py:M", **settings).settings, Cpu())
+    return TimingCache(model).timing(64, lambda rows: Timing(rows, 0.0, step)).step
 
 
 def test_timings_are_kept_for_the_same_shapes_and_settings(folder):

@@ -13,7 +13,7 @@ from plain import assert_matches, stages, tokens
 from stepline import Pipeline, SetupError, Stage
 from stepline.config import Config
 from stepline.errors import Interrupted
-from stepline.supervisor import chain, gpus, mps
+from stepline.supervisor import gpus, mps, startup
 from stepline.supervisor.supervisor import Supervisor
 
 A, B, C = (f"GPU-{letter * 8}-0000-4000-8000-{letter * 12}" for letter in "abc")
@@ -42,15 +42,15 @@ def report_of(models, **settings):
         return pipe.report()
 
 
-def site_of(notes, device="auto", keeper=None, **settings):
+def site_of(notes, device="auto", fork_server=None, **settings):
     """The placement of two stages, without starting their workers."""
     config = Config(stages=[Stage("m.py:M", device=device).settings] * 2, **settings)
     with closing(Supervisor(config, notes.append, 0, lambda: None)) as supervisor:
-        return supervisor._survey(keeper, None)
+        return supervisor._survey(fork_server, None)
 
 
 def devices(site):
-    return [replica.device for station in site.stations for replica in station.replicas]
+    return [replica.device for stage in site.stages for replica in stage.replicas]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_mps_works_on_a_gpu_other_than_the_first_and_outlasts_a_warning(machine,
             for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
                 process.send_signal(number)
         assert_runs_right(pipe, models)
-        # The keeper, the daemon and two workers.
+        # The fork server, the daemon and two workers.
         assert [process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in started] == [True] * 4
         assert (pipe.report().mps, pipe.report().restarts) == ("private", 0)
     assert machine.loads() == [(B, True)] * 2 and machine.copies() == {(B, B), (B, "host")}
@@ -131,7 +131,7 @@ def test_an_old_driver_finds_a_running_daemon_and_its_gpus_unless_mps_is_off(mac
     try:
         monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path / "mps"))
         assert gpus.survey({})[:2] == ([B], True)
-        assert devices(site_of([], keeper=SimpleNamespace(folder=tmp_path / "private"), mps="off")) == [A, B]
+        assert devices(site_of([], fork_server=SimpleNamespace(folder=tmp_path / "private"), mps="off")) == [A, B]
     finally:
         daemon.stop()
 
@@ -180,7 +180,7 @@ def test_peer_copies_can_be_turned_off(machine):
     machine.has([A, B])
     assert site_of([]).peer_copies() == {(A, B)}
     site = site_of([], peer_copies="off")
-    assert not site.on_gpu(*(station.replicas[0] for station in site.stations))
+    assert not site.on_gpu(*(stage.replicas[0] for stage in site.stages))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_peer_copies_can_be_turned_off(machine):
 def test_a_broken_peer_copy_falls_back_to_pinned_memory(machine, monkeypatch, caplog, fault, good_copies, cause):
     machine.has([A, B], peer_fault=fault, good_peer_copies=good_copies)
     if fault == "hangs":
-        monkeypatch.setattr(chain, "_PEER_LINK_SECONDS", 2)
+        monkeypatch.setattr(startup, "_PEER_LINK_SECONDS", 2)
     assert report_of(hashes({}, {})).restarts == bool(good_copies)
     assert machine.copies() == {(A, B), (A, "host"), (B, "host")}
     assert any("through pinned memory" in note and cause in note for note in caplog.messages)

@@ -12,7 +12,7 @@ from plain import assert_matches, tokens
 from stepline import Pipeline, QueryError, Stage
 from stepline.supervisor.placement import usable_cores
 from stepline.workers import cgroups
-from stepline.workers.device import Cpu
+from stepline.workers.cuda.device import Cpu
 
 V2_MOUNT = "30 24 0:26 / {}/v2 rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 SLURM_V2 = {

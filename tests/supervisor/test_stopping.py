@@ -1,4 +1,4 @@
-"""Signals that reach the keeper and its workers."""
+"""Signals that reach the fork server and its workers."""
 
 import time
 from contextlib import closing
@@ -8,16 +8,16 @@ import pytest
 
 from stepline import Pipeline, SetupError, Stage
 from stepline.supervisor.children import JOB_SIGNALS
-from stepline.supervisor.keeper import Keeper
+from stepline.supervisor.fork_server import ForkServer
 
 
-def test_a_signal_for_the_whole_job_does_not_kill_a_keeper_that_is_starting():
+def test_a_signal_for_the_whole_job_does_not_kill_a_fork_server_that_is_starting():
     before = set(psutil.Process().children())
-    with closing(Keeper(lambda: None)) as keeper:
+    with closing(ForkServer(lambda: None)) as fork_server:
         (process,) = set(psutil.Process().children()) - before
         for number in JOB_SIGNALS:
             process.send_signal(number)
-        assert keeper.folder.is_dir()
+        assert fork_server.folder.is_dir()
 
 
 def test_a_refusal_prints_nothing_from_a_worker_that_is_stopped_in_a_finalizer(tmp_path, capfd):

@@ -8,11 +8,11 @@ import pytest
 
 from stepline.config import load_config
 from stepline.console import Console
+from stepline.ipc.control import Activity, Recording, StartProfile, StopProfile
 from stepline.signals import Signals
 from stepline.tools.profile import measure
 from stepline.tools.profile.lanes import Lane
 from stepline.tools.session import read_sample, started
-from stepline.workers.plans import Activity, Recording
 
 BUSY, STARVED, BLOCKED, OVERHEAD = Activity
 
@@ -46,11 +46,11 @@ def test_stages_in_turns_never_overlap_on_the_shared_clock(job, tmp_path, device
     config = load_config(job(stages, [[1] * 80] * 12, device))
     (tmp_path / "lock").touch()
     with started(config, Console(), Signals()) as session:
-        session.ask("start_recording", tmp_path / "lock")
+        session.call_stages(StartProfile(tmp_path / "lock"))
         began = time.monotonic()
         assert not any(event.error for event in session.run(read_sample(config, 12)))
         ended = time.monotonic()
-        recordings = [replicas[0] for replicas in session.ask("stop_recording")]
+        recordings = [replicas[0] for replicas in session.call_stages(StopProfile())]
     assert [(each.steps, 8 * each.rows.sum()) for each in recordings] == [(960, 960)] * 2
     times = [began, *np.ravel(sorted(span for r in recordings for span in zip(r.starts, r.ends, strict=True))), ended]
     assert np.diff(times).min() >= (0 if device == "cpu" else -2e-4)

@@ -6,14 +6,16 @@ import torch
 from hf.language_helpers import save_tiny
 
 from stepline.config import Config
-from stepline.runtime import Query
-from stepline.supervisor.placement import Station
+from stepline.ipc.layout import Layout
+from stepline.ipc.settings import StageSettings
+from stepline.runtime import Request
+from stepline.supervisor.placement import StagePlacement
+from stepline.supervisor.sizing import StagePlan
 from stepline.tools.verify.difference import Difference
 from stepline.tools.verify.judge import judge
 from stepline.tools.verify.plain import PlainStage
 from stepline.tools.verify.ties import Ties
-from stepline.workers.rng import Rng
-from stepline.workers.settings import StageSettings
+from stepline.workers.models.rng import Rng
 
 ODD = 7
 
@@ -112,9 +114,9 @@ def test_language_models_are_compared_with_generate(stepline, job, tmp_path, dev
 @pytest.mark.parametrize("generate", [{}, {"temperature": 1.0}])
 def test_a_language_model_may_stray_only_at_a_near_tie(tmp_path, generate):
     settings = StageSettings(model=f"hf:{save_tiny(tmp_path)}", generate={"max_steps": 6, **generate})
-    station = SimpleNamespace(station=Station(settings, 0, ()), traits=SimpleNamespace(takes=None))
-    stage = PlainStage(station, Config(stages=[settings]), torch.device("cpu"))
-    prompt, query, margins = [torch.tensor([5])], Query(None, 0), []
+    plan = StagePlan(StagePlacement(settings, 0, ()), SimpleNamespace(takes=Layout.parse("int64")), 1, 1)
+    stage = PlainStage(plan, Config(stages=[settings]), torch.device("cpu"))
+    prompt, query, margins = [torch.tensor([5])], Request(None, 0), []
 
     def stray(step, chosen, logits, draw):
         if step != 2:

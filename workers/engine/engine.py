@@ -1,209 +1,223 @@
-"""The loop of one stage: take input in, launch work, hand results on."""
+"""The loop of one stage: schedule a batch, run it, and record its outputs."""
 
 import time
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepline.ipc.link import Inlet, Outlet
-from stepline.ipc.messages import Credit, Ending, Outcome, Parcel, Terms
-from stepline.workers.device import Device, Fence
-from stepline.workers.engine.batch import Batch, Batcher
-from stepline.workers.engine.recorder import Recorder
-from stepline.workers.engine.seats import Seats
-from stepline.workers.engine.tap import Tap
+from stepline.ipc.link import Receiver, Sender
+from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome, RequestParams
+from stepline.workers.cuda.device import Device, Fence
+from stepline.workers.engine.input_buffer import InputBuffer
+from stepline.workers.engine.observers import InputRecorder, Profiler
+from stepline.workers.engine.requests import RequestTable
+from stepline.workers.engine.runner import Output, Runner
+from stepline.workers.engine.scheduler import Batch, Phase, Scheduler
+from stepline.workers.errors import RowsMixError, is_device_fault, is_out_of_memory, summary
 
 # One batch runs while the next waits behind it, so the device never waits for the host.
 _QUEUED_BATCHES = 2
 
 
 @dataclass
-class Flight:
-    """A batch on the device, and the seats whose end must follow its rows."""
+class InFlightBatch:
+    """A batch that the device may not have finished, and the requests whose end must follow its rows."""
 
     batch: Batch
+    output: Output
     serials: np.ndarray
     fence: Fence
     announced: bool = False
     endings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    """Seats and their serials."""
+    """Requests and their serials."""
 
 
+@dataclass
 class Engine:
-    """Never waits: `tick` does what can be done now, and reads a batch's masks only once the device is past it."""
+    """Moves requests through one replica of a stage. It never waits: `step` does what can be done now."""
 
-    def __init__(
-        self,
-        label: str,
-        device: Device,
-        inlet: Inlet,
-        outlet: Outlet,
-        table: Seats,
-        batcher: Batcher,
-        max_input: int | None,
-    ) -> None:
-        self._label, self._device, self._inlet, self._outlet = label, device, inlet, outlet
-        self._table, self._batcher, self._max_input = table, batcher, max_input
-        self._flights: deque[Flight] = deque()
-        self.tap: Tap | None = None
-        self.recorder: Recorder | None = None
+    label: str
+    device: Device
+    receiver: Receiver
+    sender: Sender
+    table: RequestTable
+    inputs: InputBuffer
+    scheduler: Scheduler
+    runner: Runner
+    max_input: int | None
+    input_recorder: InputRecorder | None = None
+    profiler: Profiler | None = None
+
+    def __post_init__(self) -> None:
+        self.in_flight: deque[InFlightBatch] = deque()
         self._changed = False
         self._moved_at = time.monotonic()
 
-    @property
-    def in_flight(self) -> bool:
-        return bool(self._flights)
-
-    @property
-    def serves_live_input(self) -> bool:
-        return bool(self._table.live.any())
-
     def stuck_for(self) -> float:
         """Seconds for which the device has had work and finished none."""
-        return time.monotonic() - self._moved_at if self._flights else 0.0
+        return time.monotonic() - self._moved_at if self.in_flight else 0.0
 
-    def receive(self, message: Parcel | Credit) -> None:
+    def receive(self, message: DataMessage | CreditMessage) -> None:
+        """Take in new requests, input rows and ends from the stage before, or credit from the stage after."""
         self._changed = True
-        if isinstance(message, Credit):
-            self._outlet.credit(message)
+        if isinstance(message, CreditMessage):
+            self.sender.credit(message)
             return
-        self._device.activate()
+        self.device.activate()
         if message.opened:
-            terms = [Terms(*fields) for fields in message.terms]
-            self._table.open(np.array(message.opened), message.keys, terms)
-            self._outlet.open(message.opened, message.keys, terms)
+            params = [RequestParams(*fields) for fields in message.params]
+            self.table.open(np.array(message.opened), message.keys, params)
+            self.sender.open(message.opened, message.keys, params)
         if message.size:
-            self._accept(message)
+            self._accept_rows(message)
         if message.done:
-            self._table.ended[message.done] = True
-        for fields in message.endings:
-            self._end_input(Ending(*fields))
+            self.table.ended[message.done] = True
+        for marker in map(EndMarker._make, message.endings):
+            if marker.outcome == Outcome.TRUNCATED:
+                self.table.ended[marker.request] = self.table.truncated[marker.request] = True
+            else:
+                self._abort(marker)
 
-    def tick(self) -> bool:
-        """Returns whether another tick may find more to do at once."""
-        self._hand_on()
+    def step(self) -> bool:
+        """Returns whether another step may find more to do at once."""
+        self._record()
         if not self._changed:
             return False
-        self._device.activate()
-        self._changed = self._launch()
-        self._batcher.sweep()
-        self._end_queries()
-        self._hand_on()
-        self._outlet.flush()
-        self._inlet.flush()
+        self.device.activate()
+        batch = self._schedule()
+        if batch is not None:
+            self._run(batch)
+        self._changed = batch is not None
+        self.scheduler.sweep()
+        self._end_requests()
+        self._record()
+        self.sender.flush()
+        self.receiver.flush()
         return self._changed
 
-    def _accept(self, parcel: Parcel) -> None:
-        table, seats, counts = self._table, parcel.seats, parcel.counts
-        table.received[seats] += counts
-        if self._max_input is not None:
-            for seat in seats[table.running[seats] & (table.received[seats] > self._max_input)].tolist():
-                reason = f"{self._label}: its input is over max_input, {self._max_input} steps"
-                self._abort(Ending(seat, Outcome.FAILED, reason, refused=True))
-        wanted = table.running[seats]
-        reader, entry = self._inlet.claim(parcel)
-        block = reader.read(entry, parcel.size)
-        self._batcher.inbox.accept(parcel, block, wanted)
-        if self.tap:
-            self.tap.copy(parcel, self._device.upload(block))
-        self._inlet.release(parcel)
-        if np.count_nonzero(wanted) < len(wanted):
-            self._inlet.consumed(seats[~wanted], counts[~wanted])
+    def _schedule(self) -> Batch | None:
+        # Batches that take no steps are over in a moment, and must not stand in for the one that waits.
+        queued = sum(each.batch.phase is Phase.STEP for each in self.in_flight)
+        can_launch = queued < _QUEUED_BATCHES and self.sender.has_entry
+        batch = self.scheduler.schedule(self.sender, busy=bool(self.in_flight)) if can_launch else None
+        if self.profiler and batch is None:
+            self.profiler.note_idle(self.sender, self.table, can_launch)
+        return batch
 
-    def _end_input(self, ending: Ending) -> None:
-        if ending.outcome == Outcome.TRUNCATED:
-            self._table.ended[ending.seat] = self._table.truncated[ending.seat] = True
-        else:
-            self._abort(ending)
-
-    def _launch(self) -> bool:
-        if len(self._flights) >= _QUEUED_BATCHES + self._small_flights() or not self._outlet.has_entry:
-            if self.recorder:
-                self.recorder.hold_back(self._outlet)
-            return False
-        batch = (self.recorder or self._batcher).launch(self._outlet, busy=bool(self._flights))
-        if batch is None:
-            return False
-        if batch.steps is not None:
-            self._inlet.consumed(batch.seats, batch.steps)
-        if len(batch.seats):
-            self._outlet.spend(batch.seats, batch.counts)
-            if batch.block is not None:
-                self._outlet.load(batch.block, batch.seats)
-            if not self._flights:
+    def _run(self, batch: Batch) -> None:
+        try:
+            with self.profiler.timing(batch) if self.profiler else nullcontext():
+                output = self.runner.run(batch)
+        except Exception as error:
+            self._blame(batch, error)
+            return
+        self.scheduler.advance(batch)
+        if batch.phase is Phase.STEP:
+            self.receiver.consumed(batch.requests, batch.counts)
+        if output is not None:
+            self.sender.spend(batch.requests, output.counts)
+            if output.block is not None:
+                self.sender.load(output.block, batch.requests)
+            if not self.in_flight:
                 self._moved_at = time.monotonic()
-            self._flights.append(Flight(batch, self._table.serial[batch.seats], self._device.fence()))
-        return True
+            self.in_flight.append(InFlightBatch(batch, output, self.table.serial[batch.requests], self.device.fence()))
 
-    def _small_flights(self) -> int:
-        """Flights that take no steps are over in a moment, and must not stand in for the batch that waits."""
-        return sum(flight.batch.steps is None for flight in self._flights)
-
-    def _hand_on(self) -> None:
-        while self._flights:
-            flight = self._flights[0]
+    def _record(self) -> None:
+        """Announce the outputs of the batches in flight, in order, as each becomes known."""
+        while self.in_flight:
+            oldest = self.in_flight[0]
             # Where the ring orders the rows by itself, the consumer can queue its work behind ours.
-            if not flight.announced and flight.batch.report is None and self._outlet.fenced:
-                self._announce(flight)
-            if not flight.fence.query():
+            if not oldest.announced and oldest.output.report is None and self.sender.fenced:
+                self._announce(oldest)
+            if not oldest.fence.query():
                 return
-            if not flight.announced:
-                self._announce(flight)
-            self._flights.popleft()
+            if not oldest.announced:
+                self._announce(oldest)
+            self.in_flight.popleft()
             self._changed, self._moved_at = True, time.monotonic()
 
-    def _announce(self, flight: Flight) -> None:
-        batch, flight.announced = flight.batch, True
-        current = self._table.serial[batch.seats] == flight.serials
-        counts, positions = batch.counts * current, None
-        if batch.report is not None:
-            real = batch.report[:, :-1].astype(bool) & current[:, None]
+    def _announce(self, flight: InFlightBatch) -> None:
+        requests, output, flight.announced = flight.batch.requests, flight.output, True
+        current = self.table.serial[requests] == flight.serials
+        counts, positions = output.counts * current, None
+        if output.report is not None:
+            real = output.report[:, :-1].astype(bool) & current[:, None]
             counts, positions = real.sum(1), real.ravel().nonzero()[0]
-            self._batcher.settle(batch.seats[current], counts[current], batch.report[current, -1])
-            self._end_queries(behind=flight)
-        elif batch.block is not None and counts.sum() < batch.block.shape[0]:
-            if batch.columns is None:
-                positions = current.repeat(batch.counts).nonzero()[0]
+            self.scheduler.update(requests[current], counts[current], output.report[current, -1])
+            self._end_requests(behind=flight)
+        elif output.block is not None and counts.sum() < output.block.shape[0]:
+            if output.columns is None:
+                positions = current.repeat(output.counts).nonzero()[0]
             else:
-                positions = (np.arange(batch.columns) < counts[:, None]).ravel().nonzero()[0]
-        self._outlet.spend(batch.seats, counts - batch.counts)
-        for seats, serials in flight.endings:
-            self._end_outputs(seats[self._table.serial[seats] == serials])
-        if batch.block is not None:
-            self._outlet.announce(batch.seats[counts > 0], counts[counts > 0], positions)
+                positions = (np.arange(output.columns) < counts[:, None]).ravel().nonzero()[0]
+        self.sender.spend(requests, counts - output.counts)
 
-    def _end_queries(self, behind: Flight | None = None) -> None:
-        """Send the markers of failed and completed queries. An end must not overtake its rows."""
-        table = self._table
+        for ending, serials in flight.endings:
+            self._end_outputs(ending[self.table.serial[ending] == serials])
+        if output.block is not None:
+            self.sender.announce(requests[counts > 0], counts[counts > 0], positions)
+
+    def _blame(self, batch: Batch, error: Exception) -> None:
+        """Fail a request that ran alone. Of several, have each run alone next, to show which was the cause."""
+        is_alone, is_sized_by_request = len(batch.requests) == 1, batch.phase in (Phase.PREFILL, Phase.FORWARD)
+        lacks_memory = is_out_of_memory(error) and not (is_alone and is_sized_by_request)
+        if lacks_memory or is_device_fault(error) or isinstance(error, RowsMixError):
+            raise error
+        if is_alone:
+            self.table.fail(batch.requests.item(), summary(error))
+        else:
+            self.table.solo[batch.requests] = True
+
+    def _accept_rows(self, message: DataMessage) -> None:
+        table, requests, counts = self.table, message.requests, message.counts
+        table.received[requests] += counts
+        if self.max_input is not None:
+            for request in requests[table.running[requests] & (table.received[requests] > self.max_input)].tolist():
+                reason = f"{self.label}: its input is over max_input, {self.max_input} steps"
+                self._abort(EndMarker(request, Outcome.FAILED, reason, refused=True))
+        wanted = table.running[requests]
+        reader, entry = self.receiver.claim(message)
+        block = reader.read(entry, message.size)
+        self.inputs.accept(message, block, wanted)
+        if self.input_recorder:
+            self.input_recorder.copy(message, self.device.upload(block))
+        self.receiver.release(message)
+        if np.count_nonzero(wanted) < len(wanted):
+            self.receiver.consumed(requests[~wanted], counts[~wanted])
+
+    def _end_requests(self, behind: InFlightBatch | None = None) -> None:
+        """Send the markers of failed and completed requests. An end must not overtake its rows."""
+        table = self.table
         while table.failed:
-            seat, reason = table.failed.pop()
-            self._abort(Ending(seat, Outcome.FAILED, f"{self._label}: {reason}"))
-        if behind is None and self._flights and not self._flights[-1].announced:
-            behind = self._flights[-1]
+            request, reason = table.failed.pop()
+            self._abort(EndMarker(request, Outcome.FAILED, f"{self.label}: {reason}"))
+        if behind is None and self.in_flight and not self.in_flight[-1].announced:
+            behind = self.in_flight[-1]
         if not table.completed:
             return
-        seats, table.completed = np.array(table.completed), []
-        seats = seats[table.taken[seats]]
+        requests, table.completed = np.array(table.completed), []
+        requests = requests[table.is_open[requests]]
         if behind is None:
-            self._end_outputs(seats)
+            self._end_outputs(requests)
         else:
-            behind.endings.append((seats, table.serial[seats]))
+            behind.endings.append((requests, table.serial[requests]))
 
-    def _end_outputs(self, seats: np.ndarray) -> None:
-        truncated = self._table.truncated[seats]
-        self._outlet.complete(seats[~truncated].tolist())
-        for seat in seats[truncated].tolist():
-            self._outlet.end(Ending(seat, Outcome.TRUNCATED))
-        self._vacate(seats)
+    def _end_outputs(self, requests: np.ndarray) -> None:
+        truncated = self.table.truncated[requests]
+        self.sender.complete(requests[~truncated].tolist())
+        for request in requests[truncated].tolist():
+            self.sender.end(EndMarker(request, Outcome.TRUNCATED))
+        self._release(requests)
 
-    def _abort(self, ending: Ending) -> None:
-        """The marker goes on even if the query has left this stage: it may still be running in the next."""
-        if self._table.taken[ending.seat]:
-            self._vacate(np.array([ending.seat]))
-        self._outlet.end(ending)
+    def _abort(self, marker: EndMarker) -> None:
+        """The marker goes on even if the request has left this stage: it may still be running in the next."""
+        if self.table.is_open[marker.request]:
+            self._release(np.array([marker.request]))
+        self.sender.end(marker)
 
-    def _vacate(self, seats: np.ndarray) -> None:
-        self._inlet.consumed(seats, self._batcher.inbox.drop(seats))
-        self._batcher.drop(seats)
-        self._table.vacate(seats)
+    def _release(self, requests: np.ndarray) -> None:
+        self.receiver.consumed(requests, self.inputs.drop(requests))
+        self.scheduler.release(requests)
+        self.table.close(requests)

@@ -1,123 +1,251 @@
-"""Running a chunk: by replaying a CUDA graph where the step can be captured, else eagerly."""
+"""Running a step model's batches: from a `Batch` to a plan, and through a CUDA graph or the eager loop."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from stepline.workers.costs import Costs
-from stepline.workers.device import Device, sendable
-from stepline.workers.engine.unroll import INPUTS, Output
-from stepline.workers.graphs import capture
+from stepline.ipc.control import EngineConfig
+from stepline.ipc.layout import Layout
+from stepline.workers.checks.probe import ProbedSteps
+from stepline.workers.checks.rows import RowMonitor
+from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
+from stepline.workers.checks.tracing import eagerly
+from stepline.workers.checks.trial import sample
+from stepline.workers.cuda.graphs import Graph, GraphCache
+from stepline.workers.engine.input_buffer import InputBuffer, WholeBuffer, WindowBuffer
+from stepline.workers.engine.requests import RequestTable
+from stepline.workers.engine.scheduler import Batch, Phase
+from stepline.workers.engine.step_loop import (
+    COUNT,
+    INPUTS,
+    KEY,
+    LAST_STEP,
+    POSITION,
+    SOURCE,
+    TARGET,
+    GenerateLoop,
+    LoopOutput,
+    Step,
+    StepLoop,
+)
+from stepline.workers.errors import ModelError
+from stepline.workers.models.kinds import Call, GenerateModel, StepModel, StepResult
+from stepline.workers.state import dense
+from stepline.workers.values import pack, tensors, unpack
 
 _CAPTURE_AHEAD_SECONDS = 3.0
-_FULL_ENOUGH = 0.85
 # A shorter graph is made only once the lack of it has cost as long as a capture takes.
 _CAPTURE_SECONDS = 0.015
 
-Work = Callable[[Tensor, bool], Output]
+
+class Output(NamedTuple):
+    """What a batch hands to the next stage. It is valid until the next batch runs."""
+
+    counts: np.ndarray
+    """The outputs of each request. Where there is a report, the most that it may show."""
+    block: Tensor | None
+    columns: int | None = None
+    """The block's rows for each request, padding included. None if it has no padding."""
+    report: np.ndarray | None = None
+    """A `LoopOutput.report`, to be read once the device is past the batch."""
 
 
-class EagerRunner:
-    def __init__(self, work: Work, device: Device, costs: Costs | None) -> None:
-        self._work, self._device, self._costs = work, device, costs
+class Runner(Protocol):
+    def run(self, batch: Batch) -> Output | None:
+        """Launch the batch. None if it has nothing to hand on yet."""
+
+
+class StepRunner:
+    """Owns a step model's state store and input buffer, and runs batches over them."""
+
+    def __init__(self, model: StepModel, probed: ProbedSteps, config: EngineConfig, table: RequestTable) -> None:
+        self._model, self._probed, self._config, self._table = model, probed, config, table
+        self._device = device = model.device
+        self._generates = isinstance(model, GenerateModel)
+        self._loop = (GenerateLoop if self._generates else StepLoop)(model, probed, config.stage, config.checks_tokens)
+        link, takes = config.input_link, probed.spec.takes
+        own_requests = -(-link.max_requests // len(link.consumers))
+        self.store = self._loop.make_store(model.state_rows(own_requests, config.slots), link.max_requests)
+        self._window = None
+        if not model.reads_whole_input:
+            self._window = WindowBuffer(link, device, pack(sample(takes, 1, 1, device.torch_device), takes, (1, 1)))
+        self.inputs: InputBuffer = self._window or WholeBuffer(link, device)
+
+        self._monitor = None if model.is_trusted else RowMonitor(model, probed.rows, probed.trial, config.slots)
+        self._eager_step: Step = self._monitor.watch if self._monitor and self._monitor.needs_watching else model.run
+        self._graphs: GraphCache[LoopOutput] | None = None
+        self._widths: list[int] = []
+        self._seconds_lost = defaultdict[tuple[int, int], float](float)
+
+    def run(self, batch: Batch) -> Output | None:
+        if batch.phase is Phase.PREFILL:
+            self._prefill(batch)
+            return None
+        requests, n = batch.requests, len(batch.requests)
+        if batch.phase is Phase.FINISH:
+            block, report = self._loop.finish(self._device.upload(self.store.rows[requests]))
+        else:
+            plan = self._plan(batch)
+            if (new := plan[POSITION] == 0).any():
+                self._start(plan, requests, new)
+            if self._monitor and self._monitor.is_due(n):
+                self._check_rows(self._monitor, plan)
+            block, report = self.execute(plan, batch.masked)
+        columns = 0 if block is None else len(block) // n
+        if report is None:
+            return Output(batch.counts if columns else 0 * batch.counts, block, columns)
+        return Output(np.full(n, columns), block, columns, self._device.download(report))
+
+    def execute(self, plan: np.ndarray, masked: bool = False) -> LoopOutput:
+        """Replay the narrowest graph that fits the plan, or run it eagerly."""
+        if self._graphs is None:
+            return self._loop.run(self._device.upload(plan), self._window, masked, self._eager_step, fused=True)
+        n = plan.shape[1]
+        width = self._width_for(n)
+        block, report = output = self._graph(width, len(plan) - INPUTS, masked).replay(self._padded(plan, width))
+        if n == width:
+            return output
+        return LoopOutput(None if block is None else block[: len(block) // width * n], _first(report, n))
 
     def steps_for(self, counts: np.ndarray) -> int:
         """How many steps to take with rows that have `counts` steps of input, none more than a chunk."""
-        return _best_steps(counts, int(counts.max()), self._costs)
+        chunk, costs = self._config.chunk, self._config.costs
+        if (most := int(counts.max())) == 1:
+            return 1
+        longest = most if self._graphs is None else chunk
+        if costs is None:
+            return longest
+        steps = costs.best_steps(counts, longest)
+        if self._graphs is not None and steps < chunk:
+            width = self._width_for(len(counts))
+            if self._seconds_lost[width, steps] < _CAPTURE_SECONDS:
+                share = np.minimum(counts, steps).sum() / counts.sum()
+                lost = share * costs.seconds(width, chunk) - costs.seconds(width, steps)
+                self._seconds_lost[width, steps] += max(0.0, lost)
+                return chunk
+        return steps
 
-    def run(self, plan: np.ndarray, masked: bool) -> Output:
-        return self._work(self._device.upload(plan), masked)
+    def idle_plan(self, width: int, steps: int) -> np.ndarray:
+        """A plan that reads and writes no request's data."""
+        plan = np.zeros((INPUTS + steps, width), np.int64)
+        plan[SOURCE], plan[TARGET] = dense.IDLE, dense.TRASH
+        plan[INPUTS:] = 0 if self._window is None else self._window.idle_index
+        return plan
 
-
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    plan: Tensor
-    output: Output
-
-
-class GraphRunner:
-    """Keeps a graph for each width, length and masking in use. An output is valid until the next run."""
-
-    def __init__(
-        self,
-        work: Work,
-        warm_up: Work,
-        stream: torch.cuda.Stream,
-        idle_plan: np.ndarray,
-        slots: int,
-        costs: Costs | None = None,
-    ) -> None:
-        """`idle_plan` is one column, a full chunk long, that reads and writes no query's data."""
-        self._work, self._stream, self._idle_plan, self._costs = work, stream, idle_plan, costs
-        self._warm_up, self._chunk = warm_up, len(idle_plan) - INPUTS
-        self._widths = _widths(slots)
-        self._graphs: dict[tuple[int, int, bool], _Graph] = {}
-        self._seconds_lost = defaultdict[tuple[int, int], float](float)
-        # The graphs run one at a time, and each one's output is copied out at once, so they can share their memory.
-        self._memory = torch.cuda.graph_pool_handle()
+    def use_graphs(self, widths: list[int] | None) -> None:
+        """From now on, pad each batch to the next of these widths and replay a graph. With None, run eagerly."""
+        stream = self._device.stream
+        self._graphs, self._widths = (GraphCache(stream), widths) if widths and stream else (None, [])
 
     def capture_ahead(self) -> None:
-        """Capture the usual graphs, widest first, while that stays quick. The rest wait until they are needed."""
+        """Capture the usual graphs, widest first, while that stays quick, and compare one with the eager loop."""
+        expected = self._sample_step()
+        self.use_graphs(_ladder(self._config.slots))
         deadline = None
         for width in reversed(self._widths):
-            self._graph(width, self._chunk, False)
+            self._graph(width, self._config.chunk, False)
             deadline = deadline or time.monotonic() + _CAPTURE_AHEAD_SECONDS
             if time.monotonic() > deadline:
                 break
+        limit = tolerance(coarsest(self._model.dtype, *(tensor.dtype for tensor in expected)))
+        if expected and not self._probed.draws_globally and row_distances(expected, self._sample_step()).max() > limit:
+            raise ModelError(
+                "its CUDA graph gives other results than its eager step. A graph replays only GPU work, so look "
+                "for a Python value that changes between steps, or for tensors that the step keeps on the CPU"
+            )
 
-    def steps_for(self, counts: np.ndarray) -> int:
-        if counts.max() == 1:
-            return 1
-        steps = _best_steps(counts, self._chunk, self._costs)
-        width = self._width_for(len(counts))
-        if steps < self._chunk and self._costs and self._seconds_lost[width, steps] < _CAPTURE_SECONDS:
-            share = np.minimum(counts, steps).sum() / counts.sum()
-            lost = share * self._costs.seconds(width, self._chunk) - self._costs.seconds(width, steps)
-            self._seconds_lost[width, steps] += max(0.0, lost)
-            return self._chunk
-        return steps
+    def _sample_step(self) -> list[Tensor]:
+        plan = self.idle_plan(1, self._config.chunk)
+        # One real step only: the idle state is known to be good for one, and more could run a counter off its table.
+        plan[TARGET], plan[COUNT] = dense.SPARE, 1
+        block, _ = self.execute(plan)
+        state = self.store.gather(self._device.upload(plan[TARGET]))
+        outputs = [] if block is None else tensors(unpack(block.clone(), self._probed.spec.gives, (1, len(block))))
+        return [*outputs, *(state[path] for path in self._probed.idle.state)]
 
-    def run(self, plan: np.ndarray, masked: bool) -> Output:
-        lines, n = plan.shape
-        width = self._width_for(n)
-        graph = self._graph(width, lines - INPUTS, masked)
-        if n < width:
-            plan = np.concatenate([plan, self._idle_plan[:lines].repeat(width - n, 1)], 1)
-        graph.plan.copy_(sendable(plan), non_blocking=True)
-        graph.graph.replay()
-        block, report = graph.output
-        if n == width:
-            return graph.output
-        return Output(
-            None if block is None else block[: len(block) // width * n], None if report is None else report[:n]
-        )
+    def _graph(self, width: int, steps: int, masked: bool) -> Graph[LoopOutput]:
+        assert self._graphs is not None
+        if (key := (width, steps, masked)) not in self._graphs:
+            work = partial(self._loop.run, inputs=self._window, masked=masked, step=self._model.run, fused=True)
+            plan = torch.from_numpy(self.idle_plan(width, steps)).to(self._device.torch_device)
+            # Warming up compiles kernels. One step meets every shape, unless the steps are folded into a batch.
+            work(plan if self._loop.folds(width, masked) else plan[: INPUTS + 1])
+            self._graphs.capture(key, work, plan)
+        return self._graphs[key]
 
     def _width_for(self, rows: int) -> int:
         return next(width for width in self._widths if width >= rows)
 
-    def _graph(self, width: int, steps: int, masked: bool) -> _Graph:
-        key = width, steps, masked
-        if key not in self._graphs:
-            plan = torch.from_numpy(self._idle_plan[: INPUTS + steps].repeat(width, 1)).to(self._stream.device)
-            self._warm_up(plan, masked)  # Compiles kernels and sets up libraries, which a graph cannot.
-            graph, output = capture(lambda: self._work(plan, masked), self._stream, self._memory)
-            self._graphs[key] = _Graph(graph, plan, output)
-        return self._graphs[key]
+    def _padded(self, plan: np.ndarray, width: int) -> np.ndarray:
+        spare = width - plan.shape[1]
+        return np.concatenate([plan, self.idle_plan(spare, len(plan) - INPUTS)], 1) if spare else plan
+
+    def _plan(self, batch: Batch) -> np.ndarray:
+        table, requests = self._table, batch.requests
+        plan = np.zeros((INPUTS + batch.steps, len(requests)), np.int64)
+        plan[SOURCE] = plan[TARGET] = self.store.rows[requests]
+        plan[COUNT], plan[KEY], plan[POSITION] = batch.counts, table.key[requests], table.position[requests]
+        if self._generates:
+            plan[LAST_STEP] = table.received[requests] + table.max_steps[requests] - 1 - plan[POSITION]
+        if self._window is not None:
+            plan[INPUTS:] = self._window.indices(requests, batch.counts, batch.steps)
+        return plan
+
+    def _start(self, plan: np.ndarray, requests: np.ndarray, new: np.ndarray) -> None:
+        if self._model.settings.context or self._probed.draws_globally:
+            self._loop.start(self._device.upload(plan[TARGET, new]), self._context(requests[new]))
+        else:
+            plan[SOURCE, new] = dense.FRESH
+
+    def _prefill(self, batch: Batch) -> None:
+        assert isinstance(self._loop, GenerateLoop) and isinstance(self.inputs, WholeBuffer)
+        padded = pad_sequence([self.inputs.whole(request) for request in batch.requests.tolist()], batch_first=True)
+        xs = unpack(padded.flatten(0, 1), self._probed.spec.takes, tuple(padded.shape[:2]))
+        n, step = len(batch.requests), self._eager_step
+        if self._monitor and self._monitor.is_due(n):
+            step = partial(self._timed_check, self._monitor, n)
+        plan = self._device.upload(self._plan(batch))
+        self._loop.prefill(plan, self._context(batch.requests), xs, batch.counts.tolist(), step)
+
+    def _check_rows(self, monitor: RowMonitor, plan: np.ndarray) -> None:
+        """Take the plan's first step once more, under the row check, and throw the results away."""
+        trial = plan[: INPUTS + 1, : monitor.most_rows].copy()
+        live, trial[TARGET] = trial.shape[1], dense.TRASH
+        if self._graphs is not None:  # Start-up has run this width eagerly. At another, CUDA would first load kernels.
+            trial = self._padded(trial, monitor.most_rows)
+
+        def step(call: Call) -> StepResult:
+            monitor.check(call, live)
+            return self._model.run(call)
+
+        with monitor.timed(), eagerly():
+            self._loop.run(self._device.upload(trial), self._window, False, step, fused=False)
+
+    def _timed_check(self, monitor: RowMonitor, live: int, call: Call) -> StepResult:
+        with monitor.timed():
+            monitor.check(call, live)
+        return self._model.run(call)
+
+    def _context(self, requests: np.ndarray) -> dict[str, Tensor]:
+        context = self._model.row_context(self.store.rows[requests] - dense.FIRST)
+        for name, text in self._model.settings.context.items():
+            values = (self._table.params[request].context[self._config.stage][name] for request in requests.tolist())
+            rows = self._device.upload(np.frombuffer(bytearray().join(values), np.uint8).reshape(len(requests), -1))
+            context[name] = torch.as_tensor(unpack(rows, Layout.parse(text), (len(requests),)))
+        return context
 
 
-def _best_steps(counts: np.ndarray, longest: int, costs: Costs | None) -> int:
-    """`longest`, or a half, quarter or eighth of it where most rows would end early."""
-    if costs is None or counts.sum() >= _FULL_ENOUGH * longest * len(counts):
-        return longest
-    return costs.best_steps(counts, [max(1, longest >> halvings) for halvings in range(4)])
+def _first(tensor: Tensor | None, n: int) -> Tensor | None:
+    return None if tensor is None else tensor[:n]
 
 
-def _widths(slots: int) -> list[int]:
-    """Coarse where a step's cost hardly depends on its width, and fine where it does."""
+def _ladder(slots: int) -> list[int]:
+    """The graphs' widths: far apart where a step's cost hardly depends on its width, and close where it does."""
     ladder = (1, 4, 16, 32, 64, 128, *(base * quarters // 4 for base in (128, 256, 512, 1024) for quarters in (6, 8)))
     return [width for width in (*ladder, *(2**power for power in range(12, 17))) if width < slots] + [slots]

@@ -5,7 +5,7 @@ from hashlib import blake2b
 import numpy as np
 from torch import Tensor
 
-from stepline.workers.device import Device
+from stepline.workers.cuda.device import Device
 from stepline.workers.feed.tokens import Tokens, spans
 
 

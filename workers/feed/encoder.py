@@ -14,7 +14,7 @@ import torch
 
 from stepline.ipc.cuda import UnfencedWriter
 from stepline.ipc.ring import CudaOffer, Writer
-from stepline.workers.device import Cpu, Gpu
+from stepline.workers.cuda.device import Cpu, Gpu
 from stepline.workers.errors import refusing
 from stepline.workers.feed.cache import Cache, keys_of
 from stepline.workers.feed.frozen import Frozen

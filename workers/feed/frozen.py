@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.workers.device import Device
+from stepline.workers.checks.tolerance import row_distances, tolerance
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.feed.groups import MASK, TARGET, Blocks, Group
 from stepline.workers.feed.tokens import Tokens
-from stepline.workers.models.compare import row_distances, tolerance
 
 
 class Frozen:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.workers.device import Gpu
+from stepline.workers.checks.tolerance import row_distances
+from stepline.workers.compile.fuse import Fuser
+from stepline.workers.cuda.device import Gpu
+from stepline.workers.cuda.graphs import CaptureError, capture
 from stepline.workers.errors import ModelError, is_out_of_memory
 from stepline.workers.feed.frozen import Frozen
 from stepline.workers.feed.groups import MASK, SCRATCH, TARGET, Grouping
-from stepline.workers.fuse import Fuser
-from stepline.workers.graphs import CaptureError, capture
-from stepline.workers.models.compare import row_distances
 
 
 class GraphRunner:

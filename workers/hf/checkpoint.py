@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from stepline.ipc.settings import HF_MAX_STEPS, StageSettings
 from stepline.workers.errors import ModelError
-from stepline.workers.settings import HF_MAX_STEPS, StageSettings
 
 FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 DEFAULT_MAX_INPUT = 2048

@@ -6,14 +6,14 @@ import math
 import torch
 from torch import Tensor, nn
 
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.errors import ModelError
 from stepline.workers.hf import layers, sampling
 from stepline.workers.hf.checkpoint import limits, load_config, load_model
 from stepline.workers.hf.decoder import take_apart
 from stepline.workers.hf.layers import Places
 from stepline.workers.hf.prefill import PrefillGraphs, pack
-from stepline.workers.rng import Rng
-from stepline.workers.settings import Generate, StageSettings
+from stepline.workers.models.rng import Rng
 
 State = tuple[Tensor, Tensor]  # each query's row of the cache, and the position of its next token
 

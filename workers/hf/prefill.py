@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stepline.workers.graphs import capture
+from stepline.workers.cuda.graphs import capture
 from stepline.workers.hf.decoder import Decoder
 from stepline.workers.hf.layers import Places
 

@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.hf.checkpoint import limits, load_config, load_model
-from stepline.workers.rng import Rng, stage_keys
-from stepline.workers.settings import Generate, StageSettings
+from stepline.workers.models.rng import Rng, stage_keys
 from stepline.workers.values import Value
 
 Steer = Callable[[int, int, Tensor, float | None], int]

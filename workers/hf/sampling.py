@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepline.ipc.settings import Generate
 from stepline.workers.errors import ModelError
-from stepline.workers.rng import Rng
-from stepline.workers.settings import Generate
+from stepline.workers.models.rng import Rng
 
 # Settings of a checkpoint that change even a greedy generate(), and the values with which they do nothing.
 _UNSUPPORTED = {

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepline.ipc.settings import PROMPT_FIELD, StageSettings
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer
 from stepline.workers.hf.controls import ControlTokens, is_mistral_common
-from stepline.workers.settings import StageSettings
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -85,7 +85,7 @@ class Text:
         return [{"role": "user", "content": self._fill(text)}]
 
     def _fill(self, text: str) -> str:
-        return self._prompt.replace("{input}", text)
+        return PROMPT_FIELD.sub(lambda found: found[1] or text, self._prompt)
 
     def _check_chat_template(self, settings: StageSettings) -> None:
         way_out = "remove chat: true, and shape the input with prompt:"

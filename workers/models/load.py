@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from stepline.ipc.settings import Pickled, StageSettings
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models import pickling
 from stepline.workers.models.importing import imported
 from stepline.workers.models.weights import load_weights
-from stepline.workers.settings import Pickled, StageSettings
 
 
 def load_model(settings: StageSettings, seed: int) -> Any:

@@ -19,7 +19,7 @@ from stepline.nn.branches.loop import Loop, join
 from stepline.nn.branches.recording import Recording
 from stepline.nn.branches.rig import Rig
 from stepline.nn.watch import Watch
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 _log = logging.getLogger(__name__)
 

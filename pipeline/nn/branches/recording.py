@@ -14,7 +14,7 @@ from stepline.nn.branches.autograd import Call, differentiate
 from stepline.nn.branches.rewrite import Script
 from stepline.nn.branches.rig import Rig
 from stepline.nn.results import flatten, fresh_copies
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 
 class Recording:

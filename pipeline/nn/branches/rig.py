@@ -12,7 +12,7 @@ from stepline.nn.audit import Audit, address
 from stepline.nn.branches.loop import Loop, join
 from stepline.nn.branches.rewrite import NOTHING, Script
 from stepline.nn.branches.swap import Operation, Swap
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 
 class Rig:

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from stepline.errors import PipelineError, SetupError
 from stepline.nn.feed.epoch import Epoch
 from stepline.nn.feed.staff import Options, Staff
-from stepline.supervisor.keeper import Crash
+from stepline.supervisor.fork_server import Crash
 
 Place = torch.device | str | int | None
 

@@ -20,9 +20,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from stepline.errors import PipelineError
+from stepline.ipc.control import CallHosted, Reply
+from stepline.ipc.link import Address
 from stepline.nn.feed.staff import ENCODER, Staff
 from stepline.workers.feed.tokens import Tokens, heights_of, join
-from stepline.workers.plans import Reply
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +67,13 @@ class Epoch:
             if not self._sent and not self._forming.batches:
                 if not self._reading:
                     return None
-                if (reply := self._replies[self._reading[0]]) and reply.error:
-                    raise PipelineError(reply.error)
+                if (reply := self._replies[self._reading[0]]) and reply.failure:
+                    raise PipelineError(reply.failure.text)
             self._advance(_NAP_SECONDS)
         return self._take(self._sent[0])
 
     def _advance(self, timeout: float) -> None:
-        for reply in self._staff.crew.receive(timeout):
+        for reply in self._staff.workers.receive(timeout):
             if reply.number in self._replies:
                 self._replies[reply.number] = reply
         self._read_ahead()
@@ -91,7 +92,7 @@ class Epoch:
             reply = self._replies[self._reading[0]]
             if reply is None:
                 return False
-            if reply.error:
+            if reply.failure:
                 break
             tokens, labels = reply.value
             count, rows = tokens.values.shape[1], int(heights_of(tokens.lengths, self._staff.options.pool).sum())
@@ -120,8 +121,8 @@ class Epoch:
     def _take(self, window: _Window) -> tuple[Tensor, Tensor, Any]:
         staff, reply = self._staff, self._replies[window.request]
         assert reply is not None
-        if reply.error:
-            raise PipelineError(reply.error)
+        if reply.failure:
+            raise PipelineError(reply.failure.text)
         if reply.value and reply.value not in staff.notes:
             staff.notes.add(reply.value)
             log.warning("Feed: %s", reply.value)
@@ -132,7 +133,7 @@ class Epoch:
             self._advance(0)
         return features, mask, tree_map_only(Tensor, staff.tray.deliver, pickle.loads(batch.labels))
 
-    def _ask(self, *request: Any) -> int:
-        number = self._staff.crew.ask(*request)
+    def _ask(self, address: Address, method: str, *args: Any) -> int:
+        number = self._staff.workers.send(address, CallHosted(method, args))
         self._replies[number] = None
         return number

@@ -13,18 +13,19 @@ from typing import Any
 import torch
 
 from stepline.errors import SetupError
-from stepline.ipc.link import Peer
+from stepline.ipc.control import CallHosted, Host
+from stepline.ipc.link import Address
 from stepline.ipc.ring import RingShape
 from stepline.nn.feed.tray import Tray
-from stepline.supervisor.crew import Crew
+from stepline.supervisor.fork_server import Crash, ForkServer
 from stepline.supervisor.gpus import VISIBLE, survey
-from stepline.supervisor.keeper import Crash, Keeper
 from stepline.supervisor.placement import usable_cores
+from stepline.supervisor.workers import WorkerGroup
 from stepline.workers.feed.encoder import Encoder, EncoderSettings
 from stepline.workers.feed.reader import Reader
 from stepline.workers.models import pickling
 
-ENCODER = Peer("the encoder", "encoder")
+ENCODER = Address("the encoder", "encoder")
 # One window is consumed while the next is computed.
 _DEPTH = 2
 # A longer window has less padding, and takes more memory and longer to arrive.
@@ -55,7 +56,7 @@ class Staff:
         self._is_direct = self._on_gpu and options.device.type == "cuda"
         """Whether the encoder may write straight to the memory of the loop's GPU."""
         count = options.workers or (max(1, min(_MOST_READERS, usable_cores() - 2)) if self._on_gpu else 1)
-        self.readers = [Peer("a tokenizer", f"tokenizer{i}") for i in range(count)]
+        self.readers = [Address("a tokenizer", f"tokenizer{i}") for i in range(count)]
         self._trays, self._processes = ExitStack(), ExitStack()
         try:
             self._start(dataset, tokenizer, encoder)
@@ -75,16 +76,16 @@ class Staff:
 
     def _start(self, dataset: Any, tokenizer: Any, encoder: Any) -> None:
         options = self.options
-        keeper = Keeper(lambda: None)
-        self._processes.callback(keeper.close)
+        fork_server = ForkServer(lambda: None)
+        self._processes.callback(fork_server.close)
         gpus = self._visible_gpus()
-        folder = keeper.wait_until_ready()
-        self.crew = Crew(keeper, folder / "feed", keeper.fileno(), lambda: None)
-        self._processes.callback(self.crew.close)
+        folder = fork_server.wait_until_ready()
+        self.workers = WorkerGroup(fork_server, folder / "feed", fork_server.fileno(), lambda: None)
+        self._processes.callback(self.workers.close)
 
         texts = _save((dataset, tokenizer), folder / "texts", "the dataset or the tokenizer")
         alone = _NO_GPU | {"TOKENIZERS_PARALLELISM": "false"}
-        loading = {self._host(peer, alone, 1, Reader, texts, options.max_length): "Feed" for peer in self.readers}
+        loading = {self._host(address, alone, 1, Reader, texts, options.max_length): "Feed" for address in self.readers}
         settings = EncoderSettings(
             on_gpu=self._on_gpu,
             tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
@@ -95,13 +96,13 @@ class Staff:
         weights = _save(encoder, folder / "weights", "the encoder")
         threads = 1 if self._on_gpu else max(1, min(torch.get_num_threads(), usable_cores() - 1))
         loading[self._host(ENCODER, gpus, threads, Encoder, weights, settings)] = "Feed"
-        self.crew.gather(loading)
+        self.workers.gather(loading)
         texts.unlink()
         weights.unlink()
 
         width, dtype = self._call(ENCODER, "probe", self._call(self.readers[0], "sample"))
         self._build(width * dtype.itemsize, dtype, getattr(tokenizer, "padding_side", None) == "left")
-        self.crew.is_starting = False
+        self.workers.is_starting = False
 
     def _build(self, row_bytes: int, dtype: torch.dtype, pads_left: bool) -> None:
         options = self.options
@@ -135,12 +136,12 @@ class Staff:
         self._is_direct &= len(used) == 1 or used in found.peer_access
         return {VISIBLE: ",".join(used)}
 
-    def _host(self, peer: Peer, environment: dict[str, str], threads: int, *recipe: Any) -> int:
-        self.crew.spawn(peer.mailbox, peer.name, self.options.timeout, Path.cwd(), environment, threads)
-        return self.crew.ask(peer, "host", *recipe)
+    def _host(self, address: Address, environment: dict[str, str], threads: int, *recipe: Any) -> int:
+        self.workers.spawn(address.process, address.name, self.options.timeout, Path.cwd(), environment, threads)
+        return self.workers.send(address, Host(recipe[0], recipe[1:]))
 
-    def _call(self, peer: Peer, method: str, *args: Any) -> Any:
-        return self.crew.gather({self.crew.ask(peer, method, *args): "Feed"})[0]
+    def _call(self, address: Address, method: str, *args: Any) -> Any:
+        return self.workers.gather({self.workers.send(address, CallHosted(method, args)): "Feed"})[0]
 
 
 def _save(value: Any, file: Path, label: str) -> Path:

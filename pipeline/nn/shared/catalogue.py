@@ -12,7 +12,7 @@ from stepline.nn.shared.batcher import Closed
 from stepline.nn.shared.kind import Arguments, Kind, refuse_training
 from stepline.nn.shared.ladder import Ladder
 from stepline.nn.shared.probe import may_merge
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 _log = logging.getLogger(__name__)
 

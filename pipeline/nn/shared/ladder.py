@@ -14,7 +14,7 @@ from stepline.nn.results import Rebuild, flatten
 from stepline.nn.shared.channels_last import ChannelsLast
 from stepline.nn.shared.kind import Kind
 from stepline.nn.shared.probe import alike
-from stepline.workers.graphs import CaptureError
+from stepline.workers.cuda.graphs import CaptureError
 
 _MOST_LAYOUTS = 256
 _TRIAL_ROWS = 4

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from stepline.errors import SetupError
 from stepline.nn.shared.kind import Kind
 from stepline.nn.watch import is_plain
-from stepline.workers.models.compare import row_distances, tolerance
+from stepline.workers.checks.tolerance import row_distances, tolerance
 
 # A batch of another size runs other kernels, and cuDNN picks TF32 for some of them.
 _LEAST_TOLERANCE = tolerance(torch.float16)

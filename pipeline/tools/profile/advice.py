@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from stepline.ipc.control import Activity
 from stepline.tools.profile.measure import Profile, StageProfile
-from stepline.workers.plans import Activity
 
 _SATURATED, _WELL_FILLED, _NOTABLE = 0.6, 0.75, 0.15
 _SLOWED, _UNBALANCED = 1.25, 1.5

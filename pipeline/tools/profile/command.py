@@ -1,19 +1,18 @@
 """Measuring a sample, and reporting it as text, a trace and a picture."""
 
-from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import SetupError
+from stepline.ipc.control import Activity
 from stepline.signals import Signals
 from stepline.tools.profile.advice import diagnose
 from stepline.tools.profile.measure import Profile, duration, measure
 from stepline.tools.profile.picture import picture
 from stepline.tools.profile.trace import trace
 from stepline.tools.session import read_sample, started
-from stepline.workers.plans import Activity
 
 # Filling and draining the pipeline is then a small part of the run.
 _FILLS = 4
@@ -26,9 +25,9 @@ def profile_config(config: Config, count: int | None, folder: Path, console: Con
     except OSError as error:
         raise SetupError(f"cannot make the folder {folder}: {error.strerror}; name another with -o") from None
     with started(config, console, signals, count) as session:
-        queries = read_sample(config, count or _FILLS * session.chain.capacity)
-        if count:  # A short file is repeated. The runtime knows a query by identity, so each is a copy.
-            queries = [replace(query) for query in islice(cycle(queries), count)]
+        queries = read_sample(config, count or _FILLS * session.pipeline.capacity)
+        if count:  # A short file is repeated.
+            queries = list(islice(cycle(queries), count))
         console.note(f"Running {len(queries):,} queries as a pipeline, and then with the stages taking turns.")
         profile = measure(session, queries)
     _show(profile, console)

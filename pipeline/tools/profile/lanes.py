@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from stepline.workers.plans import Activity, Recording
+from stepline.ipc.control import Activity, Recording
 
 # What a GPU takes to copy a batch in and out. A launched batch that starts any later was waiting for its input.
 _COPY_SECONDS = 50e-6

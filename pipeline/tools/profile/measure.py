@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stepline.errors import PipelineError
-from stepline.runtime import Finished, Query, StageReport
+from stepline.ipc.control import Activity, Recording, StartProfile, StopProfile
+from stepline.ipc.settings import StageSettings
+from stepline.runtime import Request, StageReport
 from stepline.tools.profile.lanes import Lane
-from stepline.tools.session import Session
-from stepline.workers.plans import Activity, Recording
-from stepline.workers.settings import StageSettings
+from stepline.tools.session import Session, unrun
 
 _LETTERS = "NMPQRSTUVW"
 _REPEAT_SECONDS, _MOST_PASSES = 2.0, 3
@@ -68,9 +68,9 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
-def measure(session: Session, queries: Sequence[Query]) -> Profile:
-    chain = session.chain
-    for _ in session.run(queries[: chain.capacity]):  # Captures the graphs that start-up left for later.
+def measure(session: Session, queries: Sequence[Request]) -> Profile:
+    pipeline = session.pipeline
+    for _ in session.run(unrun(queries[: pipeline.capacity])):  # Captures the graphs that start-up left for later.
         pass
     best = min(_passes(session, queries, None), key=lambda each: each.ended - each.began)
     if len(best.errors) == len(queries):
@@ -79,16 +79,14 @@ def measure(session: Session, queries: Sequence[Query]) -> Profile:
         in_turns = list(_passes(session, queries, Path(lock.name)))
 
     report, stages = session.runtime.report(), []
-    for i, (stage, replicas) in enumerate(zip(chain.stages, best.recordings, strict=True)):
-        if stage.station.between:
-            continue
-        index, label = stage.station.index, stage.station.settings.label
+    for i, (stage, replicas) in enumerate(zip(pipeline.stages, best.recordings, strict=True)):
+        label = stage.settings.label
         names = [f"{label} #{r}" for r in range(len(replicas))] if len(replicas) > 1 else [label]
         stages.append(
             StageProfile(
-                letter=_LETTERS[index] if len(report.stages) <= len(_LETTERS) else f"T{index}",
-                settings=stage.station.settings,
-                report=report.stages[index],
+                letter=_LETTERS[i] if len(report.stages) <= len(_LETTERS) else f"T{i}",
+                settings=stage.settings,
+                report=report.stages[i],
                 alone=min(max(each.work_seconds for each in run.recordings[i]) for run in in_turns),
                 occupancy=sum(each.steps for each in replicas) / max(1, sum(each.slot_steps for each in replicas)),
                 lanes=[Lane.of(name, each, best.began, best.ended) for name, each in zip(names, replicas, strict=True)],
@@ -100,22 +98,23 @@ def measure(session: Session, queries: Sequence[Query]) -> Profile:
         queries=len(queries),
         errors=best.errors,
         steps=sum(each.steps for each in best.recordings[-1]),
-        capacity=chain.capacity,
+        capacity=pipeline.capacity,
         placement=report.placement,
         mps=report.mps,
-        encodes=bool(chain.encoders),
-        decodes=bool(chain.decoders),
+        encodes=bool(pipeline.segments[0].encoders),
+        decodes=bool(pipeline.segments[-1].decoders),
     )
 
 
-def _passes(session: Session, queries: Sequence[Query], turns: Path | None) -> Iterator[_Pass]:
+def _passes(session: Session, queries: Sequence[Request], turns: Path | None) -> Iterator[_Pass]:
     """A short run is repeated, since one pause, such as a late capture, would be much of its time."""
     deadline = time.monotonic() + _REPEAT_SECONDS
     for _ in range(_MOST_PASSES):
-        session.ask("start_recording", turns)
+        session.call_stages(StartProfile(turns))
+        requests = unrun(queries)
         began = time.monotonic()
-        errors = [event.error for event in session.run(queries) if isinstance(event, Finished) and event.error]
+        errors = [event.error for event in session.run(requests) if isinstance(event, Request) and event.error]
         ended = time.monotonic()
-        yield _Pass(began, ended, errors, session.ask("stop_recording"))
+        yield _Pass(began, ended, errors, session.call_stages(StopProfile()))
         if ended > deadline:
             return

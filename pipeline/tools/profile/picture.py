@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from stepline.ipc.control import Activity
 from stepline.tools.profile.canvas import COLOURS, FAINT, INK, Canvas
 from stepline.tools.profile.lanes import Lane
 from stepline.tools.profile.measure import Profile, duration
-from stepline.workers.plans import Activity
 
 _WIDTH, _LEFT, _PLOT, _MARGIN = 960, 170, 690, 24
 _BAR, _PITCH = 24, 30

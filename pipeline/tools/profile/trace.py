@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from stepline.ipc.control import Activity
 from stepline.tools.profile.measure import Profile
-from stepline.workers.plans import Activity
 
 
 def trace(profile: Profile) -> str:

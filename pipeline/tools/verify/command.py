@@ -2,12 +2,11 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import replace
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import Interrupted
-from stepline.runtime import Query
+from stepline.runtime import Request
 from stepline.signals import Signals
 from stepline.tools.session import read_sample, started
 from stepline.tools.verify.evidence import Evidence, Outcome, Verdict
@@ -31,15 +30,15 @@ def verify_config(config: Config, count: int, console: Console, signals: Signals
     return _conclude(queries, outcomes, evidence, console)
 
 
-def _distinct(queries: list[Query]) -> list[Query]:
+def _distinct(queries: list[Request]) -> list[Request]:
     """Streamed, to show the steps that `decode` gets. Stages know a query by its id alone, so no id may repeat."""
     repeats = len({str(query.id) for query in queries}) < len(queries)
-    return [
-        replace(query, id=f"{query.id} (row {query.tag})" if repeats else query.id, stream=True) for query in queries
-    ]
+    for query in queries:
+        query.id, query.stream = f"{query.id} (row {query.row})" if repeats else query.id, True
+    return queries
 
 
-def _conclude(queries: list[Query], outcomes: list[Outcome], evidence: Evidence, console: Console) -> bool:
+def _conclude(queries: list[Request], outcomes: list[Outcome], evidence: Evidence, console: Console) -> bool:
     titles = {Verdict.ROUNDING: "rounding", Verdict.FAILS: "fails in the plain loop too", Verdict.MISMATCH: "MISMATCH"}
     for query, outcome in zip(queries, outcomes, strict=True):
         if outcome.verdict != Verdict.MATCH:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepline.workers.reference import join
+from stepline.workers.models.plain_loop import join
 from stepline.workers.values import Value
 
 _SMALLEST_SCALE = 1e-3

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from stepline.runtime import Query
+from stepline.runtime import Request
 from stepline.tools.verify.difference import Difference
 from stepline.tools.verify.plain import PlainStage, Run
 from stepline.tools.verify.ties import Tie, Ties, choice_story
@@ -33,14 +33,14 @@ class Finding:
         return self.difference.step is not None and self.excuse is None
 
 
-def judge(stage: PlainStage, xs: list[Value], actual: list[Value], query: Query) -> Finding:
+def judge(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Finding:
     return (
         _follow_tokens(stage, xs, actual, query) if stage.settings.hf_name else _Search(stage, xs, actual, query).run()
     )
 
 
 class _Search:
-    def __init__(self, stage: PlainStage, xs: list[Value], actual: list[Value], query: Query) -> None:
+    def __init__(self, stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> None:
         self._stage, self._xs, self._actual, self._query = stage, xs, actual, query
         self._tipped: list[Tie] = []
         self._run, self._difference, self._near = self._replay([])
@@ -94,7 +94,7 @@ class _Search:
         return False
 
 
-def _follow_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], query: Query) -> Finding:
+def _follow_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Finding:
     """A language model shows each of its choices, so one pass of `generate` can follow them all."""
     tokens, ties = [int(tensors(step)[0]) for step in actual], []
     on_track = stage.settings.keep == "all"

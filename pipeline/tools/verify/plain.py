@@ -1,6 +1,7 @@
-"""A chain's models in this process, each on its stage's device and in its dtype."""
+"""A pipeline's models in this process, each in a plain loop on its stage's device."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,22 +13,25 @@ from torch import Tensor, nn
 
 from stepline.config import Config
 from stepline.ipc.layout import Layout, Steps
-from stepline.runtime import Query, inputs
-from stepline.supervisor.sizing import Sized
-from stepline.workers.codec import Codec, Retokenizer
-from stepline.workers.models.compare import tolerance
+from stepline.runtime import Request, inputs
+from stepline.supervisor.sizing import StagePlan
+from stepline.supervisor.startup import RunningPipeline
+from stepline.workers.checks.tolerance import coarsest, tolerance
+from stepline.workers.codec import Codec
 from stepline.workers.models.load import load_model
+from stepline.workers.models.plain_loop import PlainLoop, join, split
 from stepline.workers.models.precision import place
-from stepline.workers.reference import PlainLoop, split
-from stepline.workers.values import Value, each, to_tensors
+from stepline.workers.values import Value, assemble, each, named, to_arrays, to_tensors
 
 # How far another kernel moves a float32 sum, in units of the last place. In 16 bits only the final rounding differs.
 _WIDE_NOISE_ULPS = 8
+_WIDE = torch.float32, torch.float64
+_MIXED_TYPES = re.compile(r"dtype|type|Half|BFloat16|Double")
 
 
 @dataclass
 class Run:
-    """What one stage, or a whole chain, gave for one query."""
+    """What one stage, or a whole pipeline, gave for one query."""
 
     steps: list[Value] = field(default_factory=list)
     truncated: bool = False
@@ -38,35 +42,61 @@ def as_steps(sequence: Steps) -> list[Value]:
 
 
 class PlainStage:
-    def __init__(self, stage: Sized, config: Config, device: torch.device) -> None:
-        self._station, self._config, self._device = stage.station, config, device
-        self.settings = settings = stage.station.settings
-        self.takes = stage.traits.takes
+    """A model as plain PyTorch runs it, with its weights rounded to the stage's dtype.
+
+    If that raises for mixed types, everything is widened, to float32 and then to float64. Nothing is ever narrowed as
+    in a worker, so a cast that loses precision there shows as a difference.
+    """
+
+    def __init__(self, stage: StagePlan, config: Config, device: torch.device) -> None:
+        self._index, self._config, self._device = stage.placement.index, config, device
+        self.settings = settings = stage.settings
+        self.takes = stage.spec.takes
         self.draws_globally = False
-        self._dtype: torch.dtype | None = None
+        floats = [getattr(torch, each.dtype) for each in self.takes.fields if each.is_float]
+        self._widths: list[torch.dtype | None] = [None]
+        """The types that are left to compute in. None is the model's own."""
         self.loop: Any
         if settings.hf_name:
             from stepline.workers.hf.reference import PlainGeneration
 
-            self.loop = PlainGeneration(settings, stage.station.index, device)
+            self.loop = PlainGeneration(settings, self._index, device)
             computes_in = self.loop.dtype
         else:
-            between = stage.station.between
-            self._model = Retokenizer(*between) if between else load_model(settings, config.seed + stage.station.index)
-            self._dtype = place(self._model, device, settings.dtype)
+            self._model = load_model(settings, config.seed + self._index)
+            own = place(self._model, device, None)
+            computes_in = getattr(torch, settings.dtype) if settings.dtype else own or coarsest(*floats)
+            is_module = isinstance(self._model, nn.Module)
+            for weight in self._model.parameters() if is_module and settings.dtype else ():
+                weight.data = weight.data.to(computes_in if weight.is_floating_point() else None)
+            held = [tensor.dtype for tensor in (*self._model.parameters(), *self._model.buffers())] if is_module else []
+            self._widths = [None, torch.float64] if torch.float64 in (*floats, *held) else [None, *_WIDE]
             self.loop = self._loop_over(self._model)
-            floats = [getattr(torch, each.dtype) for each in self.takes.fields if each.is_float]
-            computes_in = self._dtype or max(floats, key=tolerance, default=torch.float32)
+            if settings.dtype and computes_in in self._widths:  # The user has asked for just this.
+                self._widen(self._widths[self._widths.index(computes_in) :])
         if config.tf32 and device.type == "cuda" and computes_in == torch.float32:
             computes_in = torch.float16  # TF32 keeps as many bits.
         self.tolerance = tolerance(computes_in)
         self._noise = torch.finfo(computes_in).eps * (_WIDE_NOISE_ULPS if computes_in.itemsize > 2 else 1)
 
-    def run(self, xs: list[Value], query: Query, into: Run | None = None) -> Run:
+    def run(self, xs: list[Value], query: Request, into: Run | None = None) -> Run:
         """`into` gets each output as it appears."""
-        return self._run(self.loop, xs, query, into or Run())
+        into = into or Run()
+        while True:
+            try:
+                return self._run(self.loop, xs, query, into)
+            except (RuntimeError, ValueError) as error:
+                if len(self._widths) == 1 or not _MIXED_TYPES.search(str(error)):
+                    raise
+            into.steps.clear()
+            self._widen(self._widths[1:])
 
-    def run_nudged(self, xs: list[Value], query: Query, seed: int) -> Run:
+    def _widen(self, widths: list[torch.dtype | None]) -> None:
+        self._widths = widths
+        if isinstance(self._model, nn.Module):
+            self._model.to(widths[0])
+
+    def run_nudged(self, xs: list[Value], query: Request, seed: int) -> Run:
         """Run with the weights and the input moved by as much as rounding would move them."""
         generator = torch.Generator().manual_seed(seed)
 
@@ -82,19 +112,21 @@ class PlainStage:
         return self._run(self._loop_over(model), [each(nudge, x) for x in xs], query, Run())
 
     def _loop_over(self, model: Any) -> PlainLoop:
-        return PlainLoop(model, self.settings, self._station.index, self._dtype, self.takes)
+        return PlainLoop(model, self.settings, self._index, self.takes)
 
-    def _run(self, loop: Any, xs: list[Value], query: Query, run: Run) -> Run:
+    def _on_device(self, x: Tensor) -> Tensor:
+        return x.to(self._device, self._widths[0] if x.is_floating_point() else None)
+
+    def _run(self, loop: Any, xs: list[Value], query: Request, run: Run) -> Run:
         if len(xs) > (self.settings.max_input or len(xs)):
             raise ValueError("the input is over max_input")
-        xs = [each(lambda x: x.to(self._device), x) for x in xs]
-        context = {}
-        for name, packed in inputs.pack_context(query.fields, [self.settings]).get(0, {}).items():
+        xs, fields, context = [each(self._on_device, x) for x in xs], query.fields or {}, {}
+        for name, packed in inputs.pack_context(fields, {0: self.settings}).get(0, {}).items():
             rows = np.frombuffer(bytearray(packed), np.uint8)
             context[name] = torch.as_tensor(to_tensors(Layout.parse(self.settings.context[name]).unpack(rows)))[0]
-        max_steps = inputs.max_steps(query.fields) if self.settings.max_steps else None
+        max_steps = inputs.max_steps(fields) if self.settings.max_steps else None
         with self._scope():
-            on_device = {name: value.to(self._device) for name, value in context.items()}
+            on_device = {name: self._on_device(value) for name, value in context.items()}
             for y in loop.outputs(xs, inputs.query_key(self._config.seed, query.id), on_device, max_steps):
                 run.steps.append(each(Tensor.cpu, y))
         run.truncated = loop.truncated
@@ -102,9 +134,9 @@ class PlainStage:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """Tensors that the model creates land on its device, in its dtype, as they do in a worker."""
+        """Tensors that the model creates land on its device, as they do in a worker."""
         before = self._rng_state()
-        torch.set_default_dtype(self._dtype or torch.float32)
+        torch.set_default_dtype(self._widths[0] or torch.float32)
         try:
             with torch.no_grad(), self._device:
                 yield
@@ -117,26 +149,46 @@ class PlainStage:
         return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
-class PlainChain:
-    def __init__(self, config: Config, stages: list[Sized], devices: list[str], encodes: bool, decodes: bool) -> None:
-        """`devices` has one name for each of the config's stages."""
+class PlainPipeline:
+    """Every stage's plain loop, with `encode` and `decode` wherever the pipeline uses them."""
+
+    def __init__(self, config: Config, pipeline: RunningPipeline, devices: list[str]) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        self._plans = pipeline.stages
         self.stages = [
-            PlainStage(stage, config, torch.device("cpu" if stage.station.between else devices[stage.station.index]))
-            for stage in stages
+            PlainStage(plan, config, torch.device(each)) for plan, each in zip(self._plans, devices, strict=True)
         ]
-        self._encoder = Codec(config.stages[0], config.seed) if encodes else None
-        self.decoder = Codec(config.stages[-1], config.seed + len(config.stages) - 1) if decodes else None
+        self._encoders: dict[int, Codec] = {}
+        self._decoders: dict[int, Codec] = {}
+        for segment in pipeline.segments:
+            for codecs, used, plan in (
+                (self._encoders, segment.encoders, segment.stages[0]),
+                (self._decoders, segment.decoders, segment.stages[-1]),
+            ):
+                if used:
+                    codecs[plan.placement.index] = Codec(plan.settings, config.seed + plan.placement.index)
         self.tolerance = max(stage.tolerance for stage in self.stages)
 
-    def encode(self, query: Query) -> list[Value]:
-        takes = self.stages[0].takes
-        value = self._encoder.encode(query.input) if self._encoder else query.input
-        return as_steps(takes.unpack(inputs.to_rows(value, takes, {})))
+    def encode(self, stage: int, value: Any) -> list[Value]:
+        input_type = inputs.InputType(takes := self.stages[stage].takes)
+        value = self._encoders[stage].encode(value) if stage in self._encoders else value
+        return as_steps(takes.unpack(takes.pack(input_type.convert(value))))
 
-    def run(self, query: Query) -> Run:
-        whole = Run(self.encode(query))
-        for stage in self.stages:
-            run = stage.run(whole.steps, query)
+    def decode(self, stage: int, steps: list[Value]) -> Any:
+        """None if the stage has no `decode` in use."""
+        if stage not in self._decoders:
+            return None
+        gives = self._plans[stage].spec.gives
+        if not steps:
+            return self._decoders[stage].decode(gives.unpack(np.zeros(0, np.uint8)))
+        parts = named(join(steps))
+        as_given = [parts[each.name].to(getattr(torch, each.dtype)) for each in gives.fields]
+        return self._decoders[stage].decode(to_arrays(assemble(gives, as_given)))
+
+    def run(self, query: Request) -> Run:
+        whole = Run(self.encode(0, query.input))
+        for i, stage in enumerate(self.stages):
+            xs = self.encode(i, self.decode(i - 1, whole.steps)) if i and i in self._encoders else whole.steps
+            run = stage.run(xs, query)
             whole = Run(run.steps, whole.truncated or run.truncated)
         return whole

@@ -44,7 +44,7 @@ def hang():
     time.sleep(300)
 
 
-class Driver:
+class RuntimeThread:
     """Output arguments come from `ctypes.byref`, whose `_obj` is the value to fill."""
 
     def __init__(self):

@@ -9,8 +9,9 @@ import uuid
 
 import torch
 
-from stepline.workers.device import Gpu
-from stepline.workers.stage import Stage
+from stepline.workers.cuda.device import Gpu
+from stepline.workers.cuda.graphs import CaptureError
+from stepline.workers.engine.runner import StepRunner
 
 
 class Event:
@@ -76,6 +77,9 @@ def install(driver):
             return torch.frombuffer(memory, dtype=torch.uint8)
         return convert(data, *args, **options)
 
+    def refuse_capture(self):
+        raise CaptureError("the driver is a mock")
+
     empty = torch.empty
     torch.as_tensor, torch.empty = as_tensor, lambda *args, pin_memory=False, **options: empty(*args, **options)
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda tensor: tensor.clone()
@@ -92,4 +96,4 @@ def install(driver):
         memory_reserved=lambda device: 0,
     )
     Gpu.__init__ = start_gpu
-    Stage._use_graphs = lambda *args: False
+    StepRunner.capture_ahead = refuse_capture

@@ -4,9 +4,9 @@ import ctypes
 import os
 import sys
 
-from mock_driver import Driver
+from mock_driver import RuntimeThread
 
-_driver = Driver()
+_driver = RuntimeThread()
 
 
 class _Library(ctypes.CDLL):
@@ -18,8 +18,8 @@ ctypes.CDLL = _Library
 
 
 def _patch_a_worker():
-    # The keeper also forks for the MPS daemon, while it may still be importing torch.
-    if hasattr(sys.modules.get("stepline.workers.main"), "Worker"):
+    # The fork server also forks for the MPS daemon, while it may still be importing torch.
+    if hasattr(sys.modules.get("stepline.workers.worker"), "Worker"):
         import mock_torch
 
         mock_torch.install(_driver)

@@ -1,0 +1,288 @@
+"""What the supervisor and a worker tell each other. The supervisor imports this, so it needs no torch.
+
+A stage is brought up by `Load`, `Probe`, `Measure`, `Build`, `Connect` and `Accept`, in that order.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from stepline.ipc.costs import Costs, Timing
+from stepline.ipc.layout import Layout, Steps
+from stepline.ipc.link import LinkConfig
+from stepline.ipc.settings import StageSettings
+
+T = TypeVar("T")
+
+SUPERVISOR = "supervisor"
+"""The name of the supervisor's process."""
+MAX_QUERY_BYTES = 2**30
+"""The limit on one query's input, and on its output."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a worker knows of its model before any step."""
+
+    dtype: str | None
+    has_weights: bool
+    takes_guess: Layout | None
+    takes_is_certain: bool
+    encodes: bool
+    decodes: bool
+    max_input: int | None
+    slots: int | None
+    """Set where the model had to be given its memory at once."""
+    free_bytes: int
+    under_mps: bool
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What a model does with input of the type `takes`."""
+
+    takes: Layout
+    gives: Layout
+    bounds: dict[int, tuple[int, int]]
+    """The half-open range of valid token ids, by the input field's number."""
+    whole_input: bool
+    burst: int = 1
+    """The most outputs in one step."""
+    has_emit: bool = False
+    """Whether a step or `flush` may skip outputs."""
+    flush_width: int = 0
+    uses_rng: bool = False
+    operations: int = 0
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The sizes and links of one replica of a stage."""
+
+    stage: int
+    slots: int
+    chunk: int
+    input_link: LinkConfig
+    output_link: LinkConfig
+    rings_on_gpu: tuple[bool, ...]
+    """For each producer, whether its ring lies in this stage's GPU memory."""
+    checks_tokens: bool
+    """The supervisor checks the token ids that it sends. A stage checks those that another stage sends."""
+    threads: int = 1
+    costs: Costs | None = None
+    """Given these, a batch of short requests takes fewer steps than `chunk` where that is faster."""
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    offers: list[Any]
+    """A ring for each producer."""
+    graphs: bool
+    notes: list[str]
+
+
+class Usage(NamedTuple):
+    steps: int
+    slot_steps: int
+    """The steps that full batches would have taken."""
+    memory_bytes: int
+    fused: list[str]
+
+
+class Activity(IntEnum):
+    BUSY = 0
+    STARVED = 1
+    """No request has enough input."""
+    BLOCKED = 2
+    """The next stage has no room."""
+    OVERHEAD = 3
+    """There is work, and the host is still handing batches in or out."""
+
+
+class Recording(NamedTuple):
+    """One replica's batches. Times are `time.monotonic`'s, and the arrays have one entry a batch."""
+
+    launched: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    rows: np.ndarray
+    work_seconds: float
+    changes: list[tuple[float, Activity]]
+    """From each time on, why the device is idle whenever it has no batch."""
+    waits_on_device: bool
+    """Input is announced before it is computed, so a launched batch may yet wait for it."""
+    steps: int
+    slot_steps: int
+
+
+class Command(Generic[T]):
+    """Something for a worker to do. It answers with a `T`."""
+
+    grace_seconds: ClassVar[float] = 0
+    """How long it may take, beyond the stage's timeout."""
+
+
+@dataclass(frozen=True)
+class Load(Command[ModelInfo]):
+    grace_seconds = math.inf  # It may be a download.
+
+    settings: StageSettings
+    replica: int
+    seed: int
+    tf32: bool
+    gpu: int | None
+    """Its number among those that the worker sees, or None for the CPU."""
+    sharers: int
+    """The replicas on this device, this one included."""
+    slots_limit: int
+    """The most that `slots: auto` may choose."""
+
+
+@dataclass(frozen=True)
+class Probe(Command[ModelSpec]):
+    """Run the start-up checks."""
+
+    grace_seconds = 120
+
+    takes: Layout
+    extremes: bool
+    """Whether they may use extreme inputs, which can kill a model that would never meet them."""
+
+
+@dataclass(frozen=True)
+class Measure(Command[tuple[Timing, ...]]):
+    """Time batches at as many of `widths` as are worth it."""
+
+    grace_seconds = 600
+
+    config: EngineConfig
+    widths: list[int]
+    turns: Path
+    """A lock file, through which stages take turns on a GPU."""
+
+
+@dataclass(frozen=True)
+class Build(Command[BuildResult]):
+    """Allocate the state and the input rings, and capture graphs."""
+
+    grace_seconds = 600
+
+    config: EngineConfig
+
+
+@dataclass(frozen=True)
+class Connect(Command[list[Any]]):
+    """Attach to each consumer's ring, and answer its offer."""
+
+    offers: list[Any]
+
+
+@dataclass(frozen=True)
+class Accept(Command[bool]):
+    """Take each producer's answer, and say whether its test pattern arrived intact."""
+
+    answers: list[Any]
+
+
+class GetUsage(Command[Usage]):
+    pass
+
+
+class RecordInputs(Command[None]):
+    """For `verify`: keep all input from now on, and let requests join the batch one at a time."""
+
+
+class GetInputs(Command[dict[int | None, np.ndarray]]):
+    pass
+
+
+@dataclass(frozen=True)
+class StartProfile(Command[None]):
+    turns: Path | None
+
+
+class StopProfile(Command[Recording]):
+    pass
+
+
+@dataclass(frozen=True)
+class LoadCodec(Command[None]):
+    """Load a model on the CPU, only for its `encode` and `decode`."""
+
+    grace_seconds = math.inf
+
+    settings: StageSettings
+    seed: int
+
+
+class ReturnRecordFiles(Command[None]):
+    """From now on, answer each `Encode` with the files that its record names too. A job keeps them."""
+
+
+@dataclass(frozen=True)
+class Encode(Command[Any]):
+    value: Any
+
+
+@dataclass(frozen=True)
+class Decode(Command[Any]):
+    steps: Steps
+
+
+@dataclass(frozen=True)
+class Host(Command[None]):
+    """Build an object of `Feed`'s, for `CallHosted`."""
+
+    grace_seconds = math.inf
+
+    factory: Any
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class CallHosted(Command[Any]):
+    grace_seconds = 0
+
+    method: str
+    args: tuple[Any, ...] = ()
+
+
+class CommandMessage(NamedTuple):
+    number: int
+    to: str
+    """The replica or codec."""
+    command: Command[Any]
+
+
+class Failure(NamedTuple):
+    """An exception in a worker."""
+
+    text: str
+    out_of_memory: bool = False
+    mixes_rows: bool = False
+
+
+class Reply(NamedTuple):
+    number: int
+    value: Any = None
+    failure: Failure | None = None
+    files: tuple[Any, ...] = ()
+    """For a job's `Encode`, the files that the record names."""
+
+
+class Heartbeat(NamedTuple):
+    process: str
+    stalled_for: float
+    usage: dict[str, Usage]
+
+
+class Fatal(NamedTuple):
+    """A worker's loop has ended."""
+
+    process: str
+    failure: Failure

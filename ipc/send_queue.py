@@ -1,0 +1,65 @@
+"""Whole sequences that wait to go down a link, and leave in pieces as its credit allows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepline.ipc.link import LinkConfig
+
+
+class SendQueue:
+    """A queue of rows for each request. Rows are arrays or tensors, whose first dimension counts them."""
+
+    def __init__(self, link: LinkConfig) -> None:
+        self.waiting = np.zeros(link.max_requests, np.int64)
+        """The steps that each request has yet to send."""
+        self._pieces: list[list[Any]] = [[] for _ in range(link.max_requests)]
+        self._capacity = link.ring.rows
+        # Waiting for half a window keeps messages few. The other half is a full chunk, so the consumer is not idle.
+        self._portion = (link.window or 2) // 2
+        self._next_request = 0
+
+    def add(self, requests: Sequence[int], pieces: Sequence[Any]) -> None:
+        """Append one piece to the queue of each of these requests, none of which may repeat."""
+        for request, piece in zip(requests, pieces, strict=True):
+            self._pieces[request].append(piece)
+        self.waiting[requests] += np.fromiter(map(len, pieces), np.int64, len(pieces))
+
+    def drop(self, requests: Sequence[int]) -> None:
+        for request in requests:
+            self._pieces[request].clear()
+        self.waiting[requests] = 0
+
+    def choose(self, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The requests whose rows go into the next ring entry, and how many of each."""
+        requests = self.waiting.nonzero()[0]
+        requests = requests[room[requests] >= np.minimum(self.waiting[requests], self._portion)]
+        counts = np.minimum(self.waiting[requests], room[requests])
+        if counts.sum() <= self._capacity:
+            return requests, counts
+        # Start after the request that was served last, so that a long sequence holds up no other.
+        turn = -int(np.searchsorted(requests, self._next_request))
+        requests, counts = np.roll(requests, turn), np.roll(counts, turn)
+        counts = np.diff(np.minimum(counts.cumsum(), self._capacity), prepend=0)
+        return requests[counts > 0], counts[counts > 0]
+
+    def take(self, requests: np.ndarray, counts: np.ndarray) -> list[Any]:
+        """Remove what `choose` chose, and return it in pieces, in that order."""
+        self.waiting[requests] -= counts
+        self._next_request = requests[-1] + 1
+        taken: list[Any] = []
+        for request, count, left in zip(
+            requests.tolist(), counts.tolist(), self.waiting[requests].tolist(), strict=True
+        ):
+            queue = self._pieces[request]
+            if not left:
+                taken += queue
+                queue.clear()
+                continue
+            while len(queue[0]) <= count:
+                count -= len(queue[0])
+                taken.append(queue.pop(0))
+            taken.append(queue[0][:count])
+            queue[0] = queue[0][count:]
+        return taken

@@ -1,0 +1,123 @@
+"""One stage's settings, as the config and `Stage` give them. The command line imports this, so it needs no torch."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
+
+from stepline.ipc.layout import Layout
+
+HF_PREFIX = "hf:"
+HF_MAX_STEPS = 256
+PROMPT_FIELD = re.compile(r"\{(\{[^\W\d]\w*\})\}|\{([^\W\d]\w*)\}")
+"""In a prompt, `{{name}}`, which stands for the text `{name}`, or else a `{name}` to fill in."""
+
+
+def _check_type(text: str) -> str:
+    Layout.parse(text)
+    return text
+
+
+def _check_device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?|(GPU|MIG)-[0-9a-fA-F-]+", text):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda:N or a GPU's UUID")
+    return text
+
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+TypeText = Annotated[str, AfterValidator(_check_type)]
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A live model, function or input, on its way from the Python API to a worker."""
+
+    label: str
+    data: bytes = field(repr=False)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Generate(Section):
+    max_steps: Count | None = None
+    stop: int | list[int] | None = None
+    feed: str | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class StageSettings(Section):
+    model: str | InstanceOf[Pickled]
+    name: str | None = None
+    args: dict[str, Any] = {}
+    weights: str | None = None
+    via: Literal["steps", "value"] | None = None
+    takes: TypeText | dict[str, TypeText] | None = None
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
+    dtype: Literal["float32", "bfloat16", "float16", "float64"] | None = None
+    slots: Annotated[Count, Field(le=65536)] | Literal["auto"] = "auto"
+    chunk: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
+    replicas: Annotated[Count, Field(le=64)] = 1
+    fuse: Literal["auto", "off"] = "auto"
+    state: list[str] | None = None
+    per: Literal["step", "query"] | None = None
+    context: dict[str, TypeText] = {}
+    generate: Generate | None = None
+    prompt: str | None = None
+    chat: bool = False
+    keep: Literal["all", "last"] = "all"
+    max_input: Count | None = None
+    timeout: Annotated[float, Field(gt=0)] = 300
+
+    @property
+    def hf_name(self) -> str | None:
+        """The name or folder after `hf:`, if this is a language model stage."""
+        is_hf = isinstance(self.model, str) and self.model.startswith(HF_PREFIX)
+        return str(self.model).removeprefix(HF_PREFIX) if is_hf else None
+
+    @property
+    def label(self) -> str:
+        """What messages call this stage."""
+        if self.name:
+            return self.name
+        return self.model.label if isinstance(self.model, Pickled) else re.split(r"[:/]", self.model.rstrip("/"))[-1]
+
+    @property
+    def max_steps(self) -> int | None:
+        """The most steps that a query may generate; None if the stage does not generate."""
+        given = self.generate.max_steps if self.generate else None
+        return given or (HF_MAX_STEPS if self.hf_name else None)
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        generate = self.generate or Generate()
+        if self.hf_name is None:
+            sampling = {key: getattr(generate, key) is not None for key in ("temperature", "top_k", "top_p")}
+            _refuse({"prompt": self.prompt is not None, "chat": self.chat, **sampling}, "is only for hf: models")
+            if self.generate and generate.max_steps is None:
+                raise ValueError("generate needs max_steps, so that every query ends")
+        else:
+            given = {key: bool(getattr(self, key)) for key in ("state", "per", "context", "weights")}
+            _refuse({**given, "feed": generate.feed is not None}, "does not apply to hf: models; remove it")
+        if self.per:
+            given = {key: bool(getattr(self, key)) for key in ("state", "generate", "context")}
+            _refuse(given, f"needs a model with state, and per: {self.per} has none; remove one of them")
+        if self.prompt is not None:
+            names = [name for _, name in PROMPT_FIELD.findall(self.prompt) if name]
+            if unknown := [name for name in names if name != "input"]:
+                raise ValueError(
+                    f"prompt can only fill in {{input}}; write {{{{{unknown[0]}}}}} for those very characters"
+                )
+            if not names:
+                raise ValueError("prompt must contain {input}, where each query's text goes")
+        return self
+
+
+def _refuse(given: dict[str, bool], reason: str) -> None:
+    for key, is_given in given.items():
+        if is_given:
+            raise ValueError(f"{key} {reason}")

@@ -1,0 +1,65 @@
+"""One process's ZeroMQ sockets."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from stepline.ipc.messages import pack, unpack
+
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class Sockets:
+    """Receives on one socket and sends to the other processes in `folder`, in order per pair.
+
+    The folder must be private to the user, and new for each set of workers: ZeroMQ would deliver
+    queued messages to a restarted peer. Credits bound what is in transit, so the queues have no limit.
+    """
+
+    def __init__(self, folder: Path, name: str, wake_on: Sequence[int] = ()) -> None:
+        self._folder, self._name = folder, name
+        self._to_self: list[Any] = []
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self._context.setsockopt(zmq.RECONNECT_IVL, 5)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(f"ipc://{folder / name}")
+        self._peers: dict[str, zmq.Socket[bytes]] = {}
+        self._watched: list[Any] = [(source, _POLLIN) for source in (self._inbox, *wake_on)]
+
+    @property
+    def has_own_messages(self) -> bool:
+        return bool(self._to_self)
+
+    def connect(self, name: str) -> zmq.Socket[bytes]:
+        if name not in self._peers:
+            self._peers[name] = self._context.socket(zmq.PUSH)
+            self._peers[name].connect(f"ipc://{self._folder / name}")
+        return self._peers[name]
+
+    def send(self, name: str, message: Any) -> None:
+        if name == self._name:  # between two stages of one process
+            self._to_self.append(message)
+        else:
+            self.connect(name).send(pack(message))
+
+    def wait(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for a message, or for a `wake_on` descriptor."""
+        if timeout > 0 and not self.has_own_messages:
+            zmq.zmq_poll(self._watched, math.ceil(timeout * 1000))
+
+    def receive(self, timeout: float) -> list[Any]:
+        """All that has arrived by the end of `wait`."""
+        self.wait(timeout)
+        messages, self._to_self = self._to_self, []
+        while self._inbox.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            messages.append(unpack(self._inbox.recv()))
+        return messages
+
+    def close(self) -> None:
+        self._context.destroy()

@@ -1,0 +1,112 @@
+"""A query inside the runtime: one `Request`, from its submission to its result."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+from stepline.ipc.layout import Steps
+
+
+class Status(Enum):
+    NEW = auto()
+    WAITING = auto()
+    RUNNING = auto()
+    DONE = auto()
+    """It has its output or its error, or was cancelled."""
+
+
+class Listener(Protocol):
+    """Hears of its requests from a `RuntimeThread`, in that thread and with no lock held."""
+
+    def deliver(self, events: Sequence["Request | Chunk"]) -> None:
+        """Chunks of output and finished requests, in order."""
+
+    def fail(self, error: Exception) -> None:
+        """The pipeline has stopped, and nothing more will come."""
+
+
+class Request:
+    """A client makes it, and the runtime owns it from `submit` until `poll` returns it.
+
+    Most attributes have their defaults on the class, which keeps the making of one quick.
+    """
+
+    def __init__(
+        self,
+        input: Any,
+        id: Any,
+        fields: Mapping[str, Any] | None = None,
+        listener: Listener | None = None,
+        row: int = -1,
+    ) -> None:
+        self.input = input
+        """Nested lists, an array, a dict of those, or any value that the first stage's `encode` takes."""
+        self.id = id
+        """With the job's seed, it fixes the random draws. Ids may repeat."""
+        self.fields = fields
+        """The stages' `context` values and `max_steps`."""
+        self.listener = listener
+        self.row = row
+        """Its place in a job's input."""
+
+    # How it is to run.
+    stream = False
+    """Report outputs as they appear, in `Chunk`s, instead of whole at the end."""
+    live = False
+    """The input arrives in pieces, through `Runtime.feed`."""
+    in_turn = False
+    """It overtakes no earlier request, even if it is a stream or longer: each of a server's clients is waiting."""
+    read_ahead = math.inf
+    """A stream pauses while this many bytes of its output are unread."""
+
+    # The result.
+    output: Any = None
+    """`decode`'s JSON value, or else NumPy `[T, ...]` (no T under `keep: last`), or a dict of such arrays."""
+    truncated = False
+    error: str | None = None
+    """`stage: reason`"""
+    refused = False
+    """The error lies in the request's own input, not in a model."""
+    failed_to_start = False
+    """The error is a refusal of a model, in a pipeline that waited for this request to start."""
+    files: tuple[Any, ...] = ()
+    """In a job, the files that the input names, as `encode` found them."""
+
+    # Where it stands.
+    status = Status.NEW
+    length = 0
+    """About how many steps its input has."""
+    segment = 0
+    index = -1
+    """The number by which that segment's stages know it."""
+    pieces: tuple[Any, ...] = ()
+    """Live input that has not been sent on yet."""
+    input_has_ended = False
+    encoding = 0
+    """Pieces that are with `encode`."""
+    sent_bytes = 0
+    read_bytes = 0
+    """Of a stream's output. Only the runtime writes the first, and only the client the second, so they need no lock."""
+    is_paused = False
+    crashes = 0
+    crashes_alone = 0
+    company = math.inf
+    """How many requests may run while this one does, itself included. Crashes lower it."""
+
+    def fail(self, error: str, refused: bool = False) -> "Request":
+        self.output, self.error, self.refused = None, error, refused
+        return self
+
+
+class Chunk(NamedTuple):
+    """More output of a streamed request. The client passes it to `Runtime.mark_read` when it is done with it."""
+
+    request: Request
+    steps: Steps
+    size: int
+    """About the bytes that it takes."""
+
+    @property
+    def listener(self) -> Listener | None:
+        return self.request.listener

@@ -1,0 +1,292 @@
+"""The supervisor's work on one segment of a running pipeline: sending inputs in, and taking outputs out."""
+
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepline.ipc.control import MAX_QUERY_BYTES, Command, Decode, Encode, Reply
+from stepline.ipc.link import Address
+from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome, RequestParams
+from stepline.ipc.send_queue import SendQueue
+from stepline.runtime import inputs
+from stepline.runtime.inputs import InputError, InputType
+from stepline.runtime.request import Chunk, Request, Status
+from stepline.runtime.sink import CopyThreads, Sink
+from stepline.supervisor.startup import LinkedSegment
+from stepline.supervisor.workers import WorkerGroup
+
+_LIVE_STEPS_AHEAD = 256
+# What a chunk costs beside its values, so that a stream of tiny ones pauses too.
+_CHUNK_BYTES = 4096
+_TOO_LARGE = f"its output is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it, or set keep: last"
+
+
+class SegmentRouter:
+    """Gives each request an index, and takes it through `encode`, the segment's stages and `decode`.
+
+    It works on lists of requests, since for short ones the supervisor's time for each is what limits the pipeline.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        is_last: bool,
+        links: LinkedSegment,
+        input_type: InputType,
+        workers: WorkerGroup,
+        seed: int,
+        copy_threads: CopyThreads,
+    ) -> None:
+        self._number, self._is_last, self._links, self._workers, self._seed = number, is_last, links, workers, seed
+        self.input_type = input_type
+        self._first, self._last = links.stages[0], links.stages[-1]
+        size = links.source.config.max_requests
+        self.free = deque(range(size))
+        self._by_index: list[Request | None] = [None] * size
+        """None also for a cancelled request, whose index is free only once its marker has come round."""
+        self._waiting: deque[Request] = deque()
+        self._queue = SendQueue(links.source.config)
+        self._ending = np.zeros(size, bool)
+        """The input is complete, and its end marker follows its last row."""
+        self._sink = Sink(links.sink, self._last.spec.gives, copy_threads, self._stream_out)
+        self._with_codec: dict[int, tuple[Request, bool]] = {}
+        """By the number of the command: the request, and whether it is being encoded."""
+        self._paused: set[Request] = set()
+        self.chunks: list[Chunk] = []
+        self.ended: list[Request] = []
+        """Requests that have left the segment, with an output or an error. The runtime takes both lists."""
+
+        self._settings = {stage.placement.index: stage.settings for stage in links.stages}
+        self._generates = any(stage.settings.max_steps for stage in links.stages)
+        self._reads_fields = self._generates or any(stage.settings.context for stage in links.stages)
+        self.sends_keys = any(stage.spec.uses_rng for stage in links.stages)
+        self.recorded: dict[Request, Any] | None = None
+        """For `verify`, the steps that each request gave to `decode`."""
+        self._output_bytes_per_step = self._last.spec.gives.row_bytes * all(each.keeps_length for each in links.stages)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests if self._number else ():
+            request.segment, request.index = self._number, -1
+        self._waiting += requests
+
+    def feed(self, request: Request) -> None:
+        """Take a live request's new input, and note whether that was the last."""
+        if request.segment == self._number and request.index >= 0:
+            pieces, request.pieces = request.pieces, ()
+            for piece in pieces:
+                self._take_inputs([request], [piece if self._links.encoders else self.input_type.as_sequence(piece)])
+            self._note_end(request)
+
+    def is_backed_up(self, request: Request) -> bool:
+        if request.segment != self._number or request.index < 0:
+            return bool(request.pieces)
+        return bool(self._queue.waiting[request.index] + request.encoding >= _LIVE_STEPS_AHEAD)
+
+    def abort(self, request: Request) -> None:
+        """Drop the request wherever it is."""
+        if self._holds(request):
+            self._resume(request)
+            index, self._by_index[request.index] = request.index, None
+            self._sink.mute(index)
+            self._queue.drop([index])
+            self._ending[index] = False
+            self._links.source.end(EndMarker(index, Outcome.CANCELLED))
+
+    def send(self) -> None:
+        """Start the requests that have an index to go to, and give the first stage all that it has room for."""
+        if self._waiting and self.free:
+            requests = [self._waiting.popleft() for _ in range(min(len(self._waiting), len(self.free)))]
+            self._start([request for request in requests if request.status is Status.RUNNING])
+        source = self._links.source
+        while source.has_entry and self._queue.waiting.any():
+            indices, counts = self._queue.choose(source.room)
+            if not len(indices):
+                break
+            source.spend(indices, counts)
+            source.load(self.input_type.join(self._queue.take(indices, counts)), indices)
+            self._end_inputs()
+            source.announce(indices, counts, None)
+        self._end_inputs()
+        source.flush()
+        for request in [each for each in self._paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
+            self._resume(request)
+        self._links.sink.flush()
+
+    def receive(self, message: DataMessage | CreditMessage | Reply) -> None:
+        """A message for another segment is ignored."""
+        if isinstance(message, Reply):
+            if message.number in self._with_codec:
+                self._receive_reply(message, *self._with_codec.pop(message.number))
+        elif message.to == self._links.source.config.producers[0].name:
+            assert isinstance(message, CreditMessage)
+            self._links.source.credit(message)
+        elif message.to == self._links.sink.config.consumers[0].name:
+            assert isinstance(message, DataMessage)
+            for index in self._sink.receive(message):
+                self._fail(self._by_index[index], f"{self._last.settings.label}: {_TOO_LARGE}", refused=True)
+
+    def collect(self) -> None:
+        """End the requests whose rows have all arrived."""
+        for message in self._sink.arrived():
+            self._complete(message.done)
+            for index, outcome, reason, refused in message.endings:
+                if outcome == Outcome.FAILED:
+                    self._fail(self._by_index[index], reason, refused)
+                elif outcome == Outcome.CANCELLED:
+                    self._sink.take([index])
+                    self.free.append(index)
+                elif request := self._by_index[index]:
+                    request.truncated = True
+                    self._complete([index])
+
+    def _start(self, requests: list[Request]) -> None:
+        indices = [self.free.popleft() for _ in requests]
+        for request, index in zip(requests, indices, strict=True):
+            request.index, self._by_index[index] = index, request
+        streams = [request for request in requests if request.stream]
+        live = [request for request in streams if request.live] if self._number == 0 else []
+        keys = [inputs.query_key(self._seed, request.id) for request in requests] if self.sends_keys else []
+        params = [self._params(request) for request in (requests if self._reads_fields else live)]
+        self._links.source.open(indices, keys, [each for each in params if each])
+
+        for request in streams if self._is_last else ():
+            if self._holds(request):
+                self._sink.listen(request.index, keep=bool(self._links.decoders) and not request.live)
+        for request in live:
+            self.feed(request)
+        if params:
+            requests = [each for each in requests if self._holds(each) and not (each.live and self._number == 0)]
+        self._take_inputs(requests, [request.output if self._number else request.input for request in requests])
+        if not self._links.encoders:
+            self._ending[[request.index for request in requests if request.error is None]] = True
+
+    def _params(self, request: Request) -> RequestParams | None:
+        """None if the request is refused for its fields."""
+        try:
+            context = inputs.pack_context(request.fields or {}, self._settings)
+            max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
+        except InputError as error:
+            self._fail(request, f"{error.stage or self._first.settings.label}: {error}", refused=True)
+            return None
+        return RequestParams(request.index, max_steps, request.live and self._number == 0, context)
+
+    def _take_inputs(self, requests: list[Request], values: list[Any]) -> None:
+        if not self._links.encoders:
+            self._enqueue(requests, values)
+            return
+        for request, value in zip(requests, values, strict=True):
+            try:
+                self._call_codec(self._links.encoders, Encode(value), request)
+                request.encoding += 1
+            except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+                self._refuse(request, f"the input cannot be sent to encode: {error}")
+
+    def _enqueue(self, requests: list[Request], values: list[Any]) -> None:
+        indices, pieces, sizes = [], [], []
+        for request, steps in zip(requests, self.input_type.convert_all(values), strict=True):
+            if isinstance(steps, InputError):
+                self._refuse(request, str(steps))
+            elif (size := len(steps) * self._output_bytes_per_step) > MAX_QUERY_BYTES and not request.stream:
+                self._fail(request, f"{self._last.settings.label}: {_TOO_LARGE}", refused=True)
+            elif self._by_index[request.index] is request:
+                indices.append(request.index)
+                pieces.append(steps)
+                sizes.append(size)
+        self._queue.add(indices, pieces)
+        self._sink.expect(indices, sizes)
+
+    def _note_end(self, request: Request) -> None:
+        is_open = request.live and self._number == 0 and not request.input_has_ended
+        if self._holds(request) and not (is_open or request.encoding):
+            self._ending[request.index] = True
+
+    def _end_inputs(self) -> None:
+        if self._ending.any():
+            sent = (self._ending & (self._queue.waiting == 0)).nonzero()[0]
+            self._ending[sent] = False
+            self._links.source.complete(sent.tolist())
+
+    def _stream_out(self, index: int, rows: np.ndarray) -> None:
+        if (request := self._by_index[index]) is None:
+            return
+        self.chunks.append(chunk := Chunk(request, self._last.spec.gives.unpack(rows), rows.nbytes + _CHUNK_BYTES))
+        request.sent_bytes += chunk.size
+        unread = request.sent_bytes - request.read_bytes
+        if unread > MAX_QUERY_BYTES:
+            self._fail(
+                request, f"{self._last.settings.label}: over {MAX_QUERY_BYTES >> 20} MiB of its stream are unread"
+            )
+        elif unread > request.read_ahead and not request.is_paused:
+            request.is_paused = True
+            self._paused.add(request)
+            self._links.sink.pause(index, True)
+
+    def _resume(self, request: Request) -> None:
+        if request.is_paused:
+            request.is_paused = False
+            self._paused.remove(request)
+            self._links.sink.pause(request.index, False)
+
+    def _complete(self, indices: list[int]) -> None:
+        by_index, decoders = self._by_index, self._links.decoders
+        indices = [index for index in indices if by_index[index] is not None]
+        unwraps = self._last.settings.keep == "last" and not decoders
+        for index, steps in zip(indices, self._sink.take(indices), strict=True):
+            request, by_index[index] = by_index[index], None
+            assert request is not None
+            if request.stream and self._is_last:
+                self._resume(request)
+                if request.live or not decoders:
+                    request.output = None
+                    self.ended.append(request)
+                    continue
+            if decoders:
+                self._call_codec(decoders, Decode(steps), request)
+                if self.recorded is not None:
+                    self.recorded[request] = steps
+            else:
+                request.output = _last_step(steps) if unwraps else steps
+                self.ended.append(request)
+        self.free += indices
+
+    def _call_codec(self, codecs: list[Address], command: Command[Any], request: Request) -> None:
+        number = self._workers.send(codecs[request.index % len(codecs)], command)
+        self._with_codec[number] = request, isinstance(command, Encode)
+
+    def _receive_reply(self, reply: Reply, request: Request, is_encoded: bool) -> None:
+        if request.status is not Status.RUNNING or request.error is not None:
+            return
+        if is_encoded:
+            request.encoding -= 1
+            request.files += reply.files
+            if reply.failure:
+                self._refuse(request, f"encode: {reply.failure.text}")
+            else:
+                self._enqueue([request], [reply.value])
+                self._note_end(request)
+        elif reply.failure:
+            self._fail(request, f"{self._last.settings.label}: decode: {reply.failure.text}")
+        else:
+            request.output = reply.value
+            self.ended.append(request)
+
+    def _holds(self, request: Request) -> bool:
+        return request.index >= 0 and self._by_index[request.index] is request
+
+    def _refuse(self, request: Request, reason: str) -> None:
+        self._fail(request, f"{self._first.settings.label}: {reason}", refused=True)
+
+    def _fail(self, request: Request | None, error: str, refused: bool = False) -> None:
+        if request is not None and request.error is None:
+            self.abort(request)
+            self.ended.append(request.fail(error, refused))
+
+
+def _last_step(steps: Any) -> Any:
+    """Under `keep: last`, a result is the one step itself. An empty query has none, and stays an empty sequence."""
+    if isinstance(steps, dict):
+        return {name: _last_step(part) for name, part in steps.items()}
+    return steps[0, ...] if len(steps) else steps

@@ -1,0 +1,173 @@
+"""Sharing one `Runtime` among threads."""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from stepline.errors import Interrupted, PipelineError, WrongResultsError
+from stepline.runtime.request import Request, Status
+from stepline.runtime.runtime import Runtime
+from stepline.runtime.stats import Report
+
+# A change of thread costs as much as dozens of requests do, so they change hands in bursts.
+_BURST = 256
+_ROOM_WORTH_WAKING_FOR = 48
+_BURST_SECONDS = 0.002
+
+
+class RuntimeThread:
+    """Polls a started runtime in a thread of its own, and hands what it returns to each request's listener."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.stopped = Future[PipelineError]()
+        """Why the workers are gone, once they are."""
+        self.lock = threading.RLock()
+        """While another thread holds it this one stands still, and does not vie with that thread for the GIL."""
+        self._polled, self._has_room = threading.Condition(self.lock), threading.Condition(self.lock)
+        self._posted: deque[Request] = deque()
+        self._cancelled: deque[Request] = deque()
+        self._take_at: float | None = None
+        """When to take the posted requests, if there are any."""
+        self._room = runtime.room
+        self._reports: list[Future[Report]] = []
+        self._error: PipelineError | None = None
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="stepline", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def post(self, request: Request, more: bool = False) -> None:
+        """Submit without waiting, as an event loop must. The caller bounds the backlog.
+
+        With `more`, the caller is about to post others, and they are gathered for a moment or until `flush`.
+        """
+        self._posted.append(request)
+        if self._error:  # Only now, or a request that came during `_stop` would never hear of it.
+            raise self.error()
+        if self._take_at is None or (self._take_at and not more):
+            self._take_at = time.monotonic() + _BURST_SECONDS if more else 0.0
+            self.runtime.wake()
+
+    def submit(self, request: Request, more: bool = False) -> None:
+        """`post`, and wait while the backlog is full, except in a listener, which the backlog would be waiting for."""
+        self.post(request, more)
+        if len(self._posted) >= min(_BURST, self._room) and threading.current_thread() is not self._thread:
+            with self.lock:
+                self.flush()
+                self._has_room.wait_for(lambda: self._error or request.live or (self._room and not self._posted))
+
+    def flush(self) -> None:
+        """No more requests are coming for now."""
+        if self._posted:
+            self._take_at = 0.0
+            self.runtime.wake()
+
+    def feed(self, request: Request, *pieces: Any, last: bool = False) -> bool:
+        """Add to a live request, waiting while it has enough input. Returns whether it is still running."""
+        with self.lock:
+            self._take_posted()
+            self._polled.wait_for(lambda: self._error or not self.runtime.is_backed_up(request))
+            if self._error or request.status is Status.DONE:
+                return False
+            self.runtime.feed(request, *pieces, last=last)
+            return True
+
+    def cancel(self, request: Request) -> None:
+        """Takes no lock, since the garbage collector may call it in the middle of any other call."""
+        if request.status is not Status.DONE and os.getpid() == self._pid:
+            self._cancelled.append(request)
+            self.runtime.wake()
+
+    def report(self) -> Report:
+        """Made in the runtime's thread, which alone may read the workers' answers."""
+        with self.lock:
+            if self._error or threading.current_thread() is self._thread:
+                return self.runtime.report()
+            self._reports.append(answer := Future[Report]())
+            self.runtime.wake()
+        return answer.result()
+
+    def check_process(self) -> None:
+        """A forked child has a copy of this object, but not its thread, and would wait for it for ever."""
+        if os.getpid() != self._pid:
+            raise PipelineError(
+                "this pipeline was started in another process, and cannot be used in a forked one, such as a "
+                "DataLoader's worker. Call it from the process that started it, or make a new one here"
+            )
+
+    def error(self) -> PipelineError:
+        """A new exception for each caller, since raising one adds to its traceback."""
+        return _copy(self._error or PipelineError("the pipeline is closed"))
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:
+            self.runtime.interrupt()
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._poll()
+                self.runtime.wait(1 if self._take_at is None else self._take_at - time.monotonic())
+        except Interrupted:
+            self._stop(PipelineError("the pipeline is closed"))
+        except BaseException as error:
+            self._stop(_copy(error) if isinstance(error, PipelineError) else PipelineError(repr(error)))
+            if not isinstance(error, PipelineError):
+                raise
+
+    def _poll(self) -> None:
+        with self.lock:
+            if self._cancelled or (self._take_at is not None and time.monotonic() >= self._take_at):
+                self._take_posted()
+            events = self.runtime.poll(0)
+            self._room = self.runtime.room
+            self._answer_reports()
+            self._polled.notify_all()
+        for listener, its_events in groupby(events, attrgetter("listener")):
+            listener.deliver(list(its_events))
+        if self._room >= min(_ROOM_WORTH_WAKING_FOR, 1 + len(self.runtime.scheduler.waiting)) and not self._posted:
+            with self.lock:
+                self._has_room.notify_all()
+
+    def _take_posted(self) -> None:
+        """Cancels go first, as one may free the room that a new request needs."""
+        self._take_at = None
+        cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
+        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        if self._error:
+            return
+        for request in cancelled:
+            self.runtime.cancel(request)
+            request.status = Status.DONE
+        if posted:
+            self.runtime.submit([request for request in posted if request.status is Status.NEW])
+
+    def _stop(self, error: PipelineError) -> None:
+        with self.lock:
+            self._error = error
+            listeners = {request.listener for request in (*self.runtime.unfinished(), *self._posted.copy())}
+            self.runtime.close()
+            self._answer_reports()
+            self._polled.notify_all()
+            self._has_room.notify_all()
+        self.stopped.set_result(error)
+        for listener in filter(None, listeners):
+            listener.fail(self.error())
+
+    def _answer_reports(self) -> None:
+        while self._reports:
+            self._reports.pop().set_result(self.runtime.report())
+
+
+def _copy(error: PipelineError) -> PipelineError:
+    return (WrongResultsError if isinstance(error, WrongResultsError) else PipelineError)(str(error))

@@ -1,0 +1,1 @@
+"""Finding out what a model does, and refusing one that would run wrongly."""

@@ -1,0 +1,129 @@
+"""Running all the start-up checks on a model, and learning what it gives for a given type of input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stepline.ipc.control import ModelSpec
+from stepline.ipc.layout import Layout
+from stepline.workers.checks.casts import first_trial, with_casts
+from stepline.workers.checks.mutation import Attributes
+from stepline.workers.checks.rows import RowCheck
+from stepline.workers.checks.tracing import Tracer, eagerly
+from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, sample
+from stepline.workers.errors import ModelError, refusing
+from stepline.workers.models.adapters import StateOnSelf
+from stepline.workers.models.kinds import BatchModel, Call, Model, StepModel
+from stepline.workers.values import layout_of, tensors
+
+_QUERY_LENGTHS = (16, 256, 4096)
+_GLOBAL_DRAWS = "draws from torch's global generator, so its results will not repeat; take rng instead"
+
+
+@dataclass(frozen=True)
+class Probed:
+    spec: ModelSpec
+    notes: list[str]
+    draws_globally: bool
+
+
+@dataclass(frozen=True)
+class ProbedSteps(Probed):
+    trial: Trial
+    rows: RowCheck
+    idle: Call
+    """One row of input and state that the model is known to accept, for the rows that pad a batch."""
+
+
+class Prober:
+    """Probes one model. It may be given several types of input, until one fits."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._attributes = Attributes(None if isinstance(model, StepModel) and model.is_trusted else model.module)
+
+    def probe(self, takes: Layout, fuser: Any = None, extremes: bool = True) -> Probed:
+        """`fuser` is installed in the model if it gives the plain results."""
+        model, hint = self._model, ""
+        model.fuser = None
+        if isinstance(model, StepModel) and isinstance(model.adapter, StateOnSelf):
+            # An unlisted attribute keeps its one row, which often breaks a step before its change can be seen.
+            hint = " (is every attribute that step changes listed under state:?)"
+        try:
+            with refusing(f"the model fails on input of type {takes}{hint}"), eagerly():
+                if isinstance(model, StepModel):
+                    return self._probe_steps(model, takes, fuser, extremes)
+                assert isinstance(model, BatchModel)
+                return self._probe_whole(model, takes)
+        finally:
+            torch.seed()
+
+    def _probe_steps(self, model: StepModel, takes: Layout, fuser: Any, extremes: bool) -> ProbedSteps:
+        with self._attributes.unchanged():
+            first = first_trial(model, takes)
+        before = model.device.rng_state()
+        trial = Trial(model, takes, BATCH_SIZES[1])
+        draws_globally = not torch.equal(before, model.device.rng_state())
+        trial.check_types()
+        trial.check_aliases()
+        if (first.gives, first.burst) != (trial.gives, trial.burst):
+            raise ModelError(f"the output's type depends on the batch size: {first.gives}, then {trial.gives}")
+
+        rows, notes = RowCheck(model, draws_globally), [_GLOBAL_DRAWS] * draws_globally
+        if not model.is_trusted:
+            rows.at_start(trial, trial.bounds, extremes)
+            if fuser and not _try_fusing(model, trial, rows, fuser):
+                notes.append("runs its plain cells, because the fused ones gave other results")
+        idle = trial.calls[-1].rows([0])
+        with model.scope():
+            idle = idle._replace(state=model.idle_state(idle.state))
+        spec = ModelSpec(
+            takes=takes,
+            gives=trial.gives,
+            bounds=model.token_bounds(trial.bounds),
+            whole_input=model.reads_whole_input,
+            burst=trial.burst,
+            has_emit=trial.last.emit is not None or model.has_flush,
+            flush_width=trial.flush_width,
+            uses_rng=model.uses_rng,
+            operations=trial.operations,
+            state_bytes=sum(leaf[0].nbytes for leaf in trial.fresh.values()),
+        )
+        return ProbedSteps(spec, notes, draws_globally, trial, rows, idle)
+
+    def _probe_whole(self, model: BatchModel, takes: Layout) -> Probed:
+        def attempt(length: int) -> ModelSpec:
+            xs = sample(takes, 1, min(length, model.settings.max_input or length), model.device.torch_device)
+            with model.scope(), self._attributes.unchanged(), Tracer(tensors(xs)) as tracer:
+                ys = model.forward(xs)
+            return ModelSpec(takes, layout_of(ys, (1, tensors(ys)[0].shape[1])), tracer.bounds, whole_input=True)
+
+        # A convolution refuses a sequence shorter than its kernel, and a position table one that is too long.
+        before, errors = model.device.rng_state(), []
+        for length in (*_QUERY_LENGTHS, 2):
+            try:
+                spec = with_casts(model, takes, lambda length=length: attempt(length))  # type: ignore[misc]
+            except (RuntimeError, ValueError, IndexError) as error:
+                errors.append(error)
+                continue
+            draws_globally = not torch.equal(before, model.device.rng_state())
+            return Probed(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally)
+        raise errors[0]
+
+
+def _try_fusing(model: StepModel, trial: Trial, rows: RowCheck, fuser: Any) -> bool:
+    call, found = trial.calls[-1], []
+    model.fuser = fuser
+    for fused in (False, True):
+        torch.manual_seed(0)
+        with model.scope(fused):
+            found.append(all_results(model, call.copy()))
+    with model.scope():
+        differing = [
+            rows.differs_beyond_rounding(call.rows([row]), *({k: v[[row]] for k, v in each.items()} for each in found))
+            for row in range(trial.n)
+        ]
+    if sum(map(bool, differing)) > trial.n / 2:
+        model.fuser = None
+    return model.fuser is not None

@@ -1,0 +1,75 @@
+"""What a stage knows of each request in it."""
+
+import numpy as np
+
+from stepline.ipc.messages import RequestParams
+
+
+class RequestTable:
+    """Arrays indexed by request index, so that scheduling a batch takes no loop over requests."""
+
+    def __init__(self, size: int) -> None:
+        self.is_open = np.zeros(size, bool)
+        self.key = np.zeros(size, np.int64)
+        """The seed of the request's random draws."""
+        self.params: dict[int, RequestParams] = {}
+        self.serial = np.zeros(size, np.int64)
+        """Changes whenever an index is given up, which voids what is still in flight for it."""
+
+        self.running = np.zeros(size, bool)
+        """There is work left to launch."""
+        self.ended = np.zeros(size, bool)
+        """All input has arrived."""
+        self.received = np.zeros(size, np.int64)
+        self.position = np.zeros(size, np.int64)
+        """The steps that have been launched."""
+        self.max_steps = np.zeros(size, np.int64)
+        """The most outputs to generate."""
+        self.truncated = np.zeros(size, bool)
+        self.live = np.zeros(size, bool)
+        self.solo = np.zeros(size, bool)
+        """It was in a batch that raised, and runs alone to show whether it was the cause."""
+
+        self._last_run = np.zeros(size, np.int64)
+        self._clock = 0
+        self.completed: list[int] = []
+        """Requests whose last output has been launched, for the engine to end."""
+        self.failed: list[tuple[int, str]] = []
+
+    def open(self, requests: np.ndarray, keys: list[int], params: list[RequestParams]) -> None:
+        self.is_open[requests] = self.running[requests] = True
+        self.ended[requests] = self.truncated[requests] = self.solo[requests] = False
+        self.key[requests] = keys or 0
+        self.received[requests] = self.position[requests] = 0
+        # A newcomer joins the back of the queue. At the front, a stream of short requests would starve the rest.
+        self._last_run[requests] = self._clock
+        for each in params:
+            self.params[each.request], self.live[each.request] = each, each.live
+
+    def close(self, requests: np.ndarray) -> None:
+        self.is_open[requests] = self.running[requests] = self.live[requests] = False
+        self.serial[requests] += 1
+        for request in requests.tolist() if self.params else ():
+            self.params.pop(request, None)
+
+    def complete(self, requests: np.ndarray) -> None:
+        self.running[requests] = False
+        self.completed += requests.tolist()
+
+    def fail(self, request: int, reason: str) -> None:
+        self.running[request] = False
+        self.failed.append((request, reason))
+
+    def choose(self, ready: np.ndarray, limit: int) -> np.ndarray:
+        """Up to `limit` of the `ready` requests, those that ran least recently first."""
+        if len(ready) > 1:
+            ready = ready[self._last_run[ready].argsort(kind="stable")[:limit]]
+            if (solo := self.solo[ready]).any():
+                return ready[solo][:1]
+        return ready
+
+    def ran(self, requests: np.ndarray, steps: np.ndarray | int) -> None:
+        self._clock += 1
+        self._last_run[requests] = self._clock
+        self.position[requests] += steps
+        self.solo[requests] = False

@@ -1,0 +1,249 @@
+"""The three kinds of model that the engine runs: one that steps, one that generates, and one of whole inputs."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from stepline.ipc.control import ModelInfo
+from stepline.ipc.layout import Field, Layout
+from stepline.ipc.settings import Generate, StageSettings
+from stepline.workers.cuda.device import Device
+from stepline.workers.errors import ModelError
+from stepline.workers.models.adapters import MEMBERS, adapt, has
+from stepline.workers.models.precision import Precision, place, weights
+from stepline.workers.models.rng import Rng
+from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten
+
+
+class Draws(NamedTuple):
+    """What fixes each row's random numbers in one call."""
+
+    keys: Tensor
+    positions: Tensor
+
+
+class Call(NamedTuple):
+    """The arguments of one `step` on a batch, or of one `prefill` where `lengths` is set."""
+
+    x: Any
+    state: State
+    draws: Draws | None = None
+    lengths: list[int] | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.x if isinstance(self.x, Tensor) else next(iter(self.x.values())))
+
+    def rows(self, index: Sequence[int]) -> "Call":
+        """A copy of these rows, since a step may change its arguments."""
+        rows = list(index)
+        return Call(
+            each(lambda x: x[rows], self.x),
+            {path: leaf[rows] for path, leaf in self.state.items()},
+            self.draws and Draws(*(part[rows] for part in self.draws)),
+            self.lengths and [self.lengths[row] for row in rows],
+        )
+
+    def copy(self) -> "Call":
+        return self.rows(range(self.size))
+
+
+class StepResult(NamedTuple):
+    y: Value
+    state: State
+    emit: Tensor | None = None
+
+
+class Model:
+    """A user's module or function, on its device. Call its members inside `scope()`."""
+
+    def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
+        self.module, self.settings, self.device = module, settings, device
+        self.dtype = place(module, device.torch_device, settings.dtype, settings.state or ())
+        self.has_weights = bool(weights(module, settings.state or ()))
+        self.precision = Precision(self.dtype, is_chosen=settings.dtype is not None)
+        self.fuser: Any = None
+
+    def describe(self, sharers: int) -> ModelInfo:
+        """What the supervisor can know before any step. `sharers` is the replicas on this device."""
+        return ModelInfo(
+            dtype=dtype_name(self.dtype) if self.dtype else None,
+            has_weights=self.has_weights,
+            takes_guess=_guess_takes(self.module),
+            takes_is_certain=type(self.module).__module__ == nn.LSTM.__module__,
+            encodes=has(self.module, "encode"),
+            decodes=has(self.module, "decode"),
+            max_input=self.settings.max_input,
+            slots=None,
+            free_bytes=self.device.free_bytes(sharers),
+            under_mps=self.device.under_mps(),
+        )
+
+    @contextmanager
+    def scope(self, fused: bool = False) -> Iterator[None]:
+        """Inside, tensors that the model creates land on its device, and it gets the casts that it needs.
+
+        Launching a fused kernel costs the host more than the plain one, so on a GPU it pays only in a graph.
+        """
+        fuser: AbstractContextManager[Any] = self.fuser if fused and self.fuser else nullcontext()
+        with self.device.factories(), fuser, self.precision.scope():
+            yield
+
+
+class BatchModel(Model):
+    """A model of whole inputs. Under `per: query`, a batch is one query."""
+
+    def forward(self, xs: Value) -> Value:
+        """From `[1, T, ...]` to `[1, any length, ...]`."""
+        ys = self.module(self.precision.convert_input(xs))
+        first = next(iter(ys.values()), None) if isinstance(ys, dict) else ys
+        if not isinstance(first, Tensor) or first.dim() < 2:
+            raise ModelError("a per: query stage should return [1, T, ...]: a tensor, or a dict of them")
+        return ys
+
+
+class StepModel(Model):
+    """A model that takes one input step at a time, and carries state from each to the next."""
+
+    is_trusted = False
+    """It is our own code and checks itself, and its rows cannot be run twice, as they write to a cache."""
+    reads_whole_input = False
+    _applicable: tuple[str, ...] = ("initial_state", "step", "flush")
+
+    def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
+        super().__init__(module, settings, device)
+        self.adapter = adapt(module, settings)
+        self._parameters = {
+            member: set(inspect.signature(getattr(self.adapter, member)).parameters)
+            for member in MEMBERS[1:]
+            if has(self.adapter, member)
+        }
+        self.has_flush = "flush" in self._parameters
+        self.uses_rng = any("rng" in parameters for parameters in self._parameters.values())
+        self._nest: Any = None
+        self._refuse_unused_members()
+
+    def initial_state(self, n: int, context: dict[str, Tensor]) -> State:
+        self._nest = self.adapter.initial_state(n, **self.precision.convert_context(context))
+        state = {path: leaf.to(self.device.torch_device) for path, leaf in flatten(self._nest).items()}
+        return self.precision.convert_state(state, is_fresh=True)
+
+    def run(self, call: Call) -> StepResult:
+        return self._result("step", self._call("step", call.x, state=call.state, draws=call.draws))
+
+    def flush(self, state: State) -> StepResult:
+        result = self._call("flush", state=state)
+        if not isinstance(result, tuple | list) or len(result) != 2 or result[1] is None:
+            raise ModelError("flush should return (y, emit), where emit is bool[n] or bool[n, K]")
+        return StepResult(result[0], state, result[1])
+
+    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
+        """Keywords for `initial_state` that follow from which rows of the state store the requests hold."""
+        return {}
+
+    def idle_state(self, stepped: State) -> State:
+        """The state of the rows that pad a batch, given one row that a step has accepted."""
+        return stepped
+
+    def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+        """The valid token ids, given the sizes of the tables that a step was seen to index."""
+        return traced
+
+    def state_rows(self, requests: int, slots: int) -> int:
+        """How many requests may hold state at once. The others wait."""
+        return requests
+
+    def _call(self, member: str, *args: Any, state: State, draws: Draws | None = None, **extra: Any) -> Any:
+        if draws is not None and "rng" in self._parameters[member]:
+            extra["rng"] = Rng(*draws)
+        return getattr(self.adapter, member)(*args, unflatten(self._nest, state), **extra)
+
+    def _result(self, member: str, result: Any) -> StepResult:
+        if not isinstance(result, tuple | list) or len(result) not in (2, 3):
+            raise ModelError(f"{member} should return (y, state) or (y, state, emit), not a {type(result).__name__}")
+        return StepResult(result[0], self.precision.convert_state(flatten(result[1]), is_fresh=False), *result[2:])
+
+    def _refuse_unused_members(self) -> None:
+        """Under `per:`, the user has said that the model is only to be called."""
+        for member in () if self.settings.per else MEMBERS:
+            if not has(self.module, member):
+                continue
+            if member not in self._applicable:
+                cause = "generate: is set" if member == "flush" else "the stage has no generate:"
+                way_out = "remove generate:" if member == "flush" else "add generate: {max_steps: N}"
+            elif _unwrapped(getattr(self.adapter, member, None)) != _unwrapped(getattr(self.module, member)):
+                cause, way_out = "the model has no step(x, state)", "add that method"
+            else:
+                continue
+            raise ModelError(
+                f"its {member} method would never be called, as {cause}; {way_out}, or set {member} = None in its class"
+            )
+
+
+class GenerateModel(StepModel):
+    """A step model that reads a prompt, and then takes each of its outputs as its next input."""
+
+    _applicable = ("initial_state", "step", "prefill", "done")
+
+    def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
+        super().__init__(module, settings, device)
+        self.reads_whole_input = "prefill" in self._parameters
+        self.has_done = "done" in self._parameters
+        self._generate = generate = settings.generate or Generate()
+        self.stop_tokens: list[int] = [generate.stop] if isinstance(generate.stop, int) else generate.stop or []
+
+    def run(self, call: Call) -> StepResult:
+        if call.lengths is None:
+            return super().run(call)
+        lengths = self.device.upload(np.array(call.lengths))
+        extra = {"sizes": call.lengths} if self.is_trusted else {}
+        return self._result(
+            "prefill", self._call("prefill", call.x, lengths, state=call.state, draws=call.draws, **extra)
+        )
+
+    def done(self, y: Value, state: State) -> Tensor:
+        return self._call("done", y, state=state)
+
+    def feedback(self, y: Value) -> Any:
+        """The part of an output that becomes the next input."""
+        feed = self._generate.feed
+        if feed is None:
+            return y
+        if not isinstance(y, dict) or feed not in y:
+            found = f"has only {', '.join(y)}" if isinstance(y, dict) else "is a single tensor"
+            raise ModelError(f"generate.feed names {feed!r}, but the output {found}")
+        return y[feed]
+
+    def prefill_steps(self, lengths: np.ndarray) -> np.ndarray:
+        """The steps that the first one, two and more of these prompts take together, padding included."""
+        return np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
+
+    def steps_left(self, prompt: int) -> float:
+        """The most steps that the model can generate after a prompt of this length."""
+        return math.inf
+
+
+def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
+    """Move a user's module or function to the device, as the kind of model that the settings ask for."""
+    kind = BatchModel if settings.per == "query" else GenerateModel if settings.generate else StepModel
+    return kind(module, settings, device)
+
+
+def _unwrapped(method: Any) -> Any:
+    return method and inspect.unwrap(method)
+
+
+def _guess_takes(module: Any) -> Layout | None:
+    """What the model's first layer takes. It is used where neither the config nor the input says."""
+    for layer in module.modules() if isinstance(module, nn.Module) else ():
+        if isinstance(layer, nn.Embedding):
+            return Layout.parse("int64")
+        if isinstance(layer, nn.Linear | nn.RNNBase | nn.RNNCellBase):
+            width = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
+            return Layout((Field(None, "float32", (width,)),))
+    return None

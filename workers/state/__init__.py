@@ -1,0 +1,1 @@
+"""Where a stage keeps the state of its requests between batches."""

@@ -1,0 +1,159 @@
+"""A worker process: it carries out the supervisor's commands, and steps its stages' engines."""
+
+import gc
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepline.ipc import control
+from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Failure, Fatal, Heartbeat, Reply
+from stepline.ipc.sockets import Sockets
+from stepline.workers.codec import Codec
+from stepline.workers.engine.observers import InputRecorder, Profiler
+from stepline.workers.errors import RowsMixError, explain, is_out_of_memory, summary
+from stepline.workers.file_watcher import FileWatcher
+from stepline.workers.stage import BuiltStage, LoadedStage, RunningStage
+
+_HEARTBEAT_SECONDS = 0.2
+# A GPU cannot wake a poll, so while it has work the loop naps and looks again.
+_NAP_SECONDS = 30e-6
+# Waking from a poll costs a live stream more than its step does, so the loop stays awake for the next one.
+_LIVE_SPIN_SECONDS = 0.002
+
+
+class Worker:
+    def __init__(self, socket_folder: Path, name: str) -> None:
+        self._socket_folder, self._name = socket_folder, name
+        self._sockets = Sockets(socket_folder, name)
+        self._files = FileWatcher(partial(self._sockets.send, SUPERVISOR), socket_folder)
+        self._hosted: dict[str, Any] = {}
+        """By name: each stage in its present state, or a codec."""
+        self._running: dict[str, RunningStage] = {}
+        self._due_at = time.monotonic()
+        """When the loop should have come round again."""
+
+    def run(self) -> None:
+        """Returns only through an exception, such as the fork server's signal to stop."""
+        torch.set_grad_enabled(False)
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        try:
+            self._loop()
+        except (Exception, SystemExit) as error:
+            self._sockets.send(SUPERVISOR, Fatal(self._name, _failure(error, explain(error))))
+            threading.Event().wait()  # Others may still be writing to this process's rings.
+
+    def close(self) -> None:
+        """Let the devices finish, and give up other processes' memory."""
+        for each in self._hosted.values():
+            if hasattr(each, "close"):
+                each.close()
+
+    def _loop(self) -> None:
+        more, heard_at = False, 0.0
+        while True:
+            self._due_at = time.monotonic()
+            engines = [stage.engine for stage in self._running.values()]
+            timeout = 0.0
+            spins = self._due_at - heard_at < _LIVE_SPIN_SECONDS
+            if not more and not (spins and any(engine.device.stream and engine.table.live.any() for engine in engines)):
+                if any(engine.in_flight for engine in engines):
+                    time.sleep(_NAP_SECONDS)
+                else:
+                    timeout = _HEARTBEAT_SECONDS
+            for message in self._sockets.receive(timeout):
+                self._due_at = heard_at = time.monotonic()
+                if isinstance(message, CommandMessage):
+                    self._answer(message)
+                else:
+                    self._running[message.to].engine.receive(message)
+            self._files.flush()
+            more = any([engine.step() for engine in engines]) or self._sockets.has_own_messages  # noqa: C419
+
+    def _answer(self, message: CommandMessage) -> None:
+        command, value, failure = message.command, None, None
+        self._due_at += command.grace_seconds
+        try:
+            self._files.begin(command)
+            value = self._execute(message.to, command)
+        except Exception as error:
+            is_one_query = isinstance(command, control.Encode | control.Decode)
+            failure = _failure(error, summary(error) if is_one_query else explain(error))
+        self._sockets.send(SUPERVISOR, Reply(message.number, value, failure, self._files.end()))
+        if isinstance(command, control.Accept):
+            gc.freeze()  # A full collection walks all of torch's objects, for longer than several batches last.
+
+    def _execute(self, name: str, command: Command[Any]) -> Any:
+        hosted = self._hosted.get(name)
+        if isinstance(hosted, LoadedStage | BuiltStage | RunningStage):
+            hosted.model.device.activate()
+        match hosted, command:
+            case Codec(), control.Encode(value):
+                return hosted.encode(value)
+            case Codec(), control.Decode(steps):
+                return hosted.decode(steps)
+            case Codec(), control.ReturnRecordFiles():
+                self._files.returns_record_files = True
+            case None, control.LoadCodec(settings, seed):
+                self._hosted[name] = Codec(settings, seed)
+            case None, control.Host(factory, args):
+                self._hosted[name] = factory(*args)
+            case _, control.CallHosted(method, args):
+                return getattr(hosted, method)(*args)
+
+            case None, control.Load():
+                self._hosted[name] = loaded = LoadedStage(command)
+                return loaded.info
+            case LoadedStage(), control.Probe():
+                return hosted.probe(command)
+            case LoadedStage(), control.Measure():
+                return hosted.measure(command)
+            case LoadedStage(), control.Build(config):
+                self._hosted[name] = built = BuiltStage(hosted, config, self._sockets)
+                return built.result
+            case BuiltStage(), control.Connect(offers):
+                self._hosted[name] = self._running[name] = running = RunningStage(hosted, offers, self._sockets)
+                return running.engine.sender.answers()
+            case RunningStage(), _:
+                return _inspect(hosted, command)
+            case _:
+                raise TypeError(f"{type(hosted).__name__} cannot do {type(command).__name__}")
+        return None
+
+    def _send_heartbeats(self) -> None:
+        sockets = Sockets(self._socket_folder, f"{self._name}-pulse")
+        while True:
+            stages = self._running.copy()
+            stuck = [stage.engine.stuck_for() for stage in stages.values()]
+            stalled_for = max(0.0, time.monotonic() - self._due_at - _HEARTBEAT_SECONDS, *stuck)
+            usage = {name: stage.usage() for name, stage in stages.items()}
+            sockets.send(SUPERVISOR, Heartbeat(self._name, stalled_for, usage))
+            time.sleep(_HEARTBEAT_SECONDS)
+
+
+def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
+    engine = stage.engine
+    match command, engine.input_recorder, engine.profiler:
+        case control.Accept(answers), _, _:
+            return engine.receiver.accept(answers)
+        case control.GetUsage(), _, _:
+            return stage.usage()
+        case control.RecordInputs(), _, _:
+            engine.input_recorder, engine.scheduler.staggers = InputRecorder(engine.table), True
+        case control.GetInputs(), InputRecorder() as recorder, _:
+            return recorder.rows()
+        case control.StartProfile(turns), _, _:
+            engine.profiler = Profiler(engine.device.stream, engine.scheduler, stage.config, stage.spec.burst, turns)
+        case control.StopProfile(), _, Profiler() as profiler:
+            engine.profiler = None
+            return profiler.recording()
+        case _:
+            raise TypeError(f"a running stage cannot do {type(command).__name__}")
+    return None
+
+
+def _failure(error: BaseException, text: str) -> Failure:
+    return Failure(text, is_out_of_memory(error), isinstance(error, RowsMixError))
