@@ -3,18 +3,18 @@
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from os import PathLike
 from typing import Any, Self
 
-from stepline.api.results import InOrder, Result, Stream
+from stepline.api.in_order import InOrder
+from stepline.api.results import Result, Stream, split_tensor
 from stepline.api.snapshot import copy_steps, copy_value
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
-from stepline.errors import PipelineError, SetupError
+from stepline.errors import PipelineError, QueryError, SetupError
 from stepline.runtime import Report, Request, Runtime
-from stepline.runtime.request import Status
 from stepline.runtime.thread import RuntimeThread
 
 _log = logging.getLogger("stepline")
@@ -60,7 +60,7 @@ class Pipeline:
     def submit(self, sequence: Any, id: Any = None, **fields: Any) -> Result:
         """Start one query; waits only while the backlog is full. `fields` are `context` values and `max_steps`."""
         thread = self._started()
-        request = self._request(thread, sequence, self._id(id), self._known(fields))
+        request = self._request(sequence, self._id(id), self._known(fields))
         result = Result(thread, request)
         if request.error is None:
             thread.submit(request)
@@ -79,9 +79,9 @@ class Pipeline:
     def stream(self, sequence: Any, id: Any = None, **fields: Any) -> Stream:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
         thread, fields, is_live = self._started(), self._known(fields), isinstance(sequence, Iterator)
-        request = self._request(thread, None if is_live else sequence, self._id(id), fields)
+        request = self._request(None if is_live else sequence, self._id(id), fields)
         request.stream, request.live = True, is_live
-        return Stream(thread, request, map(_copier(thread), sequence) if is_live else None)
+        return Stream(thread, request, map(self._copier, sequence) if is_live else None)
 
     def report(self) -> Report:
         """Devices, MPS, graphs, fusion and the steps run so far."""
@@ -103,12 +103,13 @@ class Pipeline:
             if self._closed:
                 raise PipelineError("the pipeline is closed")
             if self._thread is None:
-                runtime = Runtime(self._config, _log.warning, self._max_streams)
+                runtime = Runtime(self._config, _log.warning, self._max_streams, split=split_tensor)
                 try:
                     runtime.start(None)
                 except BaseException:
                     runtime.close()
                     raise
+                self._copier = copy_value if runtime.encodes else copy_steps
                 self._thread = RuntimeThread(runtime)
             return self._thread
 
@@ -124,49 +125,24 @@ class Pipeline:
             raise TypeError(f"no stage has {min(unknown)!r} in its context; the fields are {sorted(self._field_names)}")
         return copy_steps(fields)
 
-    def _request(self, thread: RuntimeThread, sequence: Any, id: Any, fields: dict[str, Any]) -> Request:
+    def _request(self, sequence: Any, id: Any, fields: dict[str, Any]) -> Request:
         """A request with a copy of the input, or a failed one if that cannot be copied."""
         try:
-            request = Request(_copier(thread)(sequence), id, fields)
+            return Request(self._copy(sequence), id, fields)
+        except QueryError as error:
+            return Request(None, id).fail(str(error))
+
+    def _copy(self, sequence: Any) -> Any:
+        try:
+            return self._copier(sequence)
         except Exception as error:
-            request = Request(None, id).fail(
-                f"{self._config.stages[0].label}: the input cannot be copied: {error}", True
-            )
-            request.status = Status.DONE
-        return request
+            raise QueryError(f"{self._config.stages[0].label}: the input cannot be copied: {error}") from None
 
     def _outcomes(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
-        thread, fields, values = self._started(), self._known(fields), iter(sequences)
-        scheduler, number = thread.runtime.scheduler, 0
-        with closing(InOrder(thread)) as ordered:
-            pending = ordered.pending
-            while True:
-                try:
-                    sequence = next(values)
-                except StopIteration:
-                    break
-                except Exception as error:
-                    yield from ordered.take(leave=0)
-                    yield error
-                    continue
-                request, number = self._request(thread, sequence, number, fields), number + 1
-                next(self._ids)  # Default ids count every sequence, so a later `submit` draws other numbers.
-                request.listener = ordered
-                pending.append(request)
-                try:
-                    if request.error is None:
-                        thread.submit(request, more=True)
-                except PipelineError as error:
-                    ordered.fail(error)
-                    break
-                # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
-                if pending[0].status is Status.DONE or len(pending) > 2 * scheduler.capacity:
-                    yield from ordered.take(leave=2 * scheduler.capacity)
-            yield from ordered.take(leave=0)
-
-
-def _copier(thread: RuntimeThread) -> Callable[[Any], Any]:
-    return copy_value if thread.runtime.encodes else copy_steps
+        ordered = InOrder(self._started(), self._copy, self._known(fields))
+        # Default ids count every sequence, so a later `submit` draws other numbers.
+        counted = map(itemgetter(0), zip(sequences, self._ids, strict=False))
+        yield from ordered.outcomes(counted, is_stored=type(sequences) in (list, tuple))
 
 
 def _returned_or_raised(outcome: Any) -> Any:

@@ -1,34 +1,36 @@
-"""How outputs reach the caller: whole in a future, in order from `map`, or piece by piece in a stream."""
+"""How outputs reach the caller: whole in a future, or piece by piece in a stream."""
 
 import queue
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+import torch
 
 from stepline.errors import LateSetupError, QueryError
 from stepline.runtime import Chunk, Request
-from stepline.runtime.request import Status
 from stepline.runtime.thread import RuntimeThread
 from stepline.workers.values import to_tensors
 
 # A live input is not read much further while this many bytes of its output wait for the caller.
 _LIVE_READ_AHEAD = 2**18
-_OUTPUTS_AT_ONCE = 256
 
 
-def _outcome(request: Request) -> Any:
-    """A finished request's error, or its output as tensors. A decoded value holds no arrays, and stays as it is."""
-    if request.error is not None:
-        return (LateSetupError if request.failed_to_start else QueryError)(request.error)
-    output = request.output
-    first = next(iter(output.values()), None) if type(output) is dict else output
-    return to_tensors(output) if type(first) is np.ndarray else output
+def split_tensor(steps: np.ndarray, lengths: list[int]) -> Sequence[Any]:
+    """Each part is a copy, since a view would keep all the others alive, and `torch.save` would write them too."""
+    joined: Any = to_tensors(steps)
+    return [joined] if len(lengths) == 1 else cast(Any, torch).split_with_sizes_copy(joined, lengths)
+
+
+def outcome_of(request: Request) -> Any:
+    """A finished request's output, or its error."""
+    if request.error is None:
+        return request.output
+    return (LateSetupError if request.failed_to_start else QueryError)(request.error)
 
 
 class Result(Future[Any]):
@@ -62,7 +64,7 @@ class Result(Future[Any]):
     def deliver(self, events: Sequence[Any]) -> None:
         (request,) = events
         self.truncated = request.truncated
-        self._settle(_outcome(request))
+        self._settle(outcome_of(request))
 
     def fail(self, error: Exception) -> None:
         self._settle(error)
@@ -75,51 +77,6 @@ class Result(Future[Any]):
     def _check_process(self) -> None:
         if (pending := self._pending) and not self.done():
             pending[0].check_process()
-
-
-class InOrder:
-    """The requests of one `map`, whose outcomes it yields in input order.
-
-    It keeps no future for each, since collecting those as garbage costs more than the rest of a short request.
-    """
-
-    def __init__(self, thread: RuntimeThread) -> None:
-        self._thread = thread
-        self.pending: deque[Request] = deque()
-        self._news = threading.Event()
-        self._error: Exception | None = None
-
-    def deliver(self, events: Sequence[Any]) -> None:
-        self._news.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._news.set()
-
-    def take(self, leave: int) -> Iterator[Any]:
-        """The outputs and errors that are due, waiting for them while more than `leave` requests are pending."""
-        pending = self.pending
-        while pending:
-            self._thread.check_process()
-            self._news.clear()
-            if pending[0].status is Status.DONE:
-                outcomes: list[Any] = []
-                with self._thread.lock:  # torch lets go of the GIL in its calls, and each time it could change hands.
-                    while pending and pending[0].status is Status.DONE and len(outcomes) < _OUTPUTS_AT_ONCE:
-                        outcomes.append(_outcome(pending.popleft()))
-                yield from outcomes
-            elif self._error:
-                raise self._error
-            elif len(pending) > leave:
-                self._thread.flush()
-                self._news.wait()
-            else:
-                return
-
-    def close(self) -> None:
-        for request in self.pending:
-            self._thread.cancel(request)
-        self.pending.clear()
 
 
 class _StreamEvents:
@@ -170,7 +127,7 @@ class Stream(Iterator[Any]):
             raise item
         if isinstance(item, Request):
             if item.error is not None:
-                raise _outcome(item)
+                raise outcome_of(item)
             self.output, self.truncated = item.output, item.truncated
         raise StopIteration
 

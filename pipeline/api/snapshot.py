@@ -2,13 +2,16 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import torch
 from torch import Tensor
 
 from stepline.ipc.settings import Pickled
+from stepline.runtime.sink import split_array
 from stepline.workers.values import to_arrays, to_tensors
 
 _IMMUTABLE = {int, float, bool, complex, str, bytes, type(None)}
@@ -32,6 +35,16 @@ def copy_steps(value: Any) -> Any:
         return list(value) if set(map(type, value)) <= _IMMUTABLE else [copy_steps(step) for step in value]
     array = np.asarray(value)
     return copy_steps(array.tolist()) if array.dtype == object and array.ndim else array.copy()
+
+
+def copy_short_tensors(values: list[Any], most_steps: int) -> list[np.ndarray] | None:
+    """What `copy_steps` gives for each value, in one copy. None unless they are alike, and short on average."""
+    if set(map(type, values)) == {Tensor} and len({value.dtype for value in values}) == 1:
+        with suppress(RuntimeError, IndexError, TypeError):  # They differ in shape or device, or are no sequences.
+            lengths = [value.shape[0] for value in values]
+            if all(lengths) and sum(lengths) <= most_steps * len(values):
+                return split_array(to_arrays(torch.cat(values)), lengths)
+    return None
 
 
 def copy_value(value: Any) -> Any:

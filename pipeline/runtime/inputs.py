@@ -71,19 +71,20 @@ class InputType:
             records[f"f{i}"] = part
         return records
 
-    def convert_all(self, values: Sequence[Any]) -> list[np.ndarray | InputError]:
-        """`convert` each value, and check its token ids. An error stands in the place of what it is about."""
-        found: list[Any] = []
-        for value in values:
-            try:
-                found.append(self.convert(value))
-            except InputError as error:
-                found.append(error)
-        good = [each for each in found if type(each) is np.ndarray] if self.bounds else []
+    def convert_all(self, values: Sequence[Any]) -> tuple[list[np.ndarray], dict[int, InputError]]:
+        """`convert` each value, and check its token ids. Also returns the errors, by the number of the value."""
+        (dtype, shape), found, errors = self.layout.element, list(values), {}
+        for number, value in enumerate(values):
+            is_ready = type(value) is np.ndarray and value.dtype is dtype and value.shape[1:] == shape and value.ndim
+            if not (is_ready and value.nbytes <= MAX_QUERY_BYTES):
+                try:
+                    found[number] = self.convert(value)
+                except InputError as error:
+                    found[number], errors[number] = np.zeros((0, *shape), dtype), error
         # Looking at all of them at once costs about as much as looking at one.
-        if good and self._bad_token(good[0] if len(good) == 1 else np.concatenate(good)):
-            return [each if isinstance(each, InputError) else self._bad_token(each) or each for each in found]
-        return found
+        if self.bounds and found and self._bad_token(found[0] if len(found) == 1 else np.concatenate(found)):
+            errors |= {number: bad for number, steps in enumerate(found) if (bad := self._bad_token(steps))}
+        return found, errors
 
     def join(self, pieces: list[np.ndarray]) -> np.ndarray:
         """Converted sequences, end to end, as the rows that a link carries."""

@@ -27,9 +27,11 @@ class Listener(Protocol):
 
 
 class Request:
-    """A client makes it, and the runtime owns it from `submit` until `poll` returns it.
+    """A batch of queries that are admitted together, and succeed or fail together. Most hold one.
 
-    Most attributes have their defaults on the class, which keeps the making of one quick.
+    A client makes it, and the runtime owns it from `submit` until `poll` returns it. Short queries should share one,
+    since an object for each costs the host more than their steps cost a GPU. Most attributes have their defaults on
+    the class, which keeps the making of one quick.
     """
 
     def __init__(
@@ -40,10 +42,12 @@ class Request:
         listener: Listener | None = None,
         row: int = -1,
     ) -> None:
-        self.input = input
-        """Nested lists, an array, a dict of those, or any value that the first stage's `encode` takes."""
+        self.inputs = [input]
+        """Each is nested lists, an array, a dict of those, or any value that the first stage's `encode` takes."""
+        self.outputs: list[Any] = [None]
+        """Each is `decode`'s JSON value, or else `[T, ...]` (no T under `keep: last`), or a dict of such arrays."""
         self.id = id
-        """With the job's seed, it fixes the random draws. Ids may repeat."""
+        """With the job's seed, it fixes the random draws. Ids may repeat. Those of a batch count up from it."""
         self.fields = fields
         """The stages' `context` values and `max_steps`."""
         self.listener = listener
@@ -61,8 +65,6 @@ class Request:
     """A stream pauses while this many bytes of its output are unread."""
 
     # The result.
-    output: Any = None
-    """`decode`'s JSON value, or else NumPy `[T, ...]` (no T under `keep: last`), or a dict of such arrays."""
     truncated = False
     error: str | None = None
     """`stage: reason`"""
@@ -76,10 +78,12 @@ class Request:
     # Where it stands.
     status = Status.NEW
     length = 0
-    """About how many steps its input has."""
+    """About how many steps its inputs have."""
     segment = 0
-    index = -1
-    """The number by which that segment's stages know it."""
+    indices: Sequence[int] = ()
+    """The numbers by which that segment's stages know its queries, for those that have started."""
+    unfinished = 0
+    """The queries that have yet to leave that segment."""
     pieces: tuple[Any, ...] = ()
     """Live input that has not been sent on yet."""
     input_has_ended = False
@@ -92,7 +96,27 @@ class Request:
     crashes = 0
     crashes_alone = 0
     company = math.inf
-    """How many requests may run while this one does, itself included. Crashes lower it."""
+    """How many queries may run while this one does, its own included. Crashes lower it."""
+
+    @property
+    def input(self) -> Any:
+        return self.inputs[0]
+
+    @input.setter
+    def input(self, value: Any) -> None:
+        self.inputs = [value]
+
+    @property
+    def output(self) -> Any:
+        return self.outputs[0]
+
+    @output.setter
+    def output(self, value: Any) -> None:
+        self.outputs = [value]
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        return [self.id] if len(self.inputs) == 1 else range(self.id, self.id + len(self.inputs))
 
     def fail(self, error: str, refused: bool = False) -> "Request":
         self.output, self.error, self.refused = None, error, refused

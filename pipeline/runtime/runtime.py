@@ -19,7 +19,7 @@ from stepline.runtime.model_files import ModelFiles
 from stepline.runtime.request import Chunk, Request, Status
 from stepline.runtime.scheduler import Scheduler, blame
 from stepline.runtime.segment import SegmentRouter
-from stepline.runtime.sink import CopyThreads
+from stepline.runtime.sink import CopyThreads, Split, split_array
 from stepline.runtime.stats import Report, Stats
 from stepline.supervisor.fork_server import Crash
 from stepline.supervisor.startup import RunningPipeline
@@ -33,13 +33,19 @@ class Runtime:
     """Runs requests through a config's pipeline. One thread at a time may call it, and `poll` does the work."""
 
     def __init__(
-        self, config: Config, notify: Callable[[str], None], max_streams: int = 0, job_files: ModelFiles | None = None
+        self,
+        config: Config,
+        notify: Callable[[str], None],
+        max_streams: int = 0,
+        job_files: ModelFiles | None = None,
+        split: Split = split_array,
     ) -> None:
         """`notify` gets one-line notes for the user. Room is set aside for `max_streams` live requests.
 
         A job passes `job_files`, the files that its saved results came from. The runtime adds what the models read.
+        `split` makes the outputs, which by default are NumPy arrays.
         """
-        self._config, self._notify, self._max_streams = config, notify, max_streams
+        self._config, self._notify, self._max_streams, self._split = config, notify, max_streams, split
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Other threads may call `wake` at any time, so it stays open for as long as they can.
         weakref.finalize(self, os.close, self._wake).atexit = False
@@ -92,7 +98,7 @@ class Runtime:
 
     @property
     def room(self) -> int:
-        """How many more requests are wanted now."""
+        """How many more queries are wanted now."""
         return self.scheduler.room
 
     @property
@@ -241,7 +247,9 @@ class Runtime:
         if pipeline := self._launcher.launch(samples):
             types, last = self._launcher.input_types, len(pipeline.segments) - 1
             self.routers = [
-                SegmentRouter(i, i == last, links, types[i], pipeline.workers, self._config.seed, self._copy_threads)
+                SegmentRouter(
+                    i, i == last, links, types[i], pipeline.workers, self._config.seed, self._copy_threads, self._split
+                )
                 for i, links in enumerate(pipeline.segments)
             ]
             self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes)
@@ -262,7 +270,7 @@ class Runtime:
             self._waited_for_samples = True  # More may be right behind them, and the next poll is a moment away.
             return
         try:
-            self._launch([self._sample(request) for request in waiting] or None)
+            self._launch([sample for request in waiting for sample in self._samples(request)] or None)
         except SetupError as error:
             if not waiting:
                 raise PipelineError(str(error)) from None
@@ -270,15 +278,15 @@ class Runtime:
             waiting[0].failed_to_start = True
             self._finish([waiting[0].fail(str(error), refused=True)])
 
-    def _sample(self, request: Request) -> Any:
+    def _samples(self, request: Request) -> list[Any]:
         if not request.live:
-            return request.input
-        return next(iter(request.pieces), []) if self.encodes else list(request.pieces[:1])
+            return request.inputs
+        return [next(iter(request.pieces), []) if self.encodes else list(request.pieces[:1])]
 
     def _shows_type(self, request: Request) -> bool:
         if request.live or self.encodes:
             return request.live or request.length > 0
-        return bool(inputs.infer([request.input], None)[0])
+        return bool(inputs.infer(request.inputs, None)[0])
 
     def _drop_pipeline(self) -> list[Request]:
         """Put the running requests back, to start again from their first step, and return them."""
@@ -298,10 +306,13 @@ class Runtime:
             )
         reason = str(crash).partition("\n")[0]
         self._notify(f"{reason}; replacing the workers")
+        queries = sum(len(request.inputs) for request in running)
         for request in running:
-            if request.live or request.sent_bytes:
+            if len(request.inputs) > 1:  # Only queries that run by themselves can show which is the cause.
+                self._finish([request.fail(reason)])
+            elif request.live or request.sent_bytes:
                 self._finish([request.fail(f"{reason}, and a stream cannot be replayed")])
-            elif not crash.out_of_memory and blame(request, len(running)):
+            elif not crash.out_of_memory and blame(request, queries):
                 self._finish([request.fail(f"{reason}, twice, while this query ran alone")])
 
     def _check_interrupt(self) -> None:

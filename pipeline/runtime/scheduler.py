@@ -4,6 +4,8 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from stepline.ipc.settings import Pickled
 from stepline.runtime.request import Request, Status
 
@@ -31,51 +33,53 @@ class Scheduler:
         self.live = 0
         """Live requests have indices of their own, and count against no other limit."""
         self._urgent, self._round, self._arrivals = deque[Request](), deque[Request](), deque[Request]()
-        self._waiting_steps = 0
+        self._waiting_steps = self._queries = self._running_queries = 0
         self._suspects: set[Request] = set()
         self.resize(0, 8)
 
     @property
     def room(self) -> int:
-        """How many more requests are wanted now."""
+        """How many more queries are wanted now."""
         if self._waiting_steps > self._most_waiting_steps:
             return 0
-        return max(0, self.capacity - len(self.waiting) - len(self.running) + self.live)
+        return max(0, self.capacity - self._queries + self.live)
 
     def resize(self, most_running: int, step_bytes: int) -> None:
         self.most_running = most_running
         self.capacity = most_running + max(2 * most_running, _SMALLEST_BACKLOG)
-        """The most requests that should be unfinished at once: those that run, and a backlog to choose from."""
+        """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
+        self.largest_request = max(1, min(most_running // 8, _AT_ONCE))
+        """The most queries that a request should hold. It ends with its slowest, so more would leave slots idle."""
         self._most_waiting_steps = _BACKLOG_BYTES // step_bytes
 
-    def add(self, requests: Sequence[Request], is_replay: bool = False) -> None:
+    def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            request.status = Status.WAITING
-            request.length = request.length or _length(request.input)
-            self._waiting_steps += request.length
-            if is_replay or request.live:
+            request.length = sum(map(length_of, request.inputs))
+            self._queries += len(request.inputs)
+            self.live += request.live
+            if request.live:
                 self._urgent.appendleft(request)
-                self.live += not is_replay
             else:
                 (self._urgent if request.stream and not request.in_turn else self._arrivals).append(request)
-        self.waiting.update(dict.fromkeys(requests))
+            self._wait(request)
 
     def schedule(self, free: int) -> list[Request]:
-        """Admit up to `free` requests."""
-        running, chosen = self.running, list[Request]()
-        # A nearly full pipeline waits until it can take several requests in one message.
-        limit = self.live + (self.most_running if len(running) - self.live <= self.most_running * 7 // 8 else 0)
+        """Admit requests of about `free` queries."""
+        chosen, most = list[Request](), self._running_queries + min(free, _AT_ONCE)
+        # A nearly full pipeline waits until it can take several queries in one message.
+        limit = self.live + (
+            self.most_running if self._running_queries - self.live <= self.most_running * 7 // 8 else 0
+        )
         company = min((suspect.company for suspect in self._suspects), default=math.inf)
         is_dwindling = self.room > self.capacity // 6  # A client with more to give keeps the backlog nearly full.
-        for _ in range(min(free, _AT_ONCE)):
-            if not (queue := self._next_queue(is_dwindling)):
-                break
-            request, count = queue[0], len(running) + 1
-            if count > company or count > request.company or (count > limit and not request.live):
+        while self._running_queries < most and (queue := self._next_queue(is_dwindling)):
+            request, running = queue[0], self._running_queries
+            if running >= company or running >= request.company or (running >= limit and not request.live):
                 break
             del self.waiting[queue.popleft()]
-            request.status, running[request] = Status.RUNNING, None
+            request.status, self.running[request] = Status.RUNNING, None
             self._waiting_steps -= request.length
+            self._running_queries += len(request.inputs)
             chosen.append(request)
             if request.crashes > 1:
                 self._suspects.add(request)
@@ -85,21 +89,30 @@ class Scheduler:
     def finish(self, requests: Iterable[Request]) -> None:
         """A waiting request keeps its place in a queue, and is skipped when that comes up."""
         for request in requests:
-            if self.running.pop(request, True):
+            if request.status is Status.RUNNING:
+                del self.running[request]
+                self._running_queries -= len(request.inputs)
+            else:
                 del self.waiting[request]
                 self._waiting_steps -= request.length
             self._suspects.discard(request)
+            self._queries -= len(request.inputs)
             self.live -= request.live
             request.status = Status.DONE
 
     def requeue(self) -> list[Request]:
         """The workers are gone. Put the running requests back to start again, and return them."""
-        requests, self.running = list(self.running), {}
+        requests, self.running, self._running_queries = list(self.running), {}, 0
         self._suspects.clear()
+        self._urgent.extendleft(reversed(requests))
         for request in requests:
-            request.output, request.truncated, request.segment, request.index, request.encoding = None, False, 0, -1, 0
-        self.add(requests[::-1], is_replay=True)
+            request.truncated, request.segment, request.indices, request.encoding = False, 0, (), 0
+            self._wait(request)
         return requests
+
+    def _wait(self, request: Request) -> None:
+        request.status, self.waiting[request] = Status.WAITING, None
+        self._waiting_steps += request.length
 
     def _next_queue(self, is_dwindling: bool) -> deque[Request] | None:
         """The queue whose first request is the next to admit."""
@@ -107,7 +120,7 @@ class Scheduler:
             if queue[0].status is not Status.WAITING:
                 queue.popleft()
             elif is_dwindling and queue is self._arrivals:
-                self._round = deque(sorted(queue, key=lambda request: 0 if request.in_turn else -request.length))
+                self._round = deque(sorted(queue, key=_longest_first))
                 queue.clear()
             else:
                 return queue
@@ -115,7 +128,7 @@ class Scheduler:
 
 
 def blame(request: Request, running: int) -> bool:
-    """Note a crash among `running` requests, and return whether this one is now known to be the cause.
+    """Note a crash among `running` queries, and return whether this one is now known to be the cause.
 
     One crash proves nothing, and changes nothing.
     """
@@ -126,7 +139,14 @@ def blame(request: Request, running: int) -> bool:
     return request.crashes_alone >= _DEATHS_TO_CONVICT
 
 
-def _length(value: object) -> int:
+def _longest_first(request: Request) -> float:
+    return 0 if request.in_turn else -request.length / len(request.inputs)
+
+
+def length_of(value: object) -> int:
+    """About how many steps an input has."""
+    if type(value) is np.ndarray and value.ndim:
+        return len(value)
     if isinstance(value, Pickled):
         return len(value.data) // 8
     try:

@@ -3,6 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from stepline.ipc.send_queue import SendQueue
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputError, InputType
 from stepline.runtime.request import Chunk, Request, Status
-from stepline.runtime.sink import CopyThreads, Sink
+from stepline.runtime.sink import CopyThreads, Sink, Split, split_array
 from stepline.supervisor.startup import LinkedSegment
 from stepline.supervisor.workers import WorkerGroup
 
@@ -25,9 +26,9 @@ _TOO_LARGE = f"its output is over the limit of {MAX_QUERY_BYTES >> 20} MiB for o
 
 
 class SegmentRouter:
-    """Gives each request an index, and takes it through `encode`, the segment's stages and `decode`.
+    """Gives each query an index, and takes it through `encode`, the segment's stages and `decode`.
 
-    It works on lists of requests, since for short ones the supervisor's time for each is what limits the pipeline.
+    It works on lists of indices, since for short queries the supervisor's time for each is what limits the pipeline.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class SegmentRouter:
         workers: WorkerGroup,
         seed: int,
         copy_threads: CopyThreads,
+        split: Split,
     ) -> None:
         self._number, self._is_last, self._links, self._workers, self._seed = number, is_last, links, workers, seed
         self.input_type = input_type
@@ -47,13 +49,16 @@ class SegmentRouter:
         self.free = deque(range(size))
         self._by_index: list[Request | None] = [None] * size
         """None also for a cancelled request, whose index is free only once its marker has come round."""
+        self._place = [0] * size
+        """Where in its request each index's query stands."""
         self._waiting: deque[Request] = deque()
         self._queue = SendQueue(links.source.config)
         self._ending = np.zeros(size, bool)
         """The input is complete, and its end marker follows its last row."""
         self._sink = Sink(links.sink, self._last.spec.gives, copy_threads, self._stream_out)
-        self._with_codec: dict[int, tuple[Request, bool]] = {}
-        """By the number of the command: the request, and whether it is being encoded."""
+        self._split = split if is_last and not links.decoders else split_array
+        self._with_codec: dict[int, tuple[Request, int, bool]] = {}
+        """By the number of the command: the request, the query's place in it, and whether it is being encoded."""
         self._paused: set[Request] = set()
         self.chunks: list[Chunk] = []
         self.ended: list[Request] = []
@@ -68,38 +73,42 @@ class SegmentRouter:
         self._output_bytes_per_step = self._last.spec.gives.row_bytes * all(each.keeps_length for each in links.stages)
 
     def add(self, requests: Sequence[Request]) -> None:
-        for request in requests if self._number else ():
-            request.segment, request.index = self._number, -1
+        for request in requests:
+            request.segment, request.indices, request.unfinished = self._number, (), len(request.inputs)
+            if not self._number:
+                request.outputs = [None] * request.unfinished
         self._waiting += requests
 
     def feed(self, request: Request) -> None:
         """Take a live request's new input, and note whether that was the last."""
-        if request.segment == self._number and request.index >= 0:
+        if request.segment == self._number and request.indices:
             pieces, request.pieces = request.pieces, ()
             for piece in pieces:
-                self._take_inputs([request], [piece if self._links.encoders else self.input_type.as_sequence(piece)])
-            self._note_end(request)
+                self._take_inputs(
+                    request.indices, [piece if self._links.encoders else self.input_type.as_sequence(piece)]
+                )
+            self._note_end(request, request.indices[0])
 
     def is_backed_up(self, request: Request) -> bool:
-        if request.segment != self._number or request.index < 0:
+        if request.segment != self._number or not request.indices:
             return bool(request.pieces)
-        return bool(self._queue.waiting[request.index] + request.encoding >= _LIVE_STEPS_AHEAD)
+        return bool(self._queue.waiting[request.indices[0]] + request.encoding >= _LIVE_STEPS_AHEAD)
 
     def abort(self, request: Request) -> None:
         """Drop the request wherever it is."""
-        if self._holds(request):
-            self._resume(request)
-            index, self._by_index[request.index] = request.index, None
-            self._sink.mute(index)
-            self._queue.drop([index])
-            self._ending[index] = False
-            self._links.source.end(EndMarker(index, Outcome.CANCELLED))
+        self._resume(request)
+        for index in request.indices:
+            if self._by_index[index] is request:
+                self._by_index[index] = None
+                self._sink.mute(index)
+                self._queue.drop([index])
+                self._ending[index] = False
+                self._links.source.end(EndMarker(index, Outcome.CANCELLED))
 
     def send(self) -> None:
-        """Start the requests that have an index to go to, and give the first stage all that it has room for."""
+        """Start the queries that have an index to go to, and give the first stage all that it has room for."""
         if self._waiting and self.free:
-            requests = [self._waiting.popleft() for _ in range(min(len(self._waiting), len(self.free)))]
-            self._start([request for request in requests if request.status is Status.RUNNING])
+            self._start()
         source = self._links.source
         while source.has_entry and self._queue.waiting.any():
             indices, counts = self._queue.choose(source.room)
@@ -142,66 +151,85 @@ class SegmentRouter:
                     request.truncated = True
                     self._complete([index])
 
-    def _start(self, requests: list[Request]) -> None:
-        indices = [self.free.popleft() for _ in requests]
-        for request, index in zip(requests, indices, strict=True):
-            request.index, self._by_index[index] = index, request
-        streams = [request for request in requests if request.stream]
-        live = [request for request in streams if request.live] if self._number == 0 else []
-        keys = [inputs.query_key(self._seed, request.id) for request in requests] if self.sends_keys else []
-        params = [self._params(request) for request in (requests if self._reads_fields else live)]
-        self._links.source.open(indices, keys, [each for each in params if each])
+    def _start(self) -> None:
+        """A request whose queries outnumber the free indices starts in parts."""
+        indices, values, keys, params, streams = list[int](), list[Any](), list[int](), list[RequestParams](), []
+        while self._waiting and self.free:
+            request = self._waiting[0]
+            first, end = len(request.indices), min(len(request.inputs), len(request.indices) + len(self.free))
+            is_wanted = request.status is Status.RUNNING and request.error is None
+            if end == len(request.inputs) or not is_wanted:
+                self._waiting.popleft()
+            if not is_wanted:
+                continue
+            own = [self.free.popleft() for _ in range(first, end)]
+            for place, index in enumerate(own, first):
+                self._by_index[index], self._place[index] = request, place
+            request.indices = [*request.indices, *own]
+            indices += own
+            values += (request.outputs if self._number else request.inputs)[first:end]
+            if self.sends_keys:
+                keys += [inputs.query_key(self._seed, id) for id in request.ids[first:end]]
+            if request.stream:
+                streams.append(request)
+            if self._reads_fields or request.live:
+                params += self._params(request, own)
+        self._links.source.open(indices, keys, params)
 
-        for request in streams if self._is_last else ():
-            if self._holds(request):
-                self._sink.listen(request.index, keep=bool(self._links.decoders) and not request.live)
-        for request in live:
-            self.feed(request)
-        if params:
-            requests = [each for each in requests if self._holds(each) and not (each.live and self._number == 0)]
-        self._take_inputs(requests, [request.output if self._number else request.input for request in requests])
-        if not self._links.encoders:
-            self._ending[[request.index for request in requests if request.error is None]] = True
+        for request in streams:
+            if self._is_last and request.error is None:
+                self._sink.listen(request.indices[0], keep=bool(self._links.decoders) and not request.live)
+            if self._is_fed(request):
+                self.feed(request)
+        if streams or self._reads_fields:
+            is_whole = [(each := self._by_index[index]) and not self._is_fed(each) for index in indices]
+            indices, values = list(compress(indices, is_whole)), list(compress(values, is_whole))
+        self._take_inputs(indices, values, is_whole=True)
 
-    def _params(self, request: Request) -> RequestParams | None:
-        """None if the request is refused for its fields."""
+    def _params(self, request: Request, indices: list[int]) -> list[RequestParams]:
+        """Empty if the request is refused for its fields."""
         try:
             context = inputs.pack_context(request.fields or {}, self._settings)
             max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
         except InputError as error:
             self._fail(request, f"{error.stage or self._first.settings.label}: {error}", refused=True)
-            return None
-        return RequestParams(request.index, max_steps, request.live and self._number == 0, context)
+            return []
+        return [RequestParams(index, max_steps, self._is_fed(request), context) for index in indices]
 
-    def _take_inputs(self, requests: list[Request], values: list[Any]) -> None:
+    def _is_fed(self, request: Request) -> bool:
+        """Whether its input comes in pieces. A later segment gets the whole of it, as a value."""
+        return request.live and self._number == 0
+
+    def _take_inputs(self, indices: Sequence[int], values: list[Any], is_whole: bool = False) -> None:
         if not self._links.encoders:
-            self._enqueue(requests, values)
+            self._enqueue(indices, values, is_whole)
             return
-        for request, value in zip(requests, values, strict=True):
-            try:
-                self._call_codec(self._links.encoders, Encode(value), request)
-                request.encoding += 1
-            except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-                self._refuse(request, f"the input cannot be sent to encode: {error}")
+        for index, value in zip(indices, values, strict=True):
+            if request := self._by_index[index]:
+                try:
+                    self._call_codec(self._links.encoders, Encode(value), request, index)
+                    request.encoding += 1
+                except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+                    self._refuse(request, f"the input cannot be sent to encode: {error}")
 
-    def _enqueue(self, requests: list[Request], values: list[Any]) -> None:
-        indices, pieces, sizes = [], [], []
-        for request, steps in zip(requests, self.input_type.convert_all(values), strict=True):
-            if isinstance(steps, InputError):
-                self._refuse(request, str(steps))
-            elif (size := len(steps) * self._output_bytes_per_step) > MAX_QUERY_BYTES and not request.stream:
+    def _enqueue(self, indices: Sequence[int], values: list[Any], is_whole: bool = False) -> None:
+        pieces, errors = self.input_type.convert_all(values)
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces)) * self._output_bytes_per_step
+        for number, error in errors.items():
+            self._refuse(self._by_index[indices[number]], str(error))
+        for number in (sizes > MAX_QUERY_BYTES).nonzero()[0].tolist():
+            if (request := self._by_index[indices[number]]) and not request.stream:
                 self._fail(request, f"{self._last.settings.label}: {_TOO_LARGE}", refused=True)
-            elif self._by_index[request.index] is request:
-                indices.append(request.index)
-                pieces.append(steps)
-                sizes.append(size)
-        self._queue.add(indices, pieces)
-        self._sink.expect(indices, sizes)
+        held = [self._by_index[index] is not None for index in indices]
+        indices = list(compress(indices, held))
+        self._queue.add(indices, list(compress(pieces, held)))
+        self._sink.expect(indices, sizes[held])
+        self._ending[indices] = is_whole
 
-    def _note_end(self, request: Request) -> None:
-        is_open = request.live and self._number == 0 and not request.input_has_ended
-        if self._holds(request) and not (is_open or request.encoding):
-            self._ending[request.index] = True
+    def _note_end(self, request: Request, index: int) -> None:
+        is_open = self._is_fed(request) and (request.encoding or not request.input_has_ended)
+        if self._by_index[index] is request and not is_open:
+            self._ending[index] = True
 
     def _end_inputs(self) -> None:
         if self._ending.any():
@@ -228,35 +256,40 @@ class SegmentRouter:
         if request.is_paused:
             request.is_paused = False
             self._paused.remove(request)
-            self._links.sink.pause(request.index, False)
+            self._links.sink.pause(request.indices[0], False)
 
     def _complete(self, indices: list[int]) -> None:
         by_index, decoders = self._by_index, self._links.decoders
         indices = [index for index in indices if by_index[index] is not None]
         unwraps = self._last.settings.keep == "last" and not decoders
-        for index, steps in zip(indices, self._sink.take(indices), strict=True):
+        for index, output in self._sink.take(indices, self._split):
             request, by_index[index] = by_index[index], None
             assert request is not None
-            if request.stream and self._is_last:
+            if request.stream and self._is_last and (request.live or not decoders):
+                output = None
+            elif decoders:
                 self._resume(request)
-                if request.live or not decoders:
-                    request.output = None
-                    self.ended.append(request)
-                    continue
-            if decoders:
-                self._call_codec(decoders, Decode(steps), request)
+                self._call_codec(decoders, Decode(output), request, index)
                 if self.recorded is not None:
-                    self.recorded[request] = steps
-            else:
-                request.output = _last_step(steps) if unwraps else steps
-                self.ended.append(request)
+                    self.recorded[request] = output
+                continue
+            elif unwraps:
+                output = _last_step(output)
+            self._give(request, self._place[index], output)
         self.free += indices
 
-    def _call_codec(self, codecs: list[Address], command: Command[Any], request: Request) -> None:
-        number = self._workers.send(codecs[request.index % len(codecs)], command)
-        self._with_codec[number] = request, isinstance(command, Encode)
+    def _give(self, request: Request, place: int, output: Any) -> None:
+        request.outputs[place] = output
+        request.unfinished -= 1
+        if not request.unfinished:
+            self._resume(request)
+            self.ended.append(request)
 
-    def _receive_reply(self, reply: Reply, request: Request, is_encoded: bool) -> None:
+    def _call_codec(self, codecs: list[Address], command: Command[Any], request: Request, index: int) -> None:
+        number = self._workers.send(codecs[index % len(codecs)], command)
+        self._with_codec[number] = request, self._place[index], isinstance(command, Encode)
+
+    def _receive_reply(self, reply: Reply, request: Request, place: int, is_encoded: bool) -> None:
         if request.status is not Status.RUNNING or request.error is not None:
             return
         if is_encoded:
@@ -265,18 +298,14 @@ class SegmentRouter:
             if reply.failure:
                 self._refuse(request, f"encode: {reply.failure.text}")
             else:
-                self._enqueue([request], [reply.value])
-                self._note_end(request)
+                self._enqueue([request.indices[place]], [reply.value])
+                self._note_end(request, request.indices[place])
         elif reply.failure:
             self._fail(request, f"{self._last.settings.label}: decode: {reply.failure.text}")
         else:
-            request.output = reply.value
-            self.ended.append(request)
+            self._give(request, place, reply.value)
 
-    def _holds(self, request: Request) -> bool:
-        return request.index >= 0 and self._by_index[request.index] is request
-
-    def _refuse(self, request: Request, reason: str) -> None:
+    def _refuse(self, request: Request | None, reason: str) -> None:
         self._fail(request, f"{self._first.settings.label}: {reason}", refused=True)
 
     def _fail(self, request: Request | None, error: str, refused: bool = False) -> None:

@@ -3,14 +3,16 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
 from stepline.ipc.control import MAX_QUERY_BYTES
 from stepline.ipc.host import HostReader
-from stepline.ipc.layout import Layout, Steps
+from stepline.ipc.layout import Layout
 from stepline.ipc.link import Receiver
 from stepline.ipc.messages import DataMessage
 
@@ -18,6 +20,13 @@ from stepline.ipc.messages import DataMessage
 _LARGE_BYTES = 2**19
 _COPY_THREADS = 4
 _SMALL_OUTPUT_BYTES = 2**13
+
+Split = Callable[[Any, list[int]], Sequence[Any]]
+"""Cuts a new array `[T, ...]` into sequences of these lengths, in the form that a client wants."""
+
+
+def split_array(steps: np.ndarray, lengths: list[int]) -> list[np.ndarray]:
+    return [steps[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 class CopyThreads:
@@ -62,11 +71,13 @@ class OutputBuffers:
     index's row of one array, and is copied out at its end. A larger one gets an array of its own.
     """
 
-    def __init__(self, max_requests: int) -> None:
-        self._small = np.empty((max_requests, _SMALL_OUTPUT_BYTES), np.uint8)
-        self._small_address = self._small.ctypes.data + np.arange(max_requests) * _SMALL_OUTPUT_BYTES
+    def __init__(self, max_requests: int, row_bytes: int) -> None:
+        rows = _SMALL_OUTPUT_BYTES // row_bytes
+        self._small_rows = np.empty((max_requests * rows, row_bytes), np.uint8)
+        self._small = self._small_rows.reshape(max_requests, rows * row_bytes)
+        self._small_address = self._small.ctypes.data + np.arange(max_requests) * self._small.shape[1]
         self._large: dict[int, np.ndarray] = {}
-        self._address, self._capacity = self._small_address.copy(), np.full(max_requests, _SMALL_OUTPUT_BYTES)
+        self._address, self._capacity = self._small_address.copy(), np.full(max_requests, self._small.shape[1])
         self.size, self.expected = np.zeros((2, max_requests), np.int64)
         """With a right guess in `expected`, each byte of a large output is copied once."""
 
@@ -89,16 +100,22 @@ class OutputBuffers:
                 self._address[index] = larger.__array_interface__["data"][0]
         return self._address[indices] + filled
 
-    def take(self, indices: list[int]) -> list[np.ndarray]:
-        """The outputs' bytes, which leaves the indices ready for the next requests."""
-        where, small, large = np.array(indices), self._small, self._large
-        taken = [
-            large.pop(index)[:size] if index in large else small[index, :size].copy()
-            for index, size in zip(indices, self.size[where].tolist(), strict=True)
-        ]
+    def take(self, indices: list[int]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+        """The outputs in groups, each as its indices, their bytes end to end, and their sizes.
+
+        The small ones are one group, and each other is its own. This leaves the indices ready for the next requests.
+        """
+        where = np.array(indices)
+        sizes, is_small = self.size[where], self._address[where] == self._small_address[where]
         self.size[where] = self.expected[where] = 0
-        self._address[where], self._capacity[where] = self._small_address[where], _SMALL_OUTPUT_BYTES
-        return taken
+        self._address[where], self._capacity[where] = self._small_address[where], self._small.shape[1]
+        for index, size in zip(where[~is_small].tolist(), sizes[~is_small, None], strict=True):
+            yield [index], self._large.pop(index)[: size.item()], size
+        if is_small.any():
+            where, sizes, row_bytes = where[is_small], sizes[is_small], self._small_rows.shape[1]
+            counts = sizes // row_bytes
+            firsts = where * (len(self._small_rows) // len(self._small)) - (counts.cumsum() - counts)
+            yield where.tolist(), self._small_rows.take(firsts.repeat(counts) + np.arange(counts.sum()), 0), sizes
 
 
 class Sink:
@@ -109,12 +126,12 @@ class Sink:
     ) -> None:
         """`on_rows` gets the index and the new rows of each request that is listened to."""
         self._receiver, self._gives, self._threads, self._on_rows = receiver, gives, threads, on_rows
-        self._outputs = OutputBuffers(receiver.config.max_requests)
+        self._outputs = OutputBuffers(receiver.config.max_requests, gives.row_bytes)
         self._discarded: set[int] = set()
         self._listened: set[int] = set()
         self._arriving: deque[tuple[DataMessage, Future[None] | None]] = deque()
 
-    def expect(self, indices: list[int], sizes: list[int]) -> None:
+    def expect(self, indices: list[int], sizes: np.ndarray) -> None:
         self._outputs.expected[indices] = np.minimum(sizes, MAX_QUERY_BYTES)
 
     def listen(self, index: int, keep: bool) -> None:
@@ -128,11 +145,19 @@ class Sink:
         self._listened.discard(index)
         self._discarded.add(index)
 
-    def take(self, indices: list[int]) -> list[Steps]:
-        """The outputs of requests whose last marker has been passed on."""
+    def take(self, indices: list[int], split: Split = split_array) -> list[tuple[int, Any]]:
+        """Each index with its output, in any order. The requests' last markers must have been passed on."""
         self._listened.difference_update(indices)
         self._discarded.difference_update(indices)
-        return list(map(self._gives.unpack, self._outputs.take(indices))) if indices else []
+        taken: list[tuple[int, Any]] = []
+        for group, rows, sizes in self._outputs.take(indices) if indices else ():
+            steps, lengths = self._gives.unpack(rows), (sizes // self._gives.row_bytes).tolist()
+            if isinstance(steps, dict):
+                parts = zip(*(split(part, lengths) for part in steps.values()), strict=True)
+                taken += zip(group, (dict(zip(steps, each, strict=True)) for each in parts), strict=True)
+            else:
+                taken += zip(group, split(steps, lengths), strict=True)
+        return taken
 
     def receive(self, message: DataMessage) -> list[int]:
         """Returns the requests whose output has passed the limit. They are muted."""

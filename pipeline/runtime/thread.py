@@ -28,10 +28,11 @@ class RuntimeThread:
         self.runtime = runtime
         self.stopped = Future[PipelineError]()
         """Why the workers are gone, once they are."""
-        self.lock = threading.RLock()
-        """While another thread holds it this one stands still, and does not vie with that thread for the GIL."""
-        self._polled, self._has_room = threading.Condition(self.lock), threading.Condition(self.lock)
+        self._lock, self._posting = threading.RLock(), threading.Lock()
+        self._polled, self._has_room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._posted: deque[Request] = deque()
+        self._posted_queries = 0
+        """About how many queries those hold."""
         self._cancelled: deque[Request] = deque()
         self._take_at: float | None = None
         """When to take the posted requests, if there are any."""
@@ -49,6 +50,7 @@ class RuntimeThread:
         With `more`, the caller is about to post others, and they are gathered for a moment or until `flush`.
         """
         self._posted.append(request)
+        self._posted_queries += len(request.inputs)
         if self._error:  # Only now, or a request that came during `_stop` would never hear of it.
             raise self.error()
         if self._take_at is None or (self._take_at and not more):
@@ -58,10 +60,18 @@ class RuntimeThread:
     def submit(self, request: Request, more: bool = False) -> None:
         """`post`, and wait while the backlog is full, except in a listener, which the backlog would be waiting for."""
         self.post(request, more)
-        if len(self._posted) >= min(_BURST, self._room) and threading.current_thread() is not self._thread:
-            with self.lock:
+        if self._posted_queries >= min(_BURST, self._room) and threading.current_thread() is not self._thread:
+            with self._lock:
                 self.flush()
                 self._has_room.wait_for(lambda: self._error or request.live or (self._room and not self._posted))
+
+    def extend(self, request: Request, value: Any) -> bool:
+        """Add a query to the request that was posted last, unless the runtime has taken that in the meantime."""
+        with self._posting:
+            if is_open := bool(self._posted) and self._posted[-1] is request:
+                request.inputs.append(value)
+                self._posted_queries += 1
+        return is_open
 
     def flush(self) -> None:
         """No more requests are coming for now."""
@@ -71,7 +81,7 @@ class RuntimeThread:
 
     def feed(self, request: Request, *pieces: Any, last: bool = False) -> bool:
         """Add to a live request, waiting while it has enough input. Returns whether it is still running."""
-        with self.lock:
+        with self._lock:
             self._take_posted()
             self._polled.wait_for(lambda: self._error or not self.runtime.is_backed_up(request))
             if self._error or request.status is Status.DONE:
@@ -87,7 +97,7 @@ class RuntimeThread:
 
     def report(self) -> Report:
         """Made in the runtime's thread, which alone may read the workers' answers."""
-        with self.lock:
+        with self._lock:
             if self._error or threading.current_thread() is self._thread:
                 return self.runtime.report()
             self._reports.append(answer := Future[Report]())
@@ -126,7 +136,7 @@ class RuntimeThread:
                 raise
 
     def _poll(self) -> None:
-        with self.lock:
+        with self._lock:
             if self._cancelled or (self._take_at is not None and time.monotonic() >= self._take_at):
                 self._take_posted()
             events = self.runtime.poll(0)
@@ -136,14 +146,15 @@ class RuntimeThread:
         for listener, its_events in groupby(events, attrgetter("listener")):
             listener.deliver(list(its_events))
         if self._room >= min(_ROOM_WORTH_WAKING_FOR, 1 + len(self.runtime.scheduler.waiting)) and not self._posted:
-            with self.lock:
+            with self._lock:
                 self._has_room.notify_all()
 
     def _take_posted(self) -> None:
         """Cancels go first, as one may free the room that a new request needs."""
         self._take_at = None
         cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
-        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        with self._posting:
+            posted, self._posted_queries = [self._posted.popleft() for _ in range(len(self._posted))], 0
         if self._error:
             return
         for request in cancelled:
@@ -153,7 +164,7 @@ class RuntimeThread:
             self.runtime.submit([request for request in posted if request.status is Status.NEW])
 
     def _stop(self, error: PipelineError) -> None:
-        with self.lock:
+        with self._lock:
             self._error = error
             listeners = {request.listener for request in (*self.runtime.unfinished(), *self._posted.copy())}
             self.runtime.close()

@@ -1,0 +1,129 @@
+"""`Pipeline.map`: reading sequences a bounded way ahead, and yielding their outcomes in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from stepline.api.results import outcome_of
+from stepline.api.snapshot import copy_short_tensors
+from stepline.errors import PipelineError, QueryError
+from stepline.runtime.request import Request, Status
+from stepline.runtime.scheduler import length_of
+from stepline.runtime.thread import RuntimeThread
+
+_SHORT_STEPS = 64
+# A batch that fails runs twice. So many times its queries then go alone, which bounds the waste.
+_ALONE_AFTER_FAILURE = 16
+
+
+class InOrder:
+    """The queries of one `map`, whose ids count from 0.
+
+    Short ones share a request, and none has a future, since such objects cost the host more than their steps cost a
+    GPU. If a shared request fails, its queries run again alone, and each gets its own output or error.
+    """
+
+    def __init__(self, thread: RuntimeThread, copy: Callable[[Any], Any], fields: dict[str, Any]) -> None:
+        """`copy` takes a snapshot of a sequence, or raises `QueryError`."""
+        self._thread, self._scheduler, self._copy, self._fields = thread, thread.runtime.scheduler, copy, fields
+        self._pending: deque[Request] = deque()
+        self._given = self._taken = self._alone_until = 0
+        self._spare = 0
+        """How many more short queries may join the last request."""
+        self._news = threading.Event()
+        self._error: Exception | None = None
+
+    def outcomes(self, sequences: Iterator[Any], is_stored: bool) -> Iterator[Any]:
+        """Each sequence's output or error. If they are stored, as in a list, many can be read and copied at once."""
+        try:
+            while self._error is None:
+                try:
+                    group = [next(sequences)]
+                except StopIteration:
+                    break
+                except Exception as error:
+                    yield from self._take(leave=0)
+                    yield error
+                    continue
+                if is_stored:
+                    group += islice(sequences, self._batch_size() - 1)
+                if is_stored and len(group) > 1 and (copies := copy_short_tensors(group, _SHORT_STEPS)):
+                    self._add(copies)
+                elif not any([self._add_one(sequence) for sequence in group]):  # noqa: C419
+                    continue
+                # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
+                yield from self._take(leave=2 * self._scheduler.capacity)
+            yield from self._take(leave=0)
+        finally:
+            for request in self._pending:
+                self._thread.cancel(request)
+
+    def deliver(self, events: Sequence[Any]) -> None:
+        self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._news.set()
+
+    def _batch_size(self) -> int:
+        is_batching = self._given >= self._alone_until and not self._thread.runtime.encodes
+        return self._scheduler.largest_request if is_batching else 1
+
+    def _add_one(self, sequence: Any) -> bool:
+        """Returns whether it took a new request."""
+        try:
+            value = self._copy(sequence)
+        except QueryError as error:
+            self._add([None], str(error))
+            return True
+        is_short = length_of(value) <= _SHORT_STEPS
+        if is_short and self._spare and self._pending and self._thread.extend(self._pending[-1], value):
+            self._given, self._spare = self._given + 1, self._spare - 1
+            return False
+        self._add([value])
+        self._spare = self._batch_size() - 1 if is_short else 0
+        return True
+
+    def _add(self, inputs: list[Any], error: str | None = None) -> None:
+        self._pending.append(request := Request(None, self._given, self._fields, self))
+        request.inputs, self._given, self._spare = inputs, self._given + len(inputs), 0
+        if error is None:
+            self._submit(request)
+        else:
+            request.fail(error).status = Status.DONE
+
+    def _submit(self, request: Request) -> None:
+        try:
+            self._thread.submit(request, more=True)
+        except PipelineError as error:
+            self.fail(error)
+
+    def _take(self, leave: int) -> Iterator[Any]:
+        """The outputs and errors that are due, waiting for them while more than `leave` queries are pending."""
+        while self._pending:
+            if (request := self._pending[0]).status is Status.DONE:
+                self._pending.popleft()
+                if request.error is not None and len(request.inputs) > 1:
+                    self._run_alone(request)
+                    continue
+                self._taken += len(request.inputs)
+                yield from request.outputs if request.error is None else [outcome_of(request)]
+            elif self._error:
+                raise self._error
+            elif self._given - self._taken > leave:
+                self._thread.check_process()
+                self._thread.flush()
+                self._news.wait()
+                self._news.clear()
+            else:
+                return
+
+    def _run_alone(self, batch: Request) -> None:
+        self._alone_until = max(self._alone_until, self._given) + _ALONE_AFTER_FAILURE * len(batch.inputs)
+        requests = [Request(value, id, self._fields, self) for value, id in zip(batch.inputs, batch.ids, strict=True)]
+        self._pending.extendleft(reversed(requests))
+        self._spare = 0
+        for request in requests:
+            self._submit(request)
