@@ -10,7 +10,6 @@ from torch import Tensor
 
 from stepline.ipc.layout import DTYPES, Field, Layout, Steps
 from stepline.workers.errors import ModelError
-from stepline.workers.torch_internals import tree_leaves
 
 Value = Tensor | dict[str, Tensor]
 """A step's input or output."""
@@ -32,11 +31,6 @@ def tensors(value: Value) -> list[Tensor]:
 def named(value: Value) -> Mapping[Any, Tensor]:
     """The value's tensors by name. A bare tensor's name is None."""
     return {None: value} if isinstance(value, Tensor) else value
-
-
-def tensors_in(nest: Any) -> list[Tensor]:
-    """The tensors in any nest, such as an operation's arguments."""
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def flatten(nest: Any, path: str = "state") -> State:

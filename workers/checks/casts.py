@@ -21,7 +21,8 @@ from stepline.workers.models.precision import (
     holds,
     writes_in_place,
 )
-from stepline.workers.values import dtype_name, named, tensors_in
+from stepline.workers.torch_internals import tensors_in
+from stepline.workers.values import dtype_name, named
 
 T = TypeVar("T")
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from sys import modules
 from typing import Any
 
 import torch
@@ -14,8 +13,14 @@ from torch.overrides import TorchFunctionMode
 from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.errors import ModelError
 from stepline.workers.models.adapters import BIDIRECTIONAL
-from stepline.workers.torch_internals import DispatchMode, tree_map_only, version
-from stepline.workers.values import tensors_in
+from stepline.workers.torch_internals import (
+    DispatchMode,
+    is_dynamo_imported,
+    is_mutating,
+    tensors_in,
+    tree_map_only,
+    version,
+)
 
 _KEEPS_VALUES = {"long", "to", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "__getitem__"}
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
@@ -26,7 +31,7 @@ _MOST_SCALARS = 16
 
 def eagerly() -> AbstractContextManager[Any]:
     """Inside, code under `torch.compile` runs as written. A check must see its operations, and not compile anew."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if is_dynamo_imported() else nullcontext()
 
 
 class Tracer(TorchFunctionMode):
@@ -131,7 +136,7 @@ class RoundingNoise(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or is_mutating(func):
             return result
         is_product = any(word in func.__name__ for word in _PRODUCTS)
         return tree_map_only(Tensor, lambda y: self._move(y, is_product), result)

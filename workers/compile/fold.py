@@ -5,7 +5,6 @@ once, with the steps laid end to end as one tall batch, and only the cells go th
 head then runs once for all steps, and each cell's weights stay in the cache from one step to the next.
 """
 
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -20,8 +19,8 @@ from stepline.workers.compile.fuse import Fuser
 from stepline.workers.compile.kernels.calls import CellState, Recurrence, as_recurrence, run_cell
 from stepline.workers.compile.kernels.layer import Kind, Weights
 from stepline.workers.models.kinds import Call, GenerateModel, StepModel
-from stepline.workers.torch_internals import version
-from stepline.workers.values import State, Value, each, tensors, tensors_in
+from stepline.workers.torch_internals import has_inductor_compiled, tensors_in, version, view_base
+from stepline.workers.values import State, Value, each, tensors
 
 # The tall batch has at most this many rows, and its largest tensor this many bytes.
 _ROWS, _BYTES = 2048, 2**25
@@ -54,7 +53,7 @@ def foldable_rows(model: StepModel, trial: Trial) -> int:
     """
     if isinstance(model, GenerateModel) or model.uses_rng or trial.changed or trial.last.emit is not None:
         return 0
-    if "torch._inductor.compile_fx" in sys.modules:  # A compiled step hides its cells, and would be compiled anew.
+    if has_inductor_compiled():  # A compiled step hides its cells, and would be compiled anew.
         return 0
     xs = each(lambda *steps: torch.stack(steps), *(call.x for call in trial.calls))
     # Whatever the model raises here, single steps are known to work. It may have a limit on its batch, say.
@@ -140,7 +139,7 @@ class _Flow(TorchFunctionMode):
         else:
             result = func(*args, **(kwargs or {}))
             self._follow(getattr(func, "__name__", ""), tensors_in((args, kwargs)), tensors_in(result))
-        self.largest = max([self.largest, *(made.nbytes for made in tensors_in(result) if made._base is None)])
+        self.largest = max([self.largest, *(made.nbytes for made in tensors_in(result) if view_base(made) is None)])
         return result
 
     def _recur(self, call: Recurrence, state: list[Tensor], others: list[Tensor]) -> Any:

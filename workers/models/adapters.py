@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from stepline.ipc.settings import StageSettings
 from stepline.workers.errors import ModelError
+from stepline.workers.torch_internals import FORWARD_HOOKS, has_hooks
 from stepline.workers.values import flatten, unflatten
 
 MEMBERS = ("initial_state", "step", "prefill", "done", "flush")
@@ -120,7 +121,7 @@ class StockRnn:
             raise ModelError(BIDIRECTIONAL)
         self._rnn = rnn
         # Cell operations can be fused, but would skip a subclass's forward, hooks and projections.
-        stock = type(rnn) in (nn.LSTM, nn.GRU, nn.RNN) and not (rnn._forward_hooks or rnn._forward_pre_hooks)
+        stock = type(rnn) in (nn.LSTM, nn.GRU, nn.RNN) and not has_hooks(rnn, FORWARD_HOOKS)
         self.step = self._step_cells if stock and not rnn.proj_size else self._step_module
 
     def initial_state(self, n: int) -> list[tuple[Tensor, ...]]:

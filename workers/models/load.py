@@ -17,6 +17,7 @@ from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models import pickling
 from stepline.workers.models.importing import imported
 from stepline.workers.models.weights import load_weights
+from stepline.workers.torch_internals import COMPILED_MODULE
 
 
 def load_model(settings: StageSettings, seed: int) -> Any:
@@ -36,7 +37,7 @@ def load_model(settings: StageSettings, seed: int) -> Any:
     if settings.weights:
         load_weights(model, settings.weights)
     # A stock RNN is recognized by its class and stepped cell by cell, so its compiled forward would never run.
-    if not settings.per and isinstance(inner := getattr(model, "_orig_mod", None), nn.RNNBase | nn.RNNCellBase):
+    if not settings.per and isinstance(inner := getattr(model, COMPILED_MODULE, None), nn.RNNBase | nn.RNNCellBase):
         model = inner
     if isinstance(model, nn.Module):
         for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.

@@ -1,16 +1,17 @@
 """Copying a live object, such as a model, from the caller's process to a worker."""
 
 import copy
-import inspect
 import operator
 import pkgutil
 import sys
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
+
+from stepline.workers.torch_internals import unwrap_compiled
 
 # The hooks with which transformers collects `hidden_states` must find the worker's own copy of this global.
 _COLLECTOR = ("transformers.utils.output_capturing", "_active_collector")
@@ -37,19 +38,14 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, _if_imported("transformers.modeling_utils", "PreTrainedModel") or ()):
             return _new_transformers_model, (type(value), value.config), *value.__reduce_ex__(2)[2:]
         reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and _is_compiled(value):
+        if reduced is not NotImplemented and (parts := unwrap_compiled(value)):
             # The wrapper's closure holds the compiler's state. Only its options travel, and the worker compiles anew.
-            return operator.call, (inspect.getclosurevars(value).nonlocals["self"], value._torchdynamo_orig_callable)
+            return operator.call, parts
         return reduced
 
 
 def _if_imported(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, None)
-
-
-def _is_compiled(value: Any) -> bool:
-    """Whether this is the wrapper that `torch.compile` or `torch.compiler.disable` puts around a function."""
-    return isinstance(value, FunctionType) and value.__globals__.get("__name__") == "torch._dynamo.eval_frame"
 
 
 def _new_transformers_model(kind: Any, config: Any) -> Any:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stepline.workers.torch_internals import DispatchMode, tree_map_only
-from stepline.workers.values import State, tensors_in
+from stepline.workers.torch_internals import DispatchMode, tensors_in, tree_map_only
+from stepline.workers.values import State
 
 
 def place(model: Any, device: torch.device, dtype_name: str | None, state: Collection[str] = ()) -> torch.dtype | None:

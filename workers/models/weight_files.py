@@ -14,13 +14,13 @@ import safetensors.torch
 import torch
 
 from stepline.workers.errors import ModelError
+from stepline.workers.torch_internals import tensor_builder
 
 SAVE_AGAIN = "in the program that wrote it, save the weights alone, with torch.save(model.state_dict(), FILE)"
 
 # Where a folder has several kinds of file, the first pattern that matches wins.
 _FOLDER_PATTERNS = (r".*\.safetensors", r"pytorch_model.*\.bin", r".*\.(pt|pth|ckpt|bin)")
 _SHARD = re.compile(r"(.*-)\d{5}(-of-\d{5,}\.\w+)")
-_TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 
 
 def read_weights(path: Path) -> Any:
@@ -142,8 +142,8 @@ class _TensorUnpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         # Functions are wrapped, since a pickle can set attributes on whatever it is given.
-        if module == "torch._utils" and name in _TENSOR_BUILDERS:
-            return partial(getattr(torch._utils, name))
+        if builder := tensor_builder(module, name):
+            return partial(builder)
         if module in ("builtins", "__builtin__") and name == "getattr":  # This is how a pickle names a nested class.
             return partial(lambda owner, member: _unread_class(str(member)))
         if (module, name) == ("torch.storage", "UntypedStorage"):  # torch.load asks a storage's class only for this.

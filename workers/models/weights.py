@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.weight_files import SAVE_AGAIN, Unread, read_weights
+from stepline.workers.torch_internals import STATE_DICT_VERSIONS
 
 # The attributes in which torch.compile, DataParallel, DDP, FSDP, activation checkpointing and Lightning hold a module.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
@@ -107,8 +108,9 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
     own_names = {spell_own(name): name for name in own}
     renamed = OrderedDict((own_names.get(spell_saved(key), spell_saved(key)), value) for key, value in saved.items())
     # A module reads its saved version here, to convert weights that an older version of it wrote.
-    versions = {spell_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
-    vars(renamed)["_metadata"] = {
+    saved_versions = getattr(weights, STATE_DICT_VERSIONS, {})
+    versions = {spell_saved(_as_prefix(name)): each for name, each in saved_versions.items()}
+    vars(renamed)[STATE_DICT_VERSIONS] = {
         name: versions.get(spell_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
     }
 

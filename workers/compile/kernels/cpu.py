@@ -3,12 +3,11 @@
 The operators are private to torch. None is looked up before a layer needs it, and `Fuser` steps aside if one fails.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from stepline.workers.compile.kernels.layer import Kind, Weights, fits, packed_copy
+from stepline.workers.torch_internals import onednn_operator
 
 # The checks and the oneDNN call cost about 25 µs, which fewer multiplications than this do not repay.
 _MIN_WORK = 2**21
@@ -54,14 +53,14 @@ class CpuLayers:
 def _is_supported(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_operator("has_bfloat16")())
 
 
 def _pack_lstm(weights: Weights) -> tuple[Tensor, ...]:
     rows, inputs = weights.w_ih.shape
     matrices = (w.detach().contiguous() for w in weights[:2] if w is not None)
     shape = [1, _TYPICAL_BATCH, inputs]
-    packed = torch.ops.mkldnn._reorder_mkldnn_rnn_layer_weight(*matrices, rows // 4, False, True, False, shape)
+    packed = onednn_operator("pack_lstm")(*matrices, rows // 4, False, True, False, shape)
     return *packed, *(weights.w_ih.new_zeros(rows) if b is None else b.clone() for b in weights[2:])
 
 
@@ -70,7 +69,7 @@ def _lstm(layer: tuple[Tensor, ...], x: Tensor, h: Tensor, c: Tensor) -> tuple[T
     if len(x) == 1:  # Without AVX-512, a lone row would have the weights laid out anew in each call.
         return tuple(pair[:1] for pair in _lstm(layer, *(torch.cat([row, row]) for row in (x, h, c))))
     x, h, c = x.contiguous()[None], h.contiguous(), c.contiguous()
-    step: Any = torch.mkldnn_rnn_layer
+    step = onednn_operator("lstm")
     return step(x, *layer, h, c, False, [], _LSTM_MODE, h.size(1), 1, True, False, False, False)[1:3]
 
 
@@ -80,9 +79,9 @@ def _pack(kind: Kind, weights: Weights) -> list[_Affine]:
     if kind != "gru_cell":
         biases = [b for _, b in halves if b is not None]
         halves = [(torch.cat([w for w, _ in halves], 1), torch.stack(biases).sum(0) if biases else None)]
-    reorder = torch.ops.mkldnn._reorder_linear_weight
+    reorder = onednn_operator("pack_linear")
     return [(reorder(w.detach().contiguous(), _TYPICAL_BATCH), b if b is None else b.clone()) for w, b in halves]
 
 
 def _apply(affine: _Affine, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), *affine, "none", [], "")
+    return onednn_operator("linear").default(x.contiguous(), *affine, "none", [], "")

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from stepline.workers.torch_internals import version
+
 T = TypeVar("T")
 
 Kind = Literal["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "linear"]
@@ -71,7 +73,7 @@ def packed_copy(weights: Weights, form: object, size: int, pack: Callable[[], T 
     if any(type(tensor) is not nn.Parameter for tensor in present):
         return None
     key = (form, *map(id, weights))
-    stamp = [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in present]
+    stamp = [(tensor.data_ptr(), version(tensor)) for tensor in present]
     if entry := _entries.get(key):
         # A stale copy stays allocated, because a captured graph may still read it.
         return entry.packed if entry.stamp == stamp else None
