@@ -8,7 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = Path(__file__).parents[1] / "scripts" / "stress"
 MODELS = Path(__file__).parent / "serve" / "serve_models.py"
 _harness = runpy.run_path(str(SCRIPTS / "job_harness.py")) | runpy.run_path(str(SCRIPTS / "serve_harness.py"))
 Served, parse_metrics, expected_output, wait_until, workers_of = (

@@ -16,7 +16,7 @@ import pytest
 from stepline.cluster import local
 
 HERE = Path(__file__).parent
-_harness = runpy.run_path(str(HERE.parents[1] / "scripts" / "job_harness.py"))
+_harness = runpy.run_path(str(HERE.parents[1] / "scripts" / "stress" / "job_harness.py"))
 Harness, wait_until = _harness["Harness"], _harness["wait_until"]
 TRACED = {"model": f"{HERE}/cluster_models.py:Traced", "slots": 2}
 

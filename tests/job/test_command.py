@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "stress"
 _harness = runpy.run_path(str(SCRIPTS / "job_harness.py"))
 Harness, expected_output, wait_until = (_harness[name] for name in ("Harness", "expected_output", "wait_until"))
 

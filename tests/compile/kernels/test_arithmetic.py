@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from compile.kernel_cases import MODULES, TOLERANCE, Case, error
 from interpreter import run_interpreted
-from kernel_cases import MODULES, TOLERANCE, Case, error
 
 pytest.importorskip("triton")
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from kernel_cases import Case
+from compile.kernel_cases import Case
 
 pytest.importorskip("triton")
 

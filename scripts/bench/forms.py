@@ -21,7 +21,7 @@ from stepline.runtime.inputs import query_key
 from stepline.workers.models.load import load_model
 from stepline.workers.models.rng import Rng, stage_keys
 
-SPEECH_MODELS = Path(__file__).parents[1] / "configs" / "speech" / "models.py"
+SPEECH_MODELS = Path(__file__).parents[2] / "configs" / "speech" / "models.py"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SLOTS = 64
 

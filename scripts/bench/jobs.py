@@ -5,6 +5,7 @@ The models cost almost nothing, so what is measured is the job itself. Every out
 
 import json
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ from typing import Any
 
 import click
 import psutil
+
+sys.path.append(str(Path(__file__).parents[1] / "stress"))
+
 from job_harness import MODELS, Harness, expected_output, workers_of
 
 COLUMNS = ("whole, s", "queries, s", "final write, s", "job, MiB", "workers, MiB")

@@ -1,8 +1,8 @@
 """Train the demo's two models, and score them on held-out text beside doing nothing.
 
-    python scripts/train_demo.py                    # train both, then score
-    python scripts/train_demo.py capitals           # train one
-    python scripts/train_demo.py --score-only       # score the weights in configs/demo
+    python scripts/demo/train.py                    # train both, then score
+    python scripts/demo/train.py capitals           # train one
+    python scripts/demo/train.py --score-only       # score the weights in configs/demo
 
 corpus.py says how to get the text.
 """
@@ -19,7 +19,7 @@ from corpus import paragraphs
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-DEMO = Path(__file__).resolve().parents[1] / "configs" / "demo"
+DEMO = Path(__file__).resolve().parents[2] / "configs" / "demo"
 sys.path.insert(0, str(DEMO))
 
 from models import BEHIND, DELAY, PAD, WINDOW, Capitals, Editor, Repair, lower, within  # noqa: E402

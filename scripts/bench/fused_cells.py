@@ -1,8 +1,8 @@
 """Times two recurrent models on one GPU, with plain and with fused cells. No scheduler, input or output.
 
-python scripts/bench_kernels.py                          # the table in docs/kernels.md
-python scripts/bench_kernels.py gru,float16,768,2,100    # cell, dtype, width, layers, batch
-python scripts/bench_kernels.py --eviction               # what the cache hint gains
+python scripts/bench/fused_cells.py                          # the table in docs/kernels.md
+python scripts/bench/fused_cells.py gru,float16,768,2,100    # cell, dtype, width, layers, batch
+python scripts/bench/fused_cells.py --eviction               # what the cache hint gains
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""When a cell may start early, against a driver that answers as CUDA's documents say. test_fuser.py uses a real one."""
+"""When a cell may start early, against a driver that answers as CUDA's documents say. test_fuse.py uses a real one."""
 
 from ctypes import POINTER, c_void_p, cast
 from types import SimpleNamespace

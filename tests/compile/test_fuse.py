@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_cases import MODULES, TOLERANCE, Case, error
+from compile.kernel_cases import MODULES, TOLERANCE, Case, error
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves

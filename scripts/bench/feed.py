@@ -1,7 +1,7 @@
 """Time Feed beside a tuned DataLoader and a length-bucketed one, training the same head on a frozen encoder.
 
-python scripts/corpus.py > paragraphs.txt
-python scripts/bench_feed.py paragraphs.txt [CASE ...]
+python scripts/demo/corpus.py > paragraphs.txt
+python scripts/bench/feed.py paragraphs.txt [CASE ...]
 
 The encoders have random weights, which cost the same as trained ones. Each way runs one epoch to warm up, and
 then repeats that epoch's order, so that it meets no new shape.

@@ -1,6 +1,6 @@
 """Run small jobs, harm them at random moments, and check that each still ends with one right record for each query.
 
-    python scripts/chaos.py --runs 200 --parallel 8
+    python scripts/stress/chaos.py --runs 200 --parallel 8
 
 Run i uses the seed `--seed` + i, which fixes its data, settings and faults; `--runs 1 --seed S` repeats one.
 """

@@ -1,6 +1,6 @@
 """Two 135M Llama-shaped models in a chain: stepline beside generate() and generate_batch, on the same queries.
 
-python scripts/bench_language.py [--queries 512] [--slots 512]
+python scripts/bench/language.py [--queries 512] [--slots 512]
 """
 
 import argparse

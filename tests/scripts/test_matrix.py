@@ -10,7 +10,7 @@ import click
 import pytest
 import torch
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "bench"
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def script(monkeypatch):
 
 def test_a_row_becomes_a_bar(script, tmp_path):
     figures = tmp_path / "figures.json"
-    command = [sys.executable, SCRIPTS / "bench_matrix.py", "--small", "--out", figures, "reference-64-fp32"]
+    command = [sys.executable, SCRIPTS / "matrix.py", "--small", "--out", figures, "reference-64-fp32"]
     subprocess.run(command, check=True)
     saved = json.loads(figures.read_text())
     (row,) = saved["rows"].values()

@@ -20,9 +20,12 @@ import psutil
 import torch
 from baselines import eager
 from safetensors.torch import save_file
-from serve_harness import Served
 from timing import check
 from workloads import FEATURES, TOKENS, chain, token_queries
+
+sys.path.append(str(Path(__file__).parents[1] / "stress"))
+
+from serve_harness import Served
 
 SCRIPTS = Path(__file__).resolve().parent
 PEERS = ("replicas:32", "stages:32", "threads:64", "compiled:32")

@@ -1,6 +1,6 @@
 """Time Shared beside eager threads and a graph and stream for each thread. Needs a GPU and torchvision.
 
-python scripts/bench_shared.py [CASE ...]
+python scripts/bench/shared.py [CASE ...]
 
 Each thread sends one image at a time, and has its result on the host before it sends the next. The graphs are
 timed on the model as it is, and under "tuned" on a channels-last copy. "error" is how far Shared's outputs lie from

@@ -122,8 +122,8 @@ ROWS = [
 
 SCRIPTS = {
     "files": Script(
-        "bench_files.py", "with keep: last, within 10% of the Python API", "--queries=64 --full-queries=32 --width=32"
+        "files.py", "with keep: last, within 10% of the Python API", "--queries=64 --full-queries=32 --width=32"
     ),
-    "startup": Script("bench_startup.py", "at most 3 s more than a bare process", "--runs=1 --queries=8"),
-    "cpu": Script("bench_cpu.py", "as printed with each figure", "--small"),
+    "startup": Script("startup.py", "at most 3 s more than a bare process", "--runs=1 --queries=8"),
+    "cpu": Script("cpu.py", "as printed with each figure", "--small"),
 }

@@ -1,6 +1,6 @@
 """Time Branches beside the plain loop and make_graphed_callables, through the module call. Needs a GPU.
 
-python scripts/bench_branches.py [CASE ...]
+python scripts/bench/branches.py [CASE ...]
 """
 
 import statistics

@@ -1,4 +1,4 @@
-"""Draws the figures of scripts/bench_matrix.py as a bar chart."""
+"""Draws the figures of scripts/bench/matrix.py as a bar chart."""
 
 import json
 from pathlib import Path
