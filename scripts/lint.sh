@@ -1,15 +1,14 @@
 #!/usr/bin/env bash
-# Ruff on all code, and mypy on the source.
+# Ruff on all code; mypy and the import rules of pyproject.toml on the source.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 ruff check .
 ruff format --check .
+mypy
 
-# mypy cannot follow setup.cfg's package_dir, so it reads a copy laid out as installed.
-tree=$(mktemp -d)
-trap 'rm -rf "$tree"' EXIT
-cp -rp pipeline "$tree/stepline"
-cp -rp workers ipc "$tree/stepline"
-project=$PWD
-cd "$tree"
-mypy --config-file "$project/pyproject.toml" --cache-dir "$project/.mypy_cache" stepline
+# import-linter reads a package from one folder, so it gets a folder of links to all three.
+links=$(mktemp -d)
+trap 'rm -rf "$links"' EXIT
+mkdir "$links/stepline"
+ln -s "$PWD"/pipeline/* "$PWD/workers" "$PWD/ipc" "$links/stepline"
+PYTHONPATH=$links lint-imports --no-cache --no-logo

@@ -15,7 +15,8 @@ try() {
     test -e "$1"/lib/python*/site-packages/stepline/py.typed
 }
 
-pip wheel --quiet --no-deps "git+file://$project"
-try from-wheel "$PWD"/stepline-*.whl &
+git clone --quiet "$project" source
+python -m build --quiet source  # The wheel is built from the sdist, so this tries both.
+try from-wheel "$PWD"/source/dist/stepline-*.whl &
 try from-git "git+file://$project"
 wait $!

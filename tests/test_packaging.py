@@ -1,0 +1,18 @@
+"""An editable install finds a new package by itself, but a wheel holds only those that setup.cfg lists."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_setup_cfg_lists_every_package():
+    setup = ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    folders = dict(line.split(" = ") for line in setup["options"]["package_dir"].strip().splitlines())
+    found = [
+        ".".join([package, *marker.parent.relative_to(ROOT / folder).parts])
+        for package, folder in folders.items()
+        for marker in (ROOT / folder).rglob("__init__.py")
+    ]
+    assert sorted(setup["options"]["packages"].split()) == sorted(found)
