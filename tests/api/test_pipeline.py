@@ -73,7 +73,7 @@ def test_bad_fields_name_the_cause(pipe):
         pipe.submit([1], speaker=[1, 2, 3]).result()
 
 
-def test_more_refused_queries_than_seats_hold_up_no_other(pipe):
+def test_more_refused_queries_than_request_indices_hold_up_no_other(pipe):
     refused = [pipe.submit([1]) for _ in range(200)]
     assert pipe.submit([1], speaker=[0, 0]).result(30).tolist() == [3]
     assert all("no speaker" in str(future.exception()) for future in refused)

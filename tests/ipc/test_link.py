@@ -1,4 +1,4 @@
-"""The link by itself: real sockets and shared memory, and no models. Each row is a seat's number and a step's."""
+"""The link by itself: real sockets and shared memory, and no models. A row is a request's index and a step's."""
 
 import random
 import tempfile
@@ -79,8 +79,8 @@ class Consumer:
         self.unconsumed = defaultdict(int)
 
     def receive(self):
-        parcels = self.sockets.everything()
-        for message in parcels:
+        messages = self.sockets.everything()
+        for message in messages:
             for request, key in zip(message.opened, message.keys, strict=True):
                 self.seen[request].append(f"open {key}")
             if message.size:
@@ -90,7 +90,7 @@ class Consumer:
             for request, outcome, *_ in message.endings:
                 self.seen[request].append(Outcome(outcome).name)
         self.receiver.flush()
-        return parcels
+        return messages
 
     def consume(self, request, count):
         self.unconsumed[request] -= count
@@ -187,7 +187,7 @@ def test_steps_are_credited_only_once_they_are_worth_a_message(link):
 def test_a_consumer_is_fed_once_a_full_batch_waits_for_it(link):
     producer, consumer = link(window=6)
     fed = []
-    for request, length in enumerate([2, 1, 2]):  # A batch is two seats of two steps.
+    for request, length in enumerate([2, 1, 2]):  # A batch is two requests of two steps.
         producer.start(request, length)
         producer.send()
         fed.append(producer.sender.consumer_is_fed)
@@ -209,7 +209,7 @@ def test_markers_need_no_credit_and_do_not_overtake_rows(link):
     assert consumer.seen == {0: [*whole(0, 4)[:-1], "CANCELLED"], 1: whole(1, 0)}
 
 
-def test_terms_and_reasons_reach_only_the_seat_s_consumer(link):
+def test_params_and_reasons_reach_only_the_request_s_consumer(link):
     producer, even, odd = link(consumers=2)
     params, ending = (
         RequestParams(5, 7, True, {1: {"speaker": b"\0\xff"}}),
@@ -237,7 +237,7 @@ def test_padding_is_skipped_in_every_lane(link):
     assert (even.seen, odd.seen) == ({4: [0, 1], 2: [0]}, {1: [0]})
 
 
-def test_a_block_is_not_copied_to_a_lane_that_has_none_of_its_seats(link):
+def test_a_block_is_not_copied_to_a_lane_that_has_none_of_its_requests(link):
     producer, even, odd = link(consumers=2)
     producer.start(2, 100)
     for _ in range(4):
@@ -256,7 +256,7 @@ def test_an_end_in_one_lane_leaves_with_a_block_for_another(link):
     assert odd.seen == {1: ["done"]}
 
 
-def test_replicas_are_joined_only_where_they_share_a_seat():
+def test_replicas_are_joined_only_where_they_share_a_request():
     assert used_channels(2, 2) == {(0, 0), (1, 1)}
     assert used_channels(2, 4) == {(0, 0), (1, 1), (0, 2), (1, 3)}
     assert len(used_channels(2, 3)) == 6
@@ -310,4 +310,4 @@ def test_any_schedule_delivers_every_query_in_order_and_within_its_window(link, 
                     assert consumer.seen.pop(request) == whole(request, running.pop(request))
         if not lengths and not running:
             return
-    pytest.fail(f"the link stalled, with seats {list(running)} unfinished")
+    pytest.fail(f"the link stalled, with requests {list(running)} unfinished")

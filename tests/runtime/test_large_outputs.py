@@ -1,4 +1,4 @@
-"""Parcels this large leave the ring in other threads, and a query must not end before its rows have arrived."""
+"""Blocks this large leave the ring in other threads, and a query must not end before its rows have arrived."""
 
 import threading
 import time
