@@ -1,8 +1,17 @@
+from contextlib import nullcontext
+
+import fork_servers
 import pytest
 import torch
 
+from stepline import cli
+from stepline.supervisor import supervisor
+
 # The plain loops are tiny, and spinning threads would take the workers' cores.
 torch.set_num_threads(1)
+
+# The tests in these folders watch processes start and end, so each is treated as if marked `own_processes`.
+WATCH_PROCESSES = {"nn", "supervisor"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,6 +24,23 @@ def timing_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Pipelines in this process reuse fork servers. This is a hook, so that it covers fixtures of any scope."""
+    folders = item.path.relative_to(item.config.rootpath).parts
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("own_processes") or WATCH_PROCESSES.intersection(folders):
+            fork_servers.close_idle()
+        else:
+            patch.setattr(supervisor, "ForkServer", fork_servers.borrow)
+            patch.setattr(cli, "head_start", nullcontext)
+        return (yield)
+
+
+def pytest_sessionfinish():
+    fork_servers.close_idle()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

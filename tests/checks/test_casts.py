@@ -31,7 +31,8 @@ class Clock(nn.Module):
         self.register_buffer("epoch", torch.tensor(1.7e9, dtype=torch.float64))
 
     def initial_state(self, n):
-        return {"count": torch.zeros(n), "last": self.epoch.expand(n), "h": torch.zeros(n, 8)}
+        # Past 2,048, neither float16 nor bfloat16 can count in ones.
+        return {"count": torch.full([n], 2030.0), "last": self.epoch.expand(n), "h": torch.zeros(n, 8)}
 
     def step(self, x, state):
         count, gap = state["count"] + 1, x[:, 0] - state["last"]
@@ -57,11 +58,11 @@ class ClockOnSelf(nn.Linear):
 def test_counters_and_time_stamps_keep_their_precision(device, own, dtype):
     clock = Clock()
     clock.cell.to(own), clock.stack.to(own)
-    gaps = torch.arange(2100.0, dtype=torch.float64) % 7
+    gaps = torch.arange(70.0, dtype=torch.float64) % 7
     xs = torch.stack([1.7e9 + gaps.cumsum(0), gaps / 7], 1)
     with Pipeline([Stage(clock, device=device, dtype=dtype)]) as pipe:
         for output in pipe.map([xs, xs.numpy(), xs.tolist()]):
-            assert output["count"].tolist() == list(range(1, 2101)) and output["gap"].tolist() == gaps.tolist()
+            assert output["count"].tolist() == list(range(2031, 2101)) and output["gap"].tolist() == gaps.tolist()
             assert output["h"].dtype == (getattr(torch, dtype) if dtype else own)
 
 

@@ -48,10 +48,10 @@ def test_a_producer_stays_a_window_ahead_of_a_slow_consumer():
         assert second >= 50 and first - second < 40
 
 
-def test_a_cancel_in_mid_chunk_loses_no_seat():
+def test_a_cancel_in_mid_chunk_loses_no_request_index():
     chain = pair({"chunk": 4}, {"chunk": 3})
     with Pipeline(stages(chain), max_streams=0) as pipe:
-        for _ in range(40):  # several times the seats
+        for _ in range(40):  # several times the number of request indices
             with pipe.stream(tokens(5000)) as stream:
                 next(stream)
             assert_matches(pipe.submit(tokens(2)).result(30), chain, tokens(2))
@@ -110,6 +110,7 @@ def test_an_unread_live_stream_stops_being_fed():
         assert seen < 3000  # the first stage's window, and what waits for it
 
 
+@pytest.mark.own_processes
 def test_a_closed_pipeline_leaves_no_process_or_descriptor():
     me = psutil.Process()
     children, descriptors = set(me.children(recursive=True)), me.num_fds()

@@ -85,10 +85,11 @@ def test_many_steps_match_float64(backend, device, dtype, kind, batch, inputs, w
 
 def test_each_tile_matches_float64(backend, device, dtype, monkeypatch):
     terms = 2 if dtype == torch.float32 else 1
-    case = Case("lstm_cell", 130 if device == "cuda" else 66, 72, 40, dtype, device)
-    if dtype == torch.float32:  # These rows are computed again in plain float32.
-        case.x[[20, -1], 0], case.module.weight_ih[1:, 0] = 1e12, 0
     for tile in [THIN_TILE[terms], *WIDE_TILES[terms], SMALLEST_TILE]:
+        # The interpreter runs one block after another, so it gets two rows of blocks at most.
+        case = Case("lstm_cell", 130 if device == "cuda" else min(tile.rows + 2, 66), 72, 40, dtype, device)
+        if dtype == torch.float32:  # These rows are computed again in plain float32.
+            case.x[[10, -1], 0], case.module.weight_ih[1:, 0] = 1e12, 0
         monkeypatch.setattr(gpu, "tiles_to_try", lambda *product, tile=tile: [tile._replace(stages=2)])
         assert error(case.by_backend(backend()), case.exact()) < TOLERANCE[dtype], tile
 
