@@ -1,0 +1,3 @@
+stages:
+  - model: models.py:Model
+  - {model: models.py:Model, generate: {max_steps: 1}}
