@@ -1,16 +1,17 @@
 """What stock PyTorch gives for a chain of step models. Each runner maps queries on the host to outputs on the host."""
 
 import math
-import time
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import Any, Self, TypeVar
 
 import torch
+from timing import gpu_seconds
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
 
-from stepline.workers.cuda.graphs import capture
+T = TypeVar("T")
 
 CHUNK = 16
 _TRIAL_SECONDS = 0.03
@@ -51,6 +52,19 @@ def whole_sequences(models: Sequence[Any], queries: Sequence[Tensor], size: int)
     return [outputs[i] for i in range(len(queries))]
 
 
+def capture(work: Callable[[], T], stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Run `work` once to warm it up, and then record it. Returns the graph, and what each replay overwrites."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        work()
+        graph.capture_begin(capture_error_mode="relaxed")
+        result = work()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    return graph, result
+
+
 class _Graph:
     """A chunk of one model's steps, from `xs` to `ys`: in one call if the model has `steps`."""
 
@@ -71,9 +85,6 @@ class _Graph:
             torch._foreach_copy_(self.state, tree_leaves(state))
             return ys
 
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            chunk()
         self.graph, self.ys = capture(chunk, stream)
 
 
@@ -104,12 +115,8 @@ class Graphed:
         xs, result = torch.randint_like(self._graphs[0].xs, 2), _pinned(1, self._staging[0])[0]
 
         def seconds(chunks: int) -> float:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for number in range(chunks):
-                self._chunk(xs, result, number % 2, fresh=False)
-            torch.cuda.synchronize()
-            return time.perf_counter() - start
+            sides = cycle((0, 1))
+            return chunks * gpu_seconds(lambda: self._chunk(xs, result, next(sides), fresh=False), chunks)
 
         seconds(1)
         one = seconds(1)

@@ -14,8 +14,8 @@ BAR, PITCH = 20, 26
 
 # Each group's heading, its baseline, and how its rows' names start.
 GROUPS = [
-    ("Against CUDA graphs on sorted batches, at the same batch size", "b", ("reference", "variety")),
-    ("With no settings, against those graphs at their best batch size", "b", ("large",)),
+    ("Against CUDA graphs in series, at the same batch size", "series", ("reference", "variety")),
+    ("With no settings, against graphs in series at their best batch size", "series", ("large",)),
     ("Without feedback, against cuDNN at its fastest", BEST_CUDNN, ("cudnn",)),
 ]
 

@@ -2,14 +2,14 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import baselines
 import click
 import torch
 import workloads
-from timing import check, hardware, timed, verdict
+from timing import check, fastest, hardware, timed, verdict
 from torch import Tensor, nn
 
 from stepline import Pipeline, Stage
@@ -26,10 +26,6 @@ CORES = 2
 OVER_PADDED, OVER_SORTED, OVER_OTHER_HAND_OFFS = 2.0, 1.2, 2.0
 # One step of the hand-off is 64 queries of 1,024 floats: 256 KB.
 ROWS, WIDTH, STEPS = 64, 1024, 4000
-
-
-def best(work: Callable[[], Any], runs: int = 2) -> tuple[float, Any]:
-    return min((timed(work) for _ in range(runs)), key=lambda run: run[0])
 
 
 def chains(small: bool) -> None:
@@ -69,7 +65,7 @@ def through_stepline(xs: Tensor) -> tuple[float, Tensor]:
     with Pipeline(
         [Stage(Spread(), takes="float32", device="cpu", slots=ROWS), Stage(Gather(), device="cpu", slots=ROWS)]
     ) as pipe:
-        return best(lambda: torch.stack(list(pipe.map(xs.T)), 1))
+        return fastest(lambda: torch.stack(list(pipe.map(xs.T)), 1), runs=2)
 
 
 def _produce(orders: Any, queue: Any) -> None:
@@ -91,7 +87,7 @@ def through_a_queue(xs: Tensor) -> tuple[float, Tensor]:
         return torch.stack([gather(queue.get()) for _ in xs])
 
     try:
-        return best(run)
+        return fastest(run, runs=2)
     finally:
         orders.put(None)
         producer.join()
@@ -128,7 +124,7 @@ def through_ray(xs: Tensor) -> tuple[float, Tensor]:
             first, second = Actor.remote(Spread()), Actor.remote(Gather())
             with InputNode() as x:
                 graph = second.step.bind(first.step.bind(x)).experimental_compile()
-            return best(run)
+            return fastest(run, runs=2)
         finally:
             ray.shutdown()
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import click
 import torch
 import torch.nn.functional as F
-from timing import check, hardware, timed
+from timing import DEVICE, check, hardware, timed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModel, AutoTokenizer
@@ -24,7 +24,6 @@ from turns import take_turns
 
 from stepline import Feed
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WORKERS = 4
 BATCHES_PER_BUCKET = 50
 Batch = tuple[Tensor, Tensor, Tensor]

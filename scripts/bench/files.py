@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import baselines
 import click
 import numpy as np
 import orjson
@@ -22,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import workloads
-from timing import TOLERANCE, check, hardware, timed
+from timing import DEVICE, TOLERANCE, check, hardware, timed
 from torch import Tensor
 
 from stepline import Pipeline
@@ -58,18 +59,8 @@ def write_inputs(folder: Path, queries: list[Tensor], part: int) -> None:
 @contextmanager
 def waiting_job(config: Path, case: str) -> Iterator[subprocess.Popen[bytes]]:
     source, output, keep = CASES[case]
-    command = [
-        sys.executable,
-        "-m",
-        "stepline",
-        "run",
-        config,
-        "-i",
-        source,
-        "-o",
-        output,
-        f"--set=stages.1.keep={keep}",
-    ]
+    options = ["-i", source, "-o", output, f"--set=stages.1.keep={keep}"]
+    command = [sys.executable, "-m", "stepline", "run", config, *options]
     environment = {**os.environ, "BENCH_GATE": str(config.parent / case)}
     with subprocess.Popen(command, cwd=config.parent, env=environment, stdout=subprocess.DEVNULL) as job:
         try:
@@ -95,14 +86,9 @@ def last_steps(path: Path, lengths: list[int] | None) -> Tensor:
 
 
 def plain_loop(queries: list[Tensor], width: int) -> list[Tensor]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    models = [each.to(device) for each in workloads.chain(width=width)]
-    states, outputs = [each.initial_state(len(queries)) for each in models], []
-    for x in torch.nn.utils.rnn.pad_sequence(queries).to(device):
-        for index, each in enumerate(models):
-            x, states[index] = each.step(x, states[index])
-        outputs.append(x)
-    return [outputs[len(query) - 1][row].cpu() for row, query in enumerate(queries)]
+    """Each query's last step."""
+    models = [each.to(DEVICE) for each in workloads.chain(width=width)]
+    return [output[-1] for output in baselines.eager(models, queries, len(queries))]
 
 
 def disk_speed(folder: Path) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from timing import timed
+from timing import gpu_seconds
 from torch import nn
 
 
@@ -41,10 +41,5 @@ def measure_ceilings() -> Ceilings:
     )
 
 
-def _seconds(launch: Callable[[], object], repeats: int = 5) -> float:
-    def run() -> None:
-        for _ in range(repeats):
-            launch()
-        torch.cuda.synchronize()
-
-    return statistics.median(timed(run)[0] for _ in range(3)) / repeats
+def _seconds(launch: Callable[[], object]) -> float:
+    return statistics.median(gpu_seconds(launch, repeats=5) for _ in range(3))

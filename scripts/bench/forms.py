@@ -12,7 +12,7 @@ import baselines
 import click
 import torch
 import workloads
-from timing import check, hardware, timed
+from timing import DEVICE, check, hardware, timed
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,7 +22,6 @@ from stepline.workers.models.load import load_model
 from stepline.workers.models.rng import Rng, stage_keys
 
 SPEECH_MODELS = Path(__file__).parents[2] / "configs" / "speech" / "models.py"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SLOTS = 64
 
 

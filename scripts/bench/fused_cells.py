@@ -7,16 +7,16 @@ python scripts/bench/fused_cells.py --eviction               # what the cache hi
 
 import copy
 import statistics
-import time
 from contextlib import AbstractContextManager, nullcontext
 from unittest.mock import patch
 
 import click
 import torch
+from baselines import capture
+from timing import DEVICE, gpu_seconds, hardware
 from torch import Tensor, nn
 
 from stepline.workers.compile.fuse import Fuser
-from stepline.workers.cuda.graphs import capture
 
 STEPS = 16
 CASES = [
@@ -61,26 +61,20 @@ class Replay:
 
     def __init__(self, model: Stack, xs: Tensor, mode: AbstractContextManager[object]) -> None:
         self.stream = torch.cuda.Stream()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream), mode:
-            model(xs[:1])
+        with mode:
             self.graph, self.output = capture(lambda: model(xs), self.stream)
 
 
 def step_time(*replays: Replay) -> float:
     """Microseconds per step with these graphs running at once: the median of 5 runs of about 20 ms."""
 
-    def run(repeats: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for replay in replays * repeats:
+    def launch() -> None:
+        for replay in replays:
             with torch.cuda.stream(replay.stream):
                 replay.graph.replay()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
 
-    repeats = max(2, round(0.02 / run(2)))
-    return statistics.median(run(repeats) for _ in range(5)) / STEPS * 1e6
+    repeats = max(2, round(0.02 / gpu_seconds(launch, 2)))
+    return statistics.median(gpu_seconds(launch, repeats) for _ in range(5)) / STEPS * 1e6
 
 
 def build(case: str) -> tuple[str, list[Stack], Tensor]:
@@ -125,11 +119,11 @@ def measure_eviction(case: str) -> str:
 @click.argument("cases", nargs=-1)
 @click.option("--eviction", is_flag=True, help="Time the fused models with and without the cache hint.")
 def main(cases: tuple[str, ...], eviction: bool) -> None:
-    if not torch.cuda.is_available():
+    if DEVICE != "cuda":
         raise click.ClickException("this benchmark needs a GPU")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds per step\n")
+    print(f"{hardware()}; microseconds per step\n")
     if eviction:
         header, row, cases = "With the hint | Without | x", measure_eviction, cases or tuple(EVICTION_CASES)
     else:

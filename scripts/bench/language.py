@@ -1,21 +1,18 @@
-"""Two 135M Llama-shaped models in a chain: stepline beside generate() and generate_batch, on the same queries.
+"""Two 135M Llama-shaped models in a chain: stepline beside generate() and generate_batch, on the same queries."""
 
-python scripts/bench/language.py [--queries 512] [--slots 512]
-"""
-
-import argparse
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import click
 import torch
 import torch.nn.functional as F
 import transformers
+from timing import DEVICE, fastest, hardware
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -30,24 +27,24 @@ SHAPE = {  # SmolLM2-135M's
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
+SMALL_SHAPE = SHAPE | {"hidden_size": 144, "intermediate_size": 64, "num_hidden_layers": 2}
 SHORTEST, LONGEST = 16, 256
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Request(NamedTuple):
+class Query(NamedTuple):
     text: str
     steps: int  # in each stage
 
 
-Chain = Callable[[list[Request]], list[str]]
+Run = Callable[[list[Query]], list[str]]
 Continue = Callable[[list[list[int]], list[int]], list[list[int]]]
 
 
-def save_model(folder: Path, seed: int) -> None:
+def save_model(folder: Path, seed: int, shape: dict[str, int]) -> None:
     """Random weights, with no end-of-text token, and a tokenizer whose words are the token ids."""
     torch.manual_seed(seed)
     with torch.device(DEVICE):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, bos_token_id=None, eos_token_id=None))
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, bos_token_id=None, eos_token_id=None))
     # With plain random weights, rounding would part any two runs within a few tokens. Here a token is mostly followed
     # by the next id, and the context overrules that once in a hundred steps or so, so outputs can be compared.
     with torch.no_grad():
@@ -59,15 +56,15 @@ def save_model(folder: Path, seed: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
-def make_queries(count: int, seed: int) -> list[Request]:
+def make_queries(count: int, seed: int) -> list[Query]:
     draw = random.Random(seed)
     prompts = (draw.choices(range(SHAPE["vocab_size"]), k=draw.randint(SHORTEST, LONGEST)) for _ in range(count))
-    return [Request(" ".join(map(str, prompt)), draw.randint(SHORTEST, LONGEST)) for prompt in prompts]
+    return [Query(" ".join(map(str, prompt)), draw.randint(SHORTEST, LONGEST)) for prompt in prompts]
 
 
 @contextmanager
-def stepline_chain(folders: list[Path], slots: int) -> Iterator[Chain]:
-    def run(queries: list[Request]) -> list[str]:
+def stepline_chain(folders: list[Path], slots: int) -> Iterator[Run]:
+    def run(queries: list[Query]) -> list[str]:
         futures = [pipe.submit(query.text, max_steps=query.steps) for query in queries]
         return [future.result() for future in futures]
 
@@ -77,10 +74,10 @@ def stepline_chain(folders: list[Path], slots: int) -> Iterator[Chain]:
 
 
 @contextmanager
-def peer_chain(folders: list[Path], peer: Callable[[Any], Any]) -> Iterator[Chain]:
+def peer_chain(folders: list[Path], peer: Callable[[Any], Any]) -> Iterator[Run]:
     """Each model in turn takes all the queries, with text between them."""
 
-    def run(queries: list[Request]) -> list[str]:
+    def run(queries: list[Query]) -> list[str]:
         texts = [query.text for query in queries]
         for tokenizer, generate in stages:
             texts = tokenizer.batch_decode(generate(tokenizer(texts)["input_ids"], [query.steps for query in queries]))
@@ -152,24 +149,18 @@ def lend_flash_attention(model: Any) -> None:
     model.config._attn_implementation = next(name for name in names if name in ALL_ATTENTION_FUNCTIONS.valid_keys())
 
 
-def measure(chain: Chain, queries: list[Request], warm_up: list[Request], runs: int) -> tuple[float, list[str]]:
-    """The best run's seconds, and the outputs of the last timed run."""
-    chain(warm_up)
-    seconds = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        outputs = chain(queries)
-        seconds.append(time.perf_counter() - start)
-        print(f"  {seconds[-1]:.2f} s", flush=True)
+def measure(run: Run, queries: list[Query], warm_up: list[Query], runs: int) -> tuple[float, list[str]]:
+    """The best run's seconds and outputs."""
+    run(warm_up)
+    seconds, outputs = fastest(lambda: run(queries), runs)
     if [len(output.split()) for output in outputs] != [query.steps for query in queries]:
         raise RuntimeError("an output has the wrong number of tokens")
-    return min(seconds), outputs
+    return seconds, outputs
 
 
-def report(results: dict[str, tuple[float, list[str]]], queries: list[Request]) -> None:
+def report(results: dict[str, tuple[float, list[str]]], queries: list[Query]) -> None:
     tokens = 2 * sum(query.steps for query in queries)
-    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{hardware()}, transformers {transformers.__version__}")
     print(f"{len(queries)} queries, {tokens} generated tokens")
     print(f"{'':16}{'seconds':>9}{'tokens/s':>10}{'stepline is':>13}{'outputs equal to generate()':>29}")
     for name, (seconds, outputs) in results.items():
@@ -177,27 +168,29 @@ def report(results: dict[str, tuple[float, list[str]]], queries: list[Request]) 
         print(f"{name:16}{seconds:9.2f}{tokens / seconds:10.0f}{seconds / results['stepline'][0]:12.1f}x{equal:29.0%}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--queries", type=int, default=512)
-    parser.add_argument("--slots", type=int, default=512)
-    options = parser.parse_args()
+@click.command(help=__doc__)
+@click.option("--queries", "count", default=512, show_default=True)
+@click.option("--slots", default=512, show_default=True)
+@click.option("--small", is_flag=True, help="Tiny models and two queries, to try the script on a CPU.")
+def main(count: int, slots: int, small: bool) -> None:
     transformers.logging.disable_progress_bar()
-    queries, results = make_queries(options.queries, seed=0), {}
+    if small:
+        count = slots = 2
+    queries, results = make_queries(count, seed=0), {}
     with tempfile.TemporaryDirectory() as root:
         folders = [Path(root, name) for name in ("first", "second")]
         for seed, folder in enumerate(folders):
-            save_model(folder, seed)
+            save_model(folder, seed, SMALL_SHAPE if small else SHAPE)
         # The graphs of the first two are warm only once they have met every size of batch.
         brief = [query._replace(steps=4) for query in queries]
         for name, starting, warm_up, runs in (
-            ("stepline", stepline_chain(folders, options.slots), queries, 3),
+            ("stepline", stepline_chain(folders, slots), queries, 3),
             ("generate_batch", peer_chain(folders, continuous_batching), queries, 2),
             ("generate()", peer_chain(folders, batched_generate), brief, 1),
         ):
-            print(name, flush=True)
-            with starting as chain:
-                results[name] = measure(chain, queries, warm_up, runs)
+            with starting as run:
+                results[name] = measure(run, queries, warm_up, runs)
+            print(f"{name}: {results[name][0]:.2f} s", flush=True)
     report(results, queries)
 
 

@@ -26,11 +26,10 @@ import click
 import torch
 from floors import Ceilings, measure_ceilings
 from matrix_rows import BASELINES, ROWS, SCRIPTS, VARIETY_MEAN, Row
-from matrix_runs import DEVICE, Bench
-from timing import hardware, verdict
+from matrix_runs import Bench
+from timing import DEVICE, hardware, verdict
 
 from stepline.supervisor import mps
-from stepline.workers.engine.timing import FOLDER_VARIABLE
 
 # The workers that are started together. An MPS server takes 48 clients, and each holds over a gigabyte.
 WAVE = 30 if DEVICE == "cuda" else 4
@@ -66,7 +65,7 @@ def common_ground() -> Iterator[None]:
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(patch.dict(os.environ, {FOLDER_VARIABLE: str(folder / "timings")}))
+        stack.enter_context(patch.dict(os.environ, {"STEPLINE_CACHE": str(folder / "timings")}))
         if DEVICE == "cuda" and mps.is_installed() and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
             stack.callback(mps.Daemon(folder, {}).stop)
             os.environ.update(mps.pipe_environment(folder))
@@ -131,10 +130,10 @@ def run_row(bench: Bench, ceilings: Ceilings | None) -> dict[str, Any]:
 def sum_up_variety(results: Results) -> None:
     names = [row.name for row in ROWS if row.name.startswith("variety")]
     if all(name in results.rows for name in names):
-        mean = statistics.geometric_mean(results.rows[name]["speedups"]["b"] for name in names)
-        print(f"\nvariety: geometric mean against {BASELINES['b']}: {verdict(mean, VARIETY_MEAN)}")
+        mean = statistics.geometric_mean(results.rows[name]["speedups"]["series"] for name in names)
+        print(f"\nvariety: geometric mean against {BASELINES['series']}: {verdict(mean, VARIETY_MEAN)}")
         title = f"{len(names)} other shapes, geometric mean"
-        results.add("variety", {"title": title, "speedups": {"b": mean}, "targets": {"b": VARIETY_MEAN}})
+        results.add("variety", {"title": title, "speedups": {"series": mean}, "targets": {"series": VARIETY_MEAN}})
 
 
 def run_script(name: str, small: bool) -> dict[str, Any]:

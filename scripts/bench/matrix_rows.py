@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 BASELINES = {
-    "a": "(a) eager, padded batches",
-    "b": "(b) graphs in series",
-    "d": "(d) graphs on two streams",
+    "eager": "eager in series",
+    "series": "graphs in series",
+    "streams": "graphs on two streams",
     "cudnn": "cuDNN, whole sequences",
     "cudnn-graphs": "cuDNN, in graphs",
     "cudnn-streams": "cuDNN, graphs on two streams",
@@ -24,7 +24,7 @@ class Row:
     title: str
     targets: Mapping[str, float]
     """The least speed-up over a baseline, or over the best of several."""
-    baselines: tuple[str, ...] = ("b", "d")
+    baselines: tuple[str, ...] = ("series", "streams")
     """The first one's outputs are those that all other runs must give."""
     layers: tuple[int, ...] = (3, 3)
     width: int = 1024
@@ -60,16 +60,16 @@ class Script(NamedTuple):
 
 
 def _variety(name: str, title: str, **shape: Any) -> Row:
-    return Row(f"variety-{name}", title, {"b": 1.0}, **{"baselines": ("b",), "queries": 1024, **shape})
+    return Row(f"variety-{name}", title, {"series": 1.0}, **{"baselines": ("series",), "queries": 1024, **shape})
 
 
 def _untuned(name: str, title: str, **shape: Any) -> Row:
-    return Row(f"untuned-{name}", title, {"b": 1.0}, **shape)
+    return Row(f"untuned-{name}", title, {"series": 1.0}, **shape)
 
 
-_REFERENCE = {"b": 2.0, "d": 1.5}
+_REFERENCE = {"series": 2.0, "streams": 1.5}
 _CUDNN: dict[str, Any] = {"baselines": ("cudnn", "cudnn-graphs", "cudnn-streams"), "cell": "nn.LSTM", "queries": 1024}
-_LARGE: dict[str, Any] = {"baselines": ("b",), "queries": 32768, "slots": None}
+_LARGE: dict[str, Any] = {"baselines": ("series",), "queries": 32768, "slots": None}
 _SHORT: dict[str, Any] = {"lengths": (5, 40), "queries": 16384, "host_bound": True}
 _GRID = [(512, 32), (1024, 16), (1024, 32), (2048, 16)]
 
@@ -78,8 +78,8 @@ ROWS = [
     Row("reference-64-fp32", "Reference, 64 slots, float32", _REFERENCE, dtype="float32"),
     Row("reference-256-bf16", "Reference, 256 slots, bfloat16", _REFERENCE, slots=256),
     Row("reference-256-fp32", "Reference, 256 slots, float32", _REFERENCE, slots=256, dtype="float32"),
-    Row("large-bf16", "{queries:,} queries, bfloat16", {"b": 1.4}, **_LARGE),
-    Row("large-fp32", "{queries:,} queries, float32", {"b": 1.8}, dtype="float32", **_LARGE),
+    Row("large-bf16", "{queries:,} queries, bfloat16", {"series": 1.4}, **_LARGE),
+    Row("large-fp32", "{queries:,} queries, float32", {"series": 1.8}, dtype="float32", **_LARGE),
     Row("cudnn-fp16", "nn.LSTM stacks, float16", {BEST_CUDNN: 1.3}, dtype="float16", **_CUDNN),
     Row("cudnn-tf32", "nn.LSTM stacks, TF32", {BEST_CUDNN: 1.3}, dtype="float32", tf32=True, **_CUDNN),
     _variety("gru", "GRU cells", cell="gru"),
@@ -93,7 +93,7 @@ ROWS = [
         "defaults",
         "Defaults against hand-set sizes",
         {BEST_HAND_SET: 1 / 1.1},
-        baselines=("b",),
+        baselines=("series",),
         slots=None,
         variants={f"slots {slots}, chunk {chunk}": {"slots": slots, "chunk": chunk} for slots, chunk in _GRID},
     ),
@@ -106,16 +106,16 @@ ROWS = [
         "parts-pair",
         "Where the gain comes from",
         {},
-        baselines=("b", "d", "a"),
+        baselines=("series", "streams", "eager"),
         queries=1024,
         variants={"placement: streams": {"placement": "streams"}, "fuse: off": {"fuse": "off"}},
     ),
-    # Here (b) is max(N, M). Model 1 has the head of 80 outputs, or it would be timed copying 1024 a step to the host.
-    Row("parts-alone", "One model alone", {}, baselines=("b",), layers=(3,), queries=1024),
+    # Here the baseline is max(N, M). The model has the head of 80 outputs, or copying 1024 a step would set its time.
+    Row("parts-alone", "One model alone", {}, baselines=("series",), layers=(3,), queries=1024),
     _variety("short", "Lengths 5 to 40", **_SHORT),
-    Row("short-defaults", "Lengths 5 to 40, defaults", {}, baselines=("b",), slots=None, **_SHORT),
-    Row("short-lazy", "Lengths 5 to 40, defaults, from an iterator", {}, baselines=("b",), slots=None, lazy=True,
-        **_SHORT),
+    Row("short-defaults", "Lengths 5 to 40, defaults", {}, baselines=("series",), slots=None, **_SHORT),
+    Row("short-lazy", "Lengths 5 to 40, defaults, from an iterator", {}, baselines=("series",), slots=None,
+        lazy=True, **_SHORT),
     _untuned("short", "GRU 768, float32, lengths 2 to 70, defaults", cell="gru", layers=(2, 2), width=768,
              dtype="float32", slots=None, queries=30000, lengths=(2, 70), host_bound=True),
 ]  # fmt: skip

@@ -12,12 +12,11 @@ import torch
 import workloads
 from floors import Ceilings
 from matrix_rows import BASELINES, BEST_CUDNN, BEST_HAND_SET, Row
-from timing import TOLERANCE, Expected, timed
+from timing import DEVICE, TOLERANCE, Expected, timed
 from torch import Tensor
 
 from stepline import Pipeline, Stage
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OURS = "stepline"
 BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192)
 # The eager loop takes many times longer than all the rest, so it runs only this many batches.
@@ -53,7 +52,7 @@ class Bench:
     def runs(self) -> Iterator[tuple[str, dict[str, Any]]]:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.row.tf32
         for name in self.row.baselines:
-            self._runs[name] = self._time_eager() if name == "a" else self._time_baseline(name)
+            self._runs[name] = self._time_eager() if name == "eager" else self._time_baseline(name)
             yield BASELINES[name], self._runs[name]
         for name, pipe in self.pipes.items():
             self._runs[name] = self._time_pipeline(name, pipe)
@@ -110,7 +109,7 @@ class Bench:
             else [size for size in BATCH_SIZES if size <= max(BATCH_SIZES[0], len(queries) / 2)]
         )
         chunks = (32, 64, 128) if name.startswith("cudnn") else (4, 8, 16) if row.lengths[1] < 100 else (16,)
-        overlap = name in ("d", "cudnn-streams")
+        overlap = name in ("streams", "cudnn-streams")
         choices = (baselines.Graphed(models, queries, size, overlap, chunk) for size, chunk in product(sizes, chunks))
         best = min(choices, key=baselines.Graphed.estimate)
         return best.prepare(), f"batch {best.size}, chunk {best.chunk}"
@@ -123,7 +122,7 @@ class Bench:
         scaled = seconds * self._steps / sum(map(len, few))
         return {
             "seconds": scaled,
-            "error": self._check("a", outputs, len(few)),
+            "error": self._check("eager", outputs, len(few)),
             "facts": f"scaled from {len(few)} queries",
         }
 

@@ -15,7 +15,7 @@ LAYOUT, BATCH = os.environ["LAYOUT"], int(os.environ["BATCH"])
 CORES = len(os.sched_getaffinity(0))
 
 
-class Chain(mosec.Worker):
+class Models(mosec.Worker):
     """Computes no padding: the batch is sorted by length, and narrows as its queries end."""
 
     part = slice(None)
@@ -58,17 +58,17 @@ def _run(step: Any, state: list[Any], xs: list[Tensor]) -> list[Tensor]:
     return ys
 
 
-class First(Chain):
+class First(Models):
     part = slice(0, 1)
 
 
-class Second(Chain):
+class Second(Models):
     part = slice(1, 2)
 
 
 if __name__ == "__main__":
     server = mosec.Server()
-    for worker in (First, Second) if LAYOUT == "stages" else (Chain,):
+    for worker in (First, Second) if LAYOUT == "stages" else (Models,):
         copies = CORES if LAYOUT in ("replicas", "compiled") else 1
         server.append_worker(worker, copies, max_batch_size=BATCH, max_wait_time=10, timeout=600, route="/run")
     server.run()

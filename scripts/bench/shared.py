@@ -18,6 +18,7 @@ from functools import partial
 
 import torch
 import torchvision
+from baselines import capture
 from timing import hardware
 from torch import Tensor, nn
 from turns import take_turns
@@ -40,13 +41,9 @@ def eager(model: Caller) -> Caller:
 
 def own_graph(model: nn.Module, example: Tensor) -> Caller:
     """The caller must keep `model`, whose weights the graph reads."""
-    stream, graph, static = torch.cuda.Stream(), torch.cuda.CUDAGraph(), example.clone()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.no_grad(), torch.cuda.stream(stream):
-        model(static)
-        graph.capture_begin()
-        output = model(static)
-        graph.capture_end()
+    stream, static = torch.cuda.Stream(), example.clone()
+    with torch.no_grad():
+        graph, output = capture(lambda: model(static), stream)
 
     def call(x: Tensor) -> Tensor:
         with torch.cuda.stream(stream):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05, "float16": 0.01}
 
 
@@ -19,6 +20,20 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def fastest(work: Callable[[], T], runs: int) -> tuple[float, T]:
+    return min((timed(work) for _ in range(runs)), key=lambda run: run[0])
+
+
+def gpu_seconds(launch: Callable[[], object], repeats: int) -> float:
+    """The mean time of a call that only queues work on the GPU, with the wait for that work."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        launch()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
 def check(name: str, outputs: Sequence[Tensor], expected: Sequence[Tensor], dtype: str) -> float:
@@ -76,4 +91,4 @@ def verdict(speedup: float, target: float | None) -> str:
 
 
 def hardware() -> str:
-    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}"
+    return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, torch {torch.__version__}"

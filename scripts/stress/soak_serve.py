@@ -18,8 +18,8 @@ LEAVING_SHARE = 0.1
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, seed: int, tally: Counter[str]) -> None:
-        self._session, self._random, self._tally = session, random.Random(seed), tally
+    def __init__(self, session: aiohttp.ClientSession, seed: int, counts: Counter[str]) -> None:
+        self._session, self._random, self._counts = session, random.Random(seed), counts
 
     async def work(self, kind: str, deadline: float) -> None:
         while time.monotonic() < deadline:
@@ -30,9 +30,9 @@ class Client:
                 async with asyncio.timeout(self._random.uniform(0, 0.1) if leaves else 60):
                     answer = await getattr(self, kind)({"id": query_id, "input": tokens})
             except TimeoutError:
-                self._tally["hung up" if leaves else "wrong"] += 1
+                self._counts["hung up" if leaves else "wrong"] += 1
             else:
-                self._tally["right" if answer == {"id": query_id, "output": expected_output(tokens)} else "wrong"] += 1
+                self._counts["right" if answer == {"id": query_id, "output": expected_output(tokens)} else "wrong"] += 1
 
     async def run(self, record: dict) -> dict:
         async with self._session.post("/run", json=record) as response:
@@ -60,19 +60,19 @@ def _joined(lines: list[dict]) -> dict:
 
 
 async def soak(server: Served, clients: int, seconds: float) -> tuple[Counter[str], list[int], float]:
-    """The tally, the memory at each thirtieth of the time, and the requests left open at the end."""
-    tally, memory, deadline = Counter[str](), [], time.monotonic() + seconds
+    """The counts, the memory at each thirtieth of the time, and the requests left open at the end."""
+    counts, memory, deadline = Counter[str](), [], time.monotonic() + seconds
     kinds = ["run", "run", "stream", "run", "live"]
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
         async with asyncio.TaskGroup() as group:
             for seed in range(clients):
-                group.create_task(Client(session, seed, tally).work(kinds[seed % len(kinds)], deadline))
+                group.create_task(Client(session, seed, counts).work(kinds[seed % len(kinds)], deadline))
             while time.monotonic() < deadline - seconds / 30:
                 await asyncio.sleep(seconds / 30)
                 memory.append(await asyncio.to_thread(server.memory_bytes))
         await asyncio.sleep(0.5)
         async with session.get("/metrics") as response:
-            return tally, memory, parse_metrics(await response.text())["stepline_open_requests"]
+            return counts, memory, parse_metrics(await response.text())["stepline_open_requests"]
 
 
 @click.command(help=__doc__)
@@ -86,16 +86,14 @@ def main(clients: int, seconds: float, growth: float) -> None:
         Served(Path(folder), {"stages": [stage, stage]}, f"--max-streams={clients}") as server,
     ):
         server.wait_for("Ready")
-        tally, memory, left_open = asyncio.run(soak(server, clients, seconds))
+        counts, memory, left_open = asyncio.run(soak(server, clients, seconds))
         log = server.log
     third = len(memory) // 3
     middle, end = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
-    print(
-        f"{tally['right']:,} right, {tally['wrong']:,} wrong, {tally['hung up']:,} hung up, {left_open:.0f} left open"
-    )
+    print(*(f"{counts[kind]:,} {kind}," for kind in ("right", "wrong", "hung up")), f"{left_open:.0f} left open")
     print(f"MiB: {' '.join(str(each >> 20) for each in memory)}")
     print(f"The last third holds {end / middle - 1:+.1%} on the middle third.")
-    if tally["wrong"] or not tally["right"] or left_open or end > middle * (1 + growth) or "Traceback" in log:
+    if counts["wrong"] or not counts["right"] or left_open or end > middle * (1 + growth) or "Traceback" in log:
         raise click.ClickException(f"the soak failed. The server's log ends:\n{log[-3000:]}")
 
 

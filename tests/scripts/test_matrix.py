@@ -25,7 +25,7 @@ def test_a_row_becomes_a_bar(script, tmp_path):
     subprocess.run(command, check=True)
     saved = json.loads(figures.read_text())
     (row,) = saved["rows"].values()
-    speedup = row["runs"]["b"]["seconds"] / row["runs"]["stepline"]["seconds"]
+    speedup = row["runs"]["series"]["seconds"] / row["runs"]["stepline"]["seconds"]
     assert f">{speedup:.2f}x<" in script("chart").draw(saved)
 
 
