@@ -10,6 +10,7 @@ from pydantic import BaseModel, model_validator
 
 from stepline.config import Config
 from stepline.runtime.model_files import FileVersion, ModelFiles
+from stepline.workers.hf.checkpoint import FIXED_ARGS
 
 INPUT = "the input"
 
@@ -71,7 +72,10 @@ class Manifest(BaseModel):
     def changes(self, config: Config) -> list[str]:
         """How the job that `config` describes now differs from this one."""
         changes, saved, current = [], self.fingerprint.settings, _settings(config)
-        for key in sorted(saved.keys() | current.keys()):
+        # Version 0.3 ignored these args, and they are refused now. Removing them must not cost a job its results.
+        hf_stages = [i for i, stage in enumerate(config.stages) if stage.hf_name]
+        ignored = tuple(f"stages.{i}.args.{name}" for i in hf_stages for name in FIXED_ARGS)
+        for key in sorted(key for key in saved.keys() | current.keys() if not key.startswith(ignored)):
             before, now = (each.get(key, "unset") for each in (saved, current))
             if before != now:
                 changes.append(f"{key} was {before[:60]} and is now {now[:60]}")

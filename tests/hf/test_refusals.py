@@ -30,6 +30,10 @@ def edit_config(folder, **changes):
         ({}, {"generate": {"stop": 999}}, "generate.stop has 999"),
         ({}, {"args": {"no_such_option": 1}}, "no_such_option"),
         ({}, {"args": {"max_new_tokens": 5}}, "no effect in args; set max_steps under"),
+        ({}, {"args": {"attn_implementation": "eager"}}, "cannot set attn_implementation to 'eager'.*remove it"),
+        ({}, {"args": {"device_map": "auto"}}, "set the stage's device"),
+        ({}, {"args": {"weights_only": False}}, "never runs; remove it"),
+        ({}, {"args": {"torch_dtype": "float16"}, "dtype": "float32"}, "the stage's dtype is float32; keep one"),
         ({}, {"args": {"generation_config": {"temperature": 2}}}, "sampling belongs in generate:"),
         ({}, {"args": {"generation_config": {"repetition_penalty": 0}}}, "a number above 0"),
     ],
@@ -38,6 +42,11 @@ def test_what_is_unsupported_is_named(changes, keys, cause, tmp_path):
     edit_config(save_tiny(tmp_path), **changes)
     with pytest.raises(ModelError, match=cause):
         load(tmp_path, **keys)
+
+
+def test_args_may_repeat_what_the_stage_uses_anyway(llama):
+    args = {"attn_implementation": "sdpa", "trust_remote_code": False, "device_map": None, "dtype": torch.float64}
+    assert load(llama, args=args, dtype="float64").dtype == torch.float64
 
 
 def test_a_generation_setting_that_is_not_applied_is_refused_until_switched_off(llama, tmp_path):
@@ -79,9 +88,10 @@ def test_a_checkpoints_own_code_never_runs(tmp_path):
     folder, marker = save_tiny(tmp_path / "model"), tmp_path / "ran"
     Path(folder, "own.py").write_text(f"open({str(marker)!r}, 'w').close()\nclass Own: ...\n")
     edit_config(folder, auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"})
-    args = {"trust_remote_code": True}
-    load(folder, args=args)
-    Text(settings_for(folder, args=args))
+    for build in (load, lambda name, **keys: Text(settings_for(name, **keys))):
+        build(folder)
+        with pytest.raises(ModelError, match="cannot set trust_remote_code"):
+            build(folder, args={"trust_remote_code": True})
     assert not marker.exists()
 
 

@@ -165,6 +165,13 @@ def test_a_changed_setting_is_named(project, override):
         project.run(override)
 
 
+def test_an_hf_stage_may_lose_an_arg_that_version_0_3_ignored(project):
+    stage = "stages.0={model: 'hf:lm', args: {%s}}"
+    with pytest.raises(Interrupted):
+        project.run(stage % "trust_remote_code: true, device_map: {'': 0}", backend=Doubler(5))
+    assert project.run(stage % "").resumed == 5
+
+
 def test_another_file_at_the_output_is_kept_until_its_replacement_is_whole(project):
     project.run()
     project.output.write_text("precious")

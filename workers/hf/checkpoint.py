@@ -1,4 +1,4 @@
-"""Reading a checkpoint through transformers, and refusing one that would not run exactly."""
+"""Loads a checkpoint through transformers, and refuses one that an `hf:` stage could not run exactly."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +24,18 @@ _GENERATION_ARGS = {
     "top_k": "top_k",
     "top_p": "top_p",
 }
-# These win over `args`. An attention implementation or a kernel can name a repository, whose code would then run.
-_FIXED_ARGS = {
-    "trust_remote_code": False,
-    "weights_only": True,
-    "attn_implementation": "sdpa",
-    "use_kernels": False,
-    "kernel_config": None,
-    "device_map": None,
-    "output_loading_info": True,
-    "generation_config": None,  # the stage lays its own over the checkpoint's
+# The only value that each of these may have, and what to tell a user who gives another. An attention implementation or
+# a kernel can name a repository, whose code would then run.
+_NO_CODE = "code that comes with a checkpoint never runs; remove it, or write a model file with step()"
+_OWN_KERNELS = "the stage has its own attention and kernels; remove it, and set fuse: off for plain torch"
+FIXED_ARGS = {
+    "trust_remote_code": (False, _NO_CODE),
+    "weights_only": (True, _NO_CODE),
+    "attn_implementation": ("sdpa", _OWN_KERNELS),
+    "use_kernels": (False, _OWN_KERNELS),
+    "kernel_config": (None, _OWN_KERNELS),
+    "device_map": (None, "a model runs on one device; remove it, and set the stage's device"),
+    "output_loading_info": (True, "the stage checks the loaded weights itself; remove it"),
 }
 
 
@@ -47,8 +49,7 @@ class Limits:
 
 def load_config(settings: StageSettings) -> Any:
     """The checkpoint's configuration, with `args` applied to it."""
-    if key := min(settings.args.keys() & _GENERATION_ARGS.keys(), default=None):
-        raise ModelError(f"{key} has no effect in args; set {_GENERATION_ARGS[key]} under the stage's generate")
+    _check_args(settings)
     with _loading(settings) as transformers:
         found, _ = transformers.PreTrainedConfig.get_config_dict(settings.hf_name, **_hub_args(settings))
         if not found:
@@ -80,7 +81,11 @@ def load_tokenizer(settings: StageSettings) -> Any:
 
 def load_model(settings: StageSettings) -> Any:
     """The model as transformers builds it, on the CPU."""
-    args = {**settings.args, **_FIXED_ARGS, **({"dtype": settings.dtype} if settings.dtype else {})}
+    fixed = {key: value for key, (value, _) in FIXED_ARGS.items()} | (
+        {"dtype": settings.dtype} if settings.dtype else {}
+    )
+    # The stage applies `args.generation_config` itself, on top of the checkpoint's.
+    args = {**settings.args, **fixed, "generation_config": None}
     with _loading(settings) as transformers:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(settings.hf_name, **args)
     if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
@@ -105,6 +110,17 @@ def limits(settings: StageSettings, config: Any) -> Limits:
         )
     max_input = min(settings.max_input or DEFAULT_MAX_INPUT, context - 1)
     return Limits(max_input, min(context, max_input + (settings.max_steps or HF_MAX_STEPS)))
+
+
+def _check_args(settings: StageSettings) -> None:
+    """Refuse the arguments of `from_pretrained` that the stage would otherwise ignore or override."""
+    for key, value in settings.args.items():
+        if key in _GENERATION_ARGS:
+            raise ModelError(f"{key} has no effect in args; set {_GENERATION_ARGS[key]} under the stage's generate")
+        if key in FIXED_ARGS and value != FIXED_ARGS[key][0]:
+            raise ModelError(f"args cannot set {key} to {value!r}, as {FIXED_ARGS[key][1]}")
+        if key in ("dtype", "torch_dtype") and settings.dtype not in (None, str(value).removeprefix("torch.")):
+            raise ModelError(f"args sets {key} to {value}, and the stage's dtype is {settings.dtype}; keep one")
 
 
 def _contexts(config: Any) -> Iterator[tuple[int, str]]:
