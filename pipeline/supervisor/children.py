@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import get_native_id
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 """What schedulers send ahead of a job's time limit."""
@@ -33,6 +33,11 @@ def die_with(parent: int, how: signal.Signals) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
     if os.getppid() != parent:  # It never comes for a parent that is dead already.
         os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that this process can wait for it."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def retire(pool: ThreadPoolExecutor) -> None:

@@ -21,11 +21,12 @@ from typing import NoReturn
 
 from stepline.errors import SetupError
 from stepline.supervisor import mps, private_folder
-from stepline.supervisor.children import JOB_SIGNALS, die_with, retire
+from stepline.supervisor.children import JOB_SIGNALS, adopt_orphans, die_with, retire
 from stepline.supervisor.fork_server import Exited, Spawn
 
 _WATCH_SECONDS = 0.02
 _STOP_SECONDS = 1.5
+_CLEAN_UP_SECONDS = 1.0
 # Tells a worker to stop. Schedulers and training libraries have their own uses for SIGUSR1 and SIGUSR2.
 _STOP = signal.SIGRTMIN
 
@@ -113,18 +114,33 @@ class ForkServerProcess:
         self._reap(block=True)
 
     def _reap(self, block: bool = False) -> list[Exited]:
+        """Collect the children that have exited, and clean up after those that are workers."""
         exits = []
-        for pid in list(self._workers):
-            # Looking first keeps the pid taken, so that it cannot be another process's while we clean up after it.
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if block else os.WNOHANG)):
-                with suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)  # whatever the model started
-                for leftover in Path("/dev/shm").glob(f"cuda.shm.*.{pid:x}.*"):  # CUDA's, for interprocess events
-                    with suppress(OSError):
-                        if leftover.stat().st_uid == os.getuid():
-                            leftover.unlink()
-                exits.append(Exited(self._workers.pop(pid).name, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+        while self._workers:
+            pid, status = os.waitpid(-1, 0 if block else os.WNOHANG)
+            if not pid:
+                break
+            if pid in self._workers:
+                exits.append(Exited(self._workers.pop(pid).name, os.waitstatus_to_exitcode(status)))
+                _clean_up_after(pid)
         return exits
+
+
+def _clean_up_after(worker: int) -> None:
+    """Remove a dead worker's files in /dev/shm, and end the processes that its model started."""
+    for leftover in Path("/dev/shm").glob(f"cuda.shm.*.{worker:x}.*"):  # CUDA makes these for interprocess events.
+        with suppress(OSError):
+            if leftover.stat().st_uid == os.getuid():
+                leftover.unlink()
+    # multiprocessing's resource tracker ignores SIGTERM. Once the other processes are gone, it removes their semaphores
+    # and shared memory and exits, which an early SIGKILL would prevent.
+    with suppress(ProcessLookupError, ChildProcessError, PermissionError):  # The worker's group is empty.
+        os.killpg(worker, signal.SIGTERM)
+        deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        while time.monotonic() < deadline:
+            os.waitpid(-worker, os.WNOHANG)
+            time.sleep(0.002)
+        os.killpg(worker, signal.SIGKILL)
 
 
 def _raise_stop(number: int, frame: FrameType | None) -> None:
@@ -142,6 +158,8 @@ def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.environ.update(order.environment)
+        # A worker never closes its model's pools. The resource tracker cleans up after it, and need not warn of that.
+        os.environ["PYTHONWARNINGS"] = f"{os.environ.get('PYTHONWARNINGS', '')},ignore:resource_tracker".lstrip(",")
         os.chdir(order.working_folder)
         sys.path[:] = dict.fromkeys((*order.import_path, *sys.path, str(order.working_folder)))
         torch.set_num_threads(order.threads)
@@ -169,6 +187,7 @@ def main() -> None:
     for number in JOB_SIGNALS:
         signal.signal(number, lambda number, frame: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+    adopt_orphans()
     ForkServerProcess(Connection(int(sys.argv[1])), int(sys.argv[2])).run()
     os._exit(0)  # Unloading torch takes a second, and nothing needs it.
 

@@ -1,7 +1,11 @@
 """Signals that reach the fork server and its workers."""
 
+import multiprocessing
+import os
 import time
 from contextlib import closing
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,3 +41,26 @@ def test_a_refusal_prints_nothing_from_a_worker_that_is_stopped_in_a_finalizer(t
     with pytest.raises(SetupError, match="no such model"):
         Pipeline([Stage(refused, device="cpu"), Stage(still_loading, device="cpu")]).__enter__()
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_models_pool_leaves_no_process_semaphore_or_shared_memory(tmp_path, capfd, crashes):
+    class WithPool:
+        def __init__(self):
+            self.pool = multiprocessing.get_context("spawn").Pool(1)
+            self.memory = SharedMemory(create=True, size=1)
+            names = [self.memory.name, f"sem.{self.pool._inqueue._rlock._semlock.name[1:]}"]
+            with (tmp_path / "made").open("a") as made:
+                print(f"/proc/{self.pool.apply(os.getpid)}/cwd", *(f"/dev/shm/{name}" for name in names), file=made)
+
+        def __call__(self, x):
+            return x
+
+    with Pipeline([Stage(WithPool, device="cpu", takes="int64")]) as pipe:
+        made = [Path(name) for name in (tmp_path / "made").read_text().split()]
+        assert [path.exists() for path in made] == [True] * 3
+        if crashes:
+            psutil.Process(int(made[0].parent.name)).parent().kill()
+        assert pipe.submit([1]).result(200).tolist() == [1]
+    assert not [name for name in (tmp_path / "made").read_text().split() if Path(name).exists()]
+    assert "leaked" not in capfd.readouterr().err
