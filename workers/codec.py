@@ -23,7 +23,11 @@ class Codec:
         self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
 
     def encode(self, value: Any) -> Any:
-        return to_arrays(self._model.encode(pickle.loads(value.data) if isinstance(value, Pickled) else value))
+        if isinstance(value, Pickled):
+            value = pickle.loads(value.data)
+        elif isinstance(value, str):
+            value = str.__str__(value)  # A file's reader may have marked the text, with a subclass of its own.
+        return to_arrays(self._model.encode(value))
 
     def decode(self, steps: Steps) -> Any:
         # This copy of the model has its own dtype, whatever the stage computes in.

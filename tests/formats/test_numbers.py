@@ -3,9 +3,11 @@ import pickle
 import pytest
 from input_files import config_for, read
 
+from stepline import Stage
 from stepline.formats import read_queries
 from stepline.ipc.layout import Layout
 from stepline.runtime.inputs import InputError, InputType, pack_context
+from stepline.workers.codec import Codec
 
 REFUSED = "refused"
 LAYOUTS = {
@@ -42,6 +44,16 @@ def test_one_number_never_becomes_several_steps(file, name):
         path = written(file, name, ["2", cell])
         assert numbers(path) == [[2], REFUSED], cell
         assert read(path)[1][1] == cell  # As `encode` gets it.
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_encode_gets_a_doubtful_cell_as_a_plain_str(file, name):
+    class Echo:
+        def encode(self, value):
+            return type(value), value
+
+    (query,) = read_queries(config_for(written(file, name, ["1,5"])))
+    assert Codec(Stage(Echo).settings, 0).encode(pickle.loads(pickle.dumps(query.input))) == (str, "1,5")
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
