@@ -1,4 +1,4 @@
-"""Stopping a command in good order when it gets a signal."""
+"""Lets a command stop in good order when it gets a signal."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from typing import Self
 
 from stepline.errors import Interrupted
-
-# Schedulers warn of a time limit with the last three. SIGQUIT is left out, so that Ctrl-\ ends a command at once.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+from stepline.supervisor.children import JOB_SIGNALS
 
 
 class Signals:
-    """Handles `STOP_SIGNALS` within a `with` block.
+    """Handles `JOB_SIGNALS` within a `with` block. SIGQUIT is not among them, and still ends a command at once.
 
     The first one raises `Interrupted` in the main thread. Later ones are ignored, so that the job can finish saving.
     """
@@ -22,7 +20,7 @@ class Signals:
         self._callback: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
-        numbers = set(STOP_SIGNALS)
+        numbers = set(JOB_SIGNALS)
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The command runs under nohup.
             numbers.remove(signal.SIGHUP)
         self._handlers = {number: signal.signal(number, self._handle) for number in numbers}

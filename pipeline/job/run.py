@@ -101,7 +101,7 @@ class Job:
                 journal.forget(journal.failed_rows())
             self._announce(journal)
 
-            io = stack.enter_context(IOProcesses(self._config, self._folder, journal))
+            io = IOProcesses(self._config, self._folder, journal, stack)
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
                 backend = make_backend(manifest.model_files)

@@ -2,18 +2,16 @@
 
 import os
 import shutil
-import socket
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepline.errors import SetupError
-from stepline.supervisor.children import job_signals_blocked
+from stepline.supervisor.children import Child
 
+_MAIN = "stepline.supervisor.fork_server_main"
 _QUIT_SECONDS = 10
 _CALL_SECONDS = 30
 _WAIT_SECONDS = 0.05
@@ -32,6 +30,8 @@ class Spawn(NamedTuple):
 
 
 class Exited(NamedTuple):
+    """The fork server's message that a worker has exited."""
+
     name: str
     code: int
 
@@ -52,48 +52,28 @@ class MemoryKill(Crash):
     """The kernel killed a worker for lack of memory. It is not `out_of_memory`, since one query may be to blame."""
 
 
-_Launched = tuple[subprocess.Popen[bytes], Connection]
-_head_starts: dict[object, _Launched] = {}
+# A fork server inherits the environment, so it is used only if that is still the same: `serve` removes its token.
+_head_starts: dict[frozenset[tuple[str, str]], Child] = {}
 
 
 @contextmanager
 def head_start() -> Iterator[None]:
-    """Have a fork server import torch from now on, for the first `ForkServer` that is made inside."""
-    _head_starts[key := _surroundings()] = _launch()
+    """Start a fork server now, for the first `ForkServer` that the block makes. It imports torch in the meantime."""
+    _head_starts[key := frozenset(os.environ.items())] = Child(_MAIN)
     try:
         yield
     finally:
         if unused := _head_starts.pop(key, None):
-            process, connection = unused
-            process.kill()
-            process.wait()
-            connection.close()
-
-
-def _surroundings() -> object:
-    """What a fork server inherits. One that holds a variable since removed, such as a token, is not used."""
-    return frozenset(os.environ.items())
-
-
-def _launch() -> _Launched:
-    ours, theirs = socket.socketpair()
-    with theirs, job_signals_blocked():
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.fork_server_main", str(theirs.fileno()), str(os.getpid())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            # Out of the terminal's reach, and of a kill that is aimed at the supervisor's group.
-            start_new_session=True,
-        )
-    return process, Connection(ours.detach())
+            unused.close()
 
 
 class ForkServer:
+    """Starts the fork server, and calls its methods. Call `wait_until_ready` before the first `spawn`."""
+
     def __init__(self, check_interrupt: Callable[[], None]) -> None:
-        """Returns at once, while the fork server imports torch. `wait_until_ready` comes before the first spawn."""
         self._check_interrupt = check_interrupt
-        started = _head_starts.pop(_surroundings(), None)
-        self._process, self._connection = started or _launch()
+        self._child = _head_starts.pop(frozenset(os.environ.items()), None) or Child(_MAIN)
+        self._process, self._connection = self._child.process, self._child.connection
         self._exits: list[Exited] = []
         self._folder: Path | None = None
         self._is_ready = False
@@ -106,7 +86,7 @@ class ForkServer:
         return self._folder
 
     def wait_until_ready(self) -> Path:
-        """Returns the private folder."""
+        """Wait until it has imported torch, and return the private folder."""
         folder = self.folder
         while not self._is_ready:
             self._check_interrupt()
@@ -117,8 +97,7 @@ class ForkServer:
         return self._connection.fileno()
 
     def call(self, method: str, *args: Any) -> Any:
-        with suppress(ConnectionError):  # The receive below reports it.
-            self._connection.send((method, args))
+        self._child.send((method, args))
         # Loading torch's libraries from a slow disk holds the fork server's interpreter for as long as it takes.
         while not self._is_ready and not self._connection.poll(_WAIT_SECONDS):
             self._check_interrupt()
@@ -142,9 +121,7 @@ class ForkServer:
         with suppress(OSError, subprocess.TimeoutExpired):
             self._connection.send(("quit", ()))
             self._process.wait(_QUIT_SECONDS)
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        self._child.close()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)  # It is still there only if the fork server was killed.
 

@@ -36,6 +36,8 @@ class _Stop(BaseException):
 
 
 class ForkServerProcess:
+    """Answers the supervisor's calls, each of which names one of these methods, and reports workers that exit."""
+
     def __init__(self, connection: Connection, supervisor: int) -> None:
         self._connection, self._supervisor = connection, supervisor
         self._folder: Path | None = None
@@ -67,7 +69,7 @@ class ForkServerProcess:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def has_imported(self, timeout: float) -> bool:
-        """Raises what the import raised."""
+        """Whether torch is imported, after waiting up to `timeout` for it. Raises what the import raised."""
         if not wait([self._imported], timeout).done:
             return False
         retire(self._importer)
@@ -150,7 +152,7 @@ def _raise_stop(number: int, frame: FrameType | None) -> None:
 
 
 def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
-    """A worker's whole life, in the forked child."""
+    """Run a worker, in the forked child, until it is told to stop."""
     import torch
 
     from stepline.workers.worker import Worker
@@ -182,15 +184,11 @@ def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
         os._exit(0)
 
 
-def main() -> None:
+def main(connection: Connection, supervisor: int) -> None:
     # The workers inherit these handlers. Unlike SIG_IGN, they do not pass on to programs that a model starts.
     for number in JOB_SIGNALS:
         signal.signal(number, lambda number, frame: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     adopt_orphans()
-    ForkServerProcess(Connection(int(sys.argv[1])), int(sys.argv[2])).run()
+    ForkServerProcess(connection, supervisor).run()
     os._exit(0)  # Unloading torch takes a second, and nothing needs it.
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stepline.errors import SetupError
 
-_PREFIX, _LOCK = "stepline-", "keeper.lock"
+_PREFIX, _LOCK = "stepline-", "keeper.lock"  # Version 0.3 locks the same name, and may share the TMPDIR.
 # A socket's path ends at 107 bytes, of which the names inside the folder need up to this many.
 _LONGEST_NAME = 32
 
@@ -45,7 +45,7 @@ def _lock(folder: Path) -> None:
     """Mark the folder as in use, for as long as this process or one forked from it lives."""
     # The file gets its name only once it is locked, or another fork server could take the folder for abandoned.
     descriptor, unnamed = tempfile.mkstemp(dir=folder)
-    with suppress(OSError):  # On a file system without locks it never gets it, so other keepers leave the folder alone.
+    with suppress(OSError):  # Without locks the file is never renamed, so other fork servers leave the folder alone.
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         Path(unnamed).rename(folder / _host_lock())
 
@@ -56,7 +56,7 @@ def _host_lock() -> str:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Ray and container runtimes may kill the whole process tree, which leaves no fork server to remove its folder."""
+    """Remove the folders whose fork server was killed, as Ray and container runtimes do to a whole process tree."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.getuid():

@@ -20,7 +20,7 @@ from stepline.supervisor.workers import WorkerGroup
 MAKE = "from stepline.supervisor.private_folder import make; print(make())"
 
 
-def test_only_a_folder_whose_keeper_is_gone_is_removed(monkeypatch):
+def test_only_a_folder_whose_fork_server_is_gone_is_removed(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as parent:
         monkeypatch.setenv("TMPDIR", parent)
         monkeypatch.setattr(tempfile, "tempdir", parent)
