@@ -52,7 +52,7 @@ def command(function: Command) -> click.Command:
                 raise
             from stepline.console import Console
 
-            Console().error(str(error))
+            Console().note(f"Error: {error}", "red")
             sys.exit(EXIT_BAD_SETUP if isinstance(error, SetupError) else EXIT_FAILED)
 
     return main.command()(guarded)

@@ -1,14 +1,18 @@
-"""What the command line shows. Notes, progress and errors go to stderr, and a command's result to stdout."""
+"""Prints for the command line. Notes, progress and errors go to stderr, and a command's result to stdout."""
 
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import rich.console
-import rich.progress
+from rich.progress import BarColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from stepline.runtime import Report
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
@@ -16,6 +20,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Console:
+    """Prints text as it is. Messages quote users' data, which must act neither as markup nor as terminal commands."""
+
     def __init__(self) -> None:
         self._out = rich.console.Console()
         self._err = rich.console.Console(stderr=True)
@@ -23,13 +29,10 @@ class Console:
             self._out.width = 1000  # A log file has no edge at which to fold a table.
 
     def say(self, text: str, style: str = "") -> None:
-        _print(self._out, text, style)
+        self._out.print(_literal(self._out, text), style=style, soft_wrap=True)
 
-    def note(self, text: str) -> None:
-        _print(self._err, text, "")
-
-    def error(self, text: str) -> None:
-        _print(self._err, f"Error: {text}", "red")
+    def note(self, text: str, style: str = "") -> None:
+        self._err.print(_literal(self._err, text), style=style, soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         table = Table(*header, box=None, pad_edge=False)
@@ -39,51 +42,48 @@ class Console:
             table.add_row(*(_literal(self._out, str(cell)) for cell in row))
         self._out.print(table)
 
-    @contextmanager
-    def progress(self, total: int, done: int) -> Iterator["Progress"]:
-        """A bar on a terminal, and a line now and then elsewhere."""
-        bar = rich.progress.Progress(
-            rich.progress.BarColumn(),
-            rich.progress.TextColumn("{task.description}"),
-            rich.progress.TimeRemainingColumn(),
-            console=self._err,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
+    def stages(self, report: "Report", *columns: str) -> None:
+        """Print a table with these fields of each stage, and a line on the pipeline as a whole."""
+        rows = []
+        for stage in report.stages:
+            cells = vars(stage) | {
+                "device": ", ".join(stage.devices),
+                "dtype": stage.dtype or "-",
+                "graphs": "yes" if stage.graphs else "no",
+                "fused": ", ".join(stage.fused) or "no",
+                "memory": f"{stage.memory_bytes / 2**20:,.0f} MiB",
+                "occupancy": f"{stage.occupancy:.0%}",
+            }
+            rows.append([stage.name, *(cells[column] for column in columns)])
+        self.table(["stage", *columns], rows)
+        restarts = f", restarts: {report.restarts}" if report.restarts else ""
+        self.say(
+            f"Placement: {report.placement}, MPS: {report.mps}, start-up: {report.startup_seconds:.1f} s{restarts}"
         )
-        if self._err.is_interactive:
-            task = bar.add_task("", total=total, completed=done)
-            with bar:
-                yield Progress(
-                    total,
-                    _BAR_SECONDS,
-                    lambda done, text: bar.update(task, completed=done, description=text, refresh=True),
-                )
-        else:
-            yield Progress(total, _LINE_SECONDS, lambda _, text: self.note(text))
 
+    @contextmanager
+    def progress(self, total: int, done: int) -> Iterator[Callable[[int, int, int], None]]:
+        """Yield `show(succeeded, failed, steps)`, which draws a bar on a terminal, or else a line now and then."""
+        columns, has_bar = (BarColumn(), "{task.description}", TimeRemainingColumn()), self._err.is_interactive
+        bar = Progress(*columns, console=self._err, auto_refresh=False, transient=True, redirect_stdout=False)
+        task = bar.add_task("", total=total, completed=done)
+        started = shown = time.monotonic()
 
-class Progress:
-    def __init__(self, total: int, seconds: float, draw: Callable[[int, str], None]) -> None:
-        self._total, self._seconds, self._draw = total, seconds, draw
-        self._started = self._drawn = time.monotonic()
+        def show(succeeded: int, failed: int, steps: int) -> None:
+            nonlocal shown
+            if (now := time.monotonic()) - shown < (_BAR_SECONDS if has_bar else _LINE_SECONDS):
+                return
+            shown, failures = now, f", {failed:,} failed" if failed else ""
+            text = f"{succeeded + failed:,}/{total:,} queries{failures}, {steps / (now - started):,.0f} steps/s"
+            if has_bar:
+                bar.update(task, completed=succeeded + failed, description=text, refresh=True)
+            else:
+                self.note(text)
 
-    def show(self, succeeded: int, failed: int, steps: int) -> None:
-        """Cheap to call after every poll."""
-        now = time.monotonic()
-        if now - self._drawn >= self._seconds:
-            self._drawn = now
-            done, failures = succeeded + failed, f", {failed:,} failed" if failed else ""
-            self._draw(
-                done, f"{done:,}/{self._total:,} queries{failures}, {steps / (now - self._started):,.0f} steps/s"
-            )
-
-
-def _print(console: rich.console.Console, text: str, style: str) -> None:
-    console.print(_literal(console, text), style=style, soft_wrap=True)
+        with bar if has_bar else nullcontext():
+            yield show
 
 
 def _literal(console: rich.console.Console, text: str) -> Text:
-    """Messages quote users' data, which must act neither as markup nor as commands to the terminal."""
     text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return Text(text.encode(console.encoding, "backslashreplace").decode(console.encoding))

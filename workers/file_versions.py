@@ -1,4 +1,4 @@
-"""How a version of a file is identified, and how workers report one. The supervisor imports this, so it needs no torch.
+"""Tells versions of a file apart. Workers and the supervisor both import this, so it needs no torch.
 
 Paths are strings here, because this runs for every record that names a file, where `Path` would be most of the cost.
 """
@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -44,11 +44,11 @@ class Stamp(NamedTuple):
 
 
 class FileEvent(NamedTuple):
-    """A worker's message that the model has used a path."""
+    """A worker's message to the supervisor that the model has used a path."""
 
     kind: Literal["read", "reread", "list", "write", "data"]
-    """`reread` is a read of a file that has changed since this worker last read it. `data` says that the files under
-    a folder in `args` whose names end in `pattern` are those of the records, not of the model."""
+    """`reread` is a worker's second or later read of a file. `data` says that in `path`, a folder in `args`, the files
+    that match `pattern` belong to the records and not to the model."""
     path: str
     while_loading: bool = False
     stamp: Stamp | None = None
@@ -113,6 +113,13 @@ def sha256_of(path: str, check_interrupt: Callable[[], None] = lambda: None) -> 
 def list_folder(folder: str, pattern: str, limit: int | None = None) -> tuple[str, ...]:
     """The sorted matches of a recursive glob, relative to `folder`. Hidden files are left out."""
     return tuple(sorted(islice(glob.iglob(pattern, root_dir=folder, recursive=True), limit)))
+
+
+def is_within(path: str, paths: Container[str]) -> bool:
+    """Whether `path`, or a folder above it, is among `paths`."""
+    while path and path not in paths:
+        path = path.rpartition("/")[0]
+    return bool(path)
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""Seeing which files a model uses, through Python's audit events.
+"""Finds out which files a model uses, through Python's audit events, so that a job can notice when they change.
 
 A file that `encode` reads because the record names it belongs to that record, and goes back with the reply. Any other
-belongs to the model, and is reported to the supervisor before it is read, and so before any result that it affects.
+belongs to the model. It is reported to the supervisor before it is read, and so before any result that it affects.
 """
 
 # ruff: noqa: PTH100, PTH109, PTH111, PTH112, PTH115, PTH118, PTH122
@@ -25,7 +25,7 @@ import safetensors.torch
 import torch
 
 from stepline.ipc.control import Command, Decode, Encode, Load, LoadCodec
-from stepline.workers.file_versions import UNTRACKED, FileEvent, RecordFile, list_folder, stamp_of, texts_in
+from stepline.workers.file_versions import UNTRACKED, FileEvent, RecordFile, is_within, list_folder, stamp_of, texts_in
 
 # The most paths that a worker remembers. Past it, `encode` evidently reads a file for each record.
 _MAX_REMEMBERED = 10_000
@@ -49,7 +49,7 @@ _SEARCHING_MODULES = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resource
 
 
 class FileWatcher:
-    """Watches the whole process, from its first `load` request on."""
+    """Watches every thread of a worker, from the moment that it begins to load its first model."""
 
     def __init__(self, send: Callable[[FileEvent], None], private_folder: Path) -> None:
         """`send` is called only in the thread that made the watcher."""
@@ -62,7 +62,6 @@ class FileWatcher:
         self._reported: dict[tuple[str, str], object] = {}
         self._written: dict[str, None] = {}
         self._busy: set[int] = set()
-        """The threads whose file access is the watcher's own."""
         self._is_installed = self._is_loading = False
         self._query_began_ns = 0
         self._texts: list[str] | None = None
@@ -108,7 +107,7 @@ class FileWatcher:
         self._is_installed = True
         handlers: dict[str, Callable[..., object]] = {
             "open": self._on_open,
-            "import": self._on_import,
+            "import": lambda caller, module, path, *_: path and self._read(path),  # Only extension modules have a path.
             "ctypes.dlopen": lambda caller, path: self._read(path),
             "os.listdir": self._on_listdir,
             "os.scandir": self._on_listdir,
@@ -117,7 +116,7 @@ class FileWatcher:
             "pathlib.Path.rglob": lambda caller, folder, pattern: self._list(folder, f"**/{pattern}"),
             "os.mkdir": lambda caller, path, mode, dir_fd: self._write(path, dir_fd),
             "os.remove": lambda caller, path, dir_fd: self._write(path, dir_fd),
-            "os.rename": self._on_rename,
+            "os.rename": lambda caller, old, new, *dir_fds: list(map(self._write, (old, new), dir_fds)),
             "tempfile.mkstemp": lambda caller, path: self._remember_written(_absolute(path)),
             "tempfile.mkdtemp": lambda caller, path: self._remember_written(_absolute(path)),
         }
@@ -141,6 +140,7 @@ class FileWatcher:
         return watched
 
     def _run(self, handler: Callable[..., object], *arguments: Any) -> None:
+        """Call a handler, unless the event comes from another handler's own use of files."""
         thread = threading.get_ident()
         if thread in self._busy or os.getpid() != self._pid:  # A forked child must not use this process's sockets.
             return
@@ -159,14 +159,6 @@ class FileWatcher:
             self._write(path)
         elif _module_of(caller) != "tokenize":  # It fetches source lines for tracebacks and warnings.
             self._read(path)
-
-    def _on_import(self, caller: FrameType | None, module: str, path: str | None, *_: object) -> None:
-        if path:  # Only an extension module has one. Other modules are opened as files.
-            self._read(path)
-
-    def _on_rename(self, caller: FrameType | None, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
-        self._write(old, old_dir_fd)
-        self._write(new, new_dir_fd)
 
     def _on_listdir(self, caller: FrameType | None, folder: Any) -> None:
         if caller and caller.f_code.co_qualname == "Path.iterdir":
@@ -227,11 +219,8 @@ class FileWatcher:
 
     def _is_untracked(self, path: str) -> bool:
         """Whether it belongs to the system, a library or a cache, or is something that this process made."""
-        if f"{path}/".startswith(self._untracked) or UNTRACKED.search(path.removeprefix(self._folder)):
-            return True
-        while path and path not in self._written:
-            path = path.rpartition("/")[0]
-        return bool(path)
+        is_foreign = f"{path}/".startswith(self._untracked) or UNTRACKED.search(path.removeprefix(self._folder))
+        return bool(is_foreign) or is_within(path, self._written)
 
     def _note_folders(self, args: dict[str, Any]) -> None:
         for folder in filter(os.path.isdir, map(os.path.expanduser, texts_in(args))):
@@ -243,6 +232,7 @@ class FileWatcher:
             self._path_rules.append(rule)
 
     def _find_record_files(self, texts: list[str]) -> None:
+        """Before `encode` runs, add the files to which the known rules lead from the record's strings."""
         misses = 0
         for text in texts:
             misses += 1
@@ -284,9 +274,10 @@ class FileWatcher:
 
 
 def _path_rule(path: str, texts: list[str], folder: str) -> tuple[str, bool, str] | None:
-    """How `path` was made from one of a record's strings, which must start at a name in it and end at a dot or slash.
+    """The rule by which `path` was made from one of a record's strings, if it was.
 
-    A looser match would give a file that many records share, such as `table_1.npy`, to the first one alone.
+    The string must start at a name in the path, and end at a dot or slash. A looser match would give a file that many
+    records share, such as `table_1.npy`, to the first one alone.
     """
     start = len(folder) if path.startswith(folder) else 0
     for text in texts:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from stepline.config import Config
 from stepline.errors import PipelineError, SetupError, WrongResultsError
 from stepline.runtime import Report, Request, Runtime
-from stepline.runtime.file_guard import describe
-from stepline.runtime.model_files import Changes, ModelFiles
+from stepline.runtime.model_files import Changes, ModelFiles, describe
 from stepline.runtime.thread import RuntimeThread
 from stepline.supervisor.placement import CORES_VARIABLE
 from stepline.workers.file_versions import FileEvent

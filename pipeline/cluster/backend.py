@@ -20,8 +20,7 @@ from stepline.cluster.connection import Connection
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
 from stepline.runtime import Report, Request
-from stepline.runtime.file_guard import describe
-from stepline.runtime.model_files import ModelFiles
+from stepline.runtime.model_files import ModelFiles, describe
 
 _NODE_CHECK_SECONDS = 1.0
 # The first pipeline to start would take all of a small job, so the others get this long to join it.

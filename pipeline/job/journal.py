@@ -2,11 +2,11 @@
 
 Each result is one frame:
 
-    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the rest u64 | fields | arrays | files
+    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the arrays u64 | fields | arrays
 
-All are little-endian, and the CRC-32 covers everything after itself. The fields are a `Result` in msgpack, in which an
-array is only its dtype and shape. The arrays' own bytes follow in the same order, so they are written without a copy.
-If the record names files, their `RecordFile`s come last, in msgpack: a result is never saved without them.
+All are little-endian, and the CRC-32 covers everything after itself. The fields are a msgpack list: those of the
+`Result`, and then a `RecordFile` for each file that the record names. In it, an array is only its dtype and shape.
+The arrays' own bytes follow in the same order, so they are written without a copy.
 """
 
 import math
@@ -19,7 +19,8 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,7 +56,6 @@ class Journal:
     """
 
     _appender: "_Appender"
-    _encoder: "_Encoder"
 
     def __init__(self, path: Path, rows: range) -> None:
         self._path = path
@@ -67,24 +67,17 @@ class Journal:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the writing end, so that another process gets a read-only copy."""
-        return {name: value for name, value in vars(self).items() if name not in ("_appender", "_encoder")}
+        return {name: value for name, value in vars(self).items() if name != "_appender"}
 
     def load(self) -> None:
         """Index what an earlier run or another process has saved, up to a torn tail."""
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._end)
-            for row, failed, size in _scan(file):
-                if row not in self.rows:
-                    break
-                self._note(row, failed, size)
+        for row, failed, size in takewhile(lambda frame: frame[0] in self.rows, _scan(self._path, self._end)):
+            self._note(row, failed, size)
 
     def forget(self, rows: Iterable[int]) -> None:
         """Mark rows as missing. The file keeps each old result until a new one is saved."""
         for row in rows:
             self._set(row, 0)
-
-    def rows_saved_before(self, offset: int) -> Iterator[int]:
-        return (row for row, mark in zip(self.rows, self._index, strict=True) if 0 < abs(mark) <= offset)
 
     def failed_rows(self) -> Iterator[int]:
         return (row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
@@ -99,7 +92,7 @@ class Journal:
     @contextmanager
     def appending(self) -> Iterator[None]:
         """Open the file for `add`, cutting off a torn tail. However the block ends, all that was added is synced."""
-        self._appender, self._encoder = _Appender(self._path, self._end), _Encoder()
+        self._appender = _Appender(self._path, self._end)
         try:
             yield
         finally:
@@ -110,31 +103,37 @@ class Journal:
 
     def add(self, row: int, result: Result, files: Sequence[RecordFile] = ()) -> None:
         try:
-            frame, size = self._encoder.encode(row, result, files)
+            size = self._appender.append(row, result, files)
         except (TypeError, ValueError) as error:
             query_id = result.id if isinstance(result.id, str | int) else row
             result = Result(query_id, error=f"output: cannot be written: {error}")
-            frame, size = self._encoder.encode(row, result, files)
-        self._appender.append(frame, size)
+            size = self._appender.append(row, result, files)
         self._note(row, result.error is not None, size)
 
     def __iter__(self) -> Iterator[Result]:
-        return self.read(row for row, mark in zip(self.rows, self._index, strict=True) if mark)
+        return self.read(self._saved_rows())
 
     def read(self, rows: Iterable[int]) -> Iterator[Result]:
-        return self._decode(rows, _Decoder.result)
+        return (Result(*fields[:4]) for fields in self._read_fields(rows, _unpack_extension))
 
     def record_files(self) -> Iterator[Sequence[RecordFile]]:
         """For every row in order, the files from which its result was made."""
-        saved = self._decode((row for row in self.rows if not self.lacks(row)), _Decoder.files)
-        return (() if self.lacks(row) else next(saved) for row in self.rows)
+        saved = self._read_fields(self._saved_rows(), lambda file, code, data: None)
+        return ([] if self.lacks(row) else [RecordFile(*each) for each in next(saved)[4:]] for row in self.rows)
 
-    def _decode(self, rows: Iterable[int], part: Callable[["_Decoder", int], Any]) -> Iterator[Any]:
-        if self.rows:  # A job without rows has no file.
-            with self._path.open("rb") as file:
-                decoder = _Decoder(file)
-                for row in rows:
-                    yield part(decoder, abs(self._index[row // self.rows.step]) - 1)
+    def _saved_rows(self) -> Iterator[int]:
+        return compress(self.rows, self._index)
+
+    def _read_fields(self, rows: Iterable[int], unpack_extension: Callable[..., Any]) -> Iterator[list[Any]]:
+        if not self.rows:  # A job without rows has no file.
+            return
+        with self._path.open("rb") as file:
+            hook = partial(unpack_extension, file)
+            for row in rows:
+                file.seek(abs(self._index[row // self.rows.step]) - 1)
+                _, _, field_bytes, _ = _HEAD.unpack_from(file.read(_PREFIX), _CHECKSUM.size)
+                data = file.read(field_bytes)
+                yield msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
 
     def _note(self, row: int, failed: bool, size: int) -> None:
         self._set(row, -(self._end + 1) if failed else self._end + 1)
@@ -148,75 +147,28 @@ class Journal:
 
 
 def holds_a_success(path: Path) -> bool:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return any(not failed for _, failed, _ in _scan(file))
-    return False
+    return any(not failed for _, failed, _ in _scan(path))
 
 
-class _Encoder:
-    """Turns results into frames."""
-
-    def __init__(self) -> None:
-        self._arrays: list[Any] = []
-        self._packer = msgpack.Packer(default=self._extend, unicode_errors="surrogatepass")
-
-    def encode(self, row: int, result: Result, files: Sequence[RecordFile]) -> tuple[_Frame, int]:
-        """The frame and its size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
-        arrays = self._arrays = []
-        fields = self._packer.pack(result)
-        if files:
-            arrays.append(self._packer.pack(files))
-        rest_bytes = sum(map(len, arrays))
-        head = _HEAD.pack(row, result.error is not None, len(fields), rest_bytes)
-        return [head + fields, *arrays], _PREFIX + len(fields) + rest_bytes
-
-    def _extend(self, value: Any) -> msgpack.ExtType:
-        if isinstance(value, int):
-            return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
-        if isinstance(value, RawJson):
-            return msgpack.ExtType(_RAW_JSON, value.text.encode())
-        if not isinstance(value, np.ndarray | np.generic):
-            raise TypeError(f"{type(value).__name__} is not a type of JSON")
-        self._arrays.append(value.ravel().view(np.uint8))
-        return _describe(value.dtype, value.shape)
+def cut_from_row(path: Path, first_row: int) -> None:
+    """Shorten a journal so that it has no result for this row or any later one."""
+    end = sum(size for _, _, size in takewhile(lambda frame: frame[0] < first_row, _scan(path)))
+    with path.open("ab") as file:
+        file.truncate(end)
+        sync(os.fsync, file.fileno())
 
 
-class _Decoder:
-    """Reads the frame at a given offset of an open journal."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def result(self, offset: int) -> Result:
-        return Result(*self._fields(offset, self._extend)[0])
-
-    def files(self, offset: int) -> list[RecordFile]:
-        _, end = self._fields(offset, self._skip)
-        data = self._file.read(end - self._file.tell())
-        return [RecordFile(*each) for each in msgpack.unpackb(data, unicode_errors="surrogatepass")] if data else []
-
-    def _fields(self, offset: int, extend: Callable[[int, bytes], Any]) -> tuple[list[Any], int]:
-        """The unpacked fields, and where the frame ends. `extend` moves the file on past each array."""
-        self._file.seek(offset)
-        _, _, field_bytes, rest_bytes = _HEAD.unpack_from(self._file.read(_PREFIX), _CHECKSUM.size)
-        data = self._file.read(field_bytes)
-        fields = msgpack.unpackb(data, ext_hook=extend, strict_map_key=False, unicode_errors="surrogatepass")
-        return fields, offset + _PREFIX + field_bytes + rest_bytes
-
-    def _skip(self, code: int, data: bytes) -> None:
-        if code == _ARRAY:
-            self._file.seek(_described(data)[2], os.SEEK_CUR)
-
-    def _extend(self, code: int, data: bytes) -> Any:
-        if code == _LONG_INTEGER:
-            return int(data)
-        if code == _RAW_JSON:
-            return RawJson(data.decode())
-        shape, dtype, size = _described(data)
-        return np.ndarray(shape, dtype, self._file.read(size))
+def _unpack_extension(file: IO[bytes], code: int, data: bytes) -> Any:
+    """A value of a type that msgpack lacks. If it is an array, its bytes are next in `file`."""
+    if code == _LONG_INTEGER:
+        return int(data)
+    if code == _RAW_JSON:
+        return RawJson(data.decode())
+    shape, dtype, size = _described(data)
+    return np.ndarray(shape, dtype, file.read(size))
 
 
-# Without their caches, these two take longer than all the rest.
+# Without their caches, these two would take most of the time for a small result.
 @lru_cache(maxsize=4096)
 def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> msgpack.ExtType:
     return msgpack.ExtType(_ARRAY, " ".join([dtype.name, *map(str, shape)]).encode())
@@ -236,21 +188,22 @@ def _checksum(frame: _Frame) -> bytes:
     return _CHECKSUM.pack(crc)
 
 
-def _scan(file: IO[bytes]) -> Iterator[tuple[int, bool, int]]:
+def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, bool, int]]:
     """The row, failure and size of each frame, up to the first that is cut short or damaged."""
-    left = os.fstat(file.fileno()).st_size - file.tell()
-    while left >= _PREFIX:
-        expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
-        row, failed, field_bytes, rest_bytes = _HEAD.unpack(head)
-        size = _PREFIX + field_bytes + rest_bytes
-        if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
-            return
-        left -= size
-        yield row, failed, size
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        left = os.fstat(file.fileno()).st_size - file.seek(offset)
+        while left >= _PREFIX:
+            expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
+            row, failed, field_bytes, array_bytes = _HEAD.unpack(head)
+            size = _PREFIX + field_bytes + array_bytes
+            if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
+                return
+            left -= size
+            yield row, failed, size
 
 
 class _Appender:
-    """Appends frames to the file in the background, so that the job's loop never waits for the disk.
+    """Turns results into frames, and appends them in the background, so that the job never waits for the disk.
 
     A written frame survives a kill, and a synced one survives a loss of power. Writing and syncing have a thread each,
     so that a slow sync holds back no write.
@@ -260,9 +213,10 @@ class _Appender:
         self._path = path
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         os.ftruncate(self._fd, start)
+        self._packer = msgpack.Packer(default=self._pack_extension, unicode_errors="surrogatepass")
         self._waiting: deque[_Frame] = deque()
         # Offsets in the file. One thread sets each.
-        self.end = self._written = self._synced = start
+        self._end = self._written = self._synced = start
         self._synced_at = time.monotonic()
         self._error: BaseException | None = None
         self._closing = threading.Event()
@@ -273,9 +227,14 @@ class _Appender:
         for thread in self._threads:
             thread.start()
 
-    def append(self, frame: _Frame, size: int) -> None:
-        self._waiting.append(frame)
-        self.end += size
+    def append(self, row: int, result: Result, files: Sequence[RecordFile]) -> int:
+        """Returns the frame's size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
+        self._arrays: list[Any] = []
+        fields, array_bytes = self._packer.pack((*result, *files)), sum(map(len, self._arrays))
+        head = _HEAD.pack(row, result.error is not None, len(fields), array_bytes)
+        self._waiting.append([head + fields, *self._arrays])
+        self._end += (size := _PREFIX + len(fields) + array_bytes)
+        return size
 
     def keeps_up(self) -> bool:
         """Whether there is room for more. Raises what a write has met, such as a full disk."""
@@ -283,7 +242,7 @@ class _Appender:
             self._error.filename = str(self._path)
         if self._error:
             raise self._error
-        return self.end - self._written < _MAX_UNWRITTEN and self.end - self._synced < _MAX_UNSYNCED
+        return self._end - self._written < _MAX_UNWRITTEN and self._end - self._synced < _MAX_UNSYNCED
 
     def close(self) -> None:
         self._closing.set()
@@ -293,6 +252,16 @@ class _Appender:
         self._attempt(self._sync)
         os.close(self._fd)
         self.keeps_up()
+
+    def _pack_extension(self, value: Any) -> msgpack.ExtType:
+        if isinstance(value, int):
+            return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
+        if isinstance(value, RawJson):
+            return msgpack.ExtType(_RAW_JSON, value.text.encode())
+        if not isinstance(value, np.ndarray | np.generic):
+            raise TypeError(f"{type(value).__name__} is not a type of JSON")
+        self._arrays.append(value.ravel().view(np.uint8))
+        return _describe(value.dtype, value.shape)
 
     def _repeat(self, task: Callable[[], None]) -> None:
         while not self._closing.wait(_WRITE_SECONDS):

@@ -1,12 +1,17 @@
-"""The job's loop: read queries while there is room, poll, and journal what finished."""
+"""The job's loop, which submits queries and saves their results, and the summary of how that went."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Protocol
 
+import orjson
+
+from stepline.console import Console
 from stepline.errors import PipelineError
-from stepline.formats import Result
+from stepline.formats import Result, result_json
+from stepline.formats.results import to_json
 from stepline.job.io_processes import READ_SECONDS, QueryStream
 from stepline.job.journal import Journal
 from stepline.runtime import Report, Request
@@ -41,46 +46,41 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class Loop:
-    """Moves queries from the input to the backend, and their results to the journal, until every row has one."""
+def run_queries(
+    queries: QueryStream,
+    backend: Backend,
+    journal: Journal,
+    early_stop: "EarlyStop",
+    before_saving: Callable[[Sequence[Request]], None],
+) -> None:
+    """Move queries from the input to the backend, and their results to the journal, until every row has one."""
+    unread = journal.remaining
 
-    def __init__(self, queries: QueryStream, backend: Backend, journal: Journal, early_stop: "EarlyStop") -> None:
-        self._queries, self._backend, self._journal, self._early_stop = queries, backend, journal, early_stop
-        self._unread = journal.remaining
+    def save(request: Request) -> None:
+        journal.add(request.row, Result(request.id, request.output, request.truncated, request.error), request.files)
 
-    def run(self, before_saving: Callable[[Sequence[Request]], None], show_progress: Callable[[], None]) -> None:
-        while self._journal.remaining:
-            has_more = self._journal.keeps_up() and self._read()
-            results = self._backend.poll(0 if has_more else _POLL_SECONDS)
-            before_saving(results)
-            for finished in results:
-                self._save(finished)
-                self._early_stop.note_result(finished)
-            if self._journal.remaining:
-                self._early_stop.raise_if_all_failed()
-            show_progress()
-
-    def _read(self) -> bool:
-        """Submit queries while there is room. Returns whether it stopped only for lack of time."""
+    while journal.remaining:
+        room, requests = backend.room if journal.keeps_up() else 0, list[Request]()
         deadline = time.monotonic() + READ_SECONDS
-        room, requests = self._backend.room, list[Request]()
-        while self._unread and len(requests) < room and time.monotonic() <= deadline:
-            if (request := next(self._queries)) is None:
+        while unread and len(requests) < room and time.monotonic() <= deadline:
+            if (request := next(queries)) is None:
                 continue
-            self._unread -= 1
+            unread -= 1
             if request.error is None:
-                self._early_stop.note_query(request)
+                early_stop.note_query(request)
                 requests.append(request)
             else:
-                self._save(request)
+                save(request)
         if requests:
-            self._backend.submit(requests)
-        return bool(self._unread) and len(requests) < room
+            backend.submit(requests)
 
-    def _save(self, request: Request) -> None:
-        self._journal.add(
-            request.row, Result(request.id, request.output, request.truncated, request.error), request.files
-        )
+        results = backend.poll(0 if unread and len(requests) < room else _POLL_SECONDS)
+        before_saving(results)
+        for finished in results:
+            save(finished)
+            early_stop.note_result(finished)
+        if journal.remaining:
+            early_stop.raise_if_all_failed()
 
 
 class EarlyStop:
@@ -117,3 +117,50 @@ class EarlyStop:
                 f"  {self._reasons.most_common(1)[0][0]}\n"
                 "Mend the model or the input. If only these queries are bad, the same command goes on past them."
             )
+
+
+@dataclass
+class Summary:
+    """The outcome of one run of a job: the content of `report.json`, and of the last lines on the screen."""
+
+    output: str
+    status: Literal["finished", "stopped", "failed"] = "failed"
+    queries: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    resumed: int = 0
+    """Queries whose results came from earlier runs."""
+    reason: str | None = None
+    """Why the run failed."""
+    first_errors: list[Result] = field(default_factory=list)
+    steps: int = 0
+    """The steps that the last stage took in this run."""
+    seconds: float = 0.0
+    """The time from submitting the first query to saving the last result."""
+    steps_per_second: float = 0.0
+    write_seconds: float = 0.0
+    """The time spent writing the output file after the last query."""
+    pipeline: Report | None = None
+    """None if no query had to run."""
+
+    def to_json(self) -> bytes:
+        """Ids and text are written as in the output file. orjson alone would refuse some, such as a non-UTF-8 path."""
+
+        def exactly(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: orjson.Fragment(to_json(each)) if isinstance(each, str) else each for key, each in items}
+
+        errors = [orjson.Fragment(result_json(failure)) for failure in self.first_errors]
+        fields = asdict(replace(self, first_errors=[]), dict_factory=exactly)
+        return orjson.dumps({**fields, "first_errors": errors}, option=orjson.OPT_INDENT_2)
+
+    def show(self, console: Console) -> None:
+        if report := self.pipeline:
+            console.stages(report, "device", "dtype", "slots", "chunk", "graphs", "fused", "occupancy")
+            console.say(f"{self.steps:,} steps in {self.seconds:.1f} s: {self.steps_per_second:,.0f} steps/s")
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        counts = f"{self.succeeded:,} of {self.queries:,} queries succeeded{failed}"
+        console.say(f"{counts}. Results: {self.output}", "yellow" if failed else "green")
+        for failure in self.first_errors:
+            console.say(f"  id {failure.id!r:.80}: {failure.error:.500}")
+        if failed:
+            console.say("Each failure is a record with an error. --retry-failed runs those queries again.")

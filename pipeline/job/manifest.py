@@ -39,8 +39,6 @@ class Manifest(BaseModel):
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
     rows_are_of_0_3: bool = False
     """The results were saved by version 0.3 or earlier, which divided some tables into other rows."""
-    outdated: tuple[int, int] | None = None
-    """A row and an offset in the journal. Frames before the offset are not valid for that row or any later one."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False

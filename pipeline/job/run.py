@@ -1,32 +1,29 @@
-"""One run of a job: decide whether to resume, run what is missing, write the output."""
+"""Runs a job: decides whether it can resume, runs the queries that have no result, and publishes the output."""
 
-import json
 import os
+import re
 import stat
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
 from stepline.formats import InputFile, read_queries, result_writer
-from stepline.formats.results import to_json
 from stepline.job.folder import JobFolder
 from stepline.job.io_processes import IOProcesses
-from stepline.job.journal import Journal, holds_a_success
-from stepline.job.loop import Backend, EarlyStop, Loop
+from stepline.job.journal import Journal, cut_from_row, holds_a_success
+from stepline.job.loop import Backend, EarlyStop, Summary, run_queries
 from stepline.job.manifest import INPUT, Manifest
-from stepline.job.shard import Shard
-from stepline.job.summary import Summary
 from stepline.runtime import Request
-from stepline.runtime.file_guard import FilesChanged, describe
-from stepline.runtime.model_files import FileVersion, ModelFiles
+from stepline.runtime.model_files import FilesChanged, FileVersion, ModelFiles, describe
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile
 
@@ -35,6 +32,20 @@ _ERRORS_SHOWN = 5
 _PROMPT_SAVES, _PAUSE_PER_SECOND_SAVING = 50, 50
 
 BackendFactory = Callable[[ModelFiles], Backend]
+
+
+class Shard(NamedTuple):
+    """The rows `first`, `first + stride` and so on. Interleaving balances shards even if rows are sorted by length."""
+
+    first: int
+    stride: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise SetupError(f"--shard {text}: expected I/N with I from 0 to N-1, such as 0/4")
+        return cls(int(match[1]), int(match[2]))
 
 
 class _Retry(PipelineError):
@@ -51,14 +62,15 @@ class Job:
     def __init__(self, config: Config, console: Console, signals: Signals, shard: Shard | None = None) -> None:
         self._config, self._console, self._signals = config, console, signals
         self._source = InputFile(config)
-        if config.output is None:
+        if (output := config.output) is None:
             raise SetupError("there is no output file; name one with `output:` in the config, or with -o")
-        result_writer(config.output)  # Refuses an unknown ending.
+        result_writer(output)  # Refuses an unknown ending.
         self._shard = shard or Shard(0, 1)
-        self._folder = JobFolder(shard.output(config.output) if shard else config.output)
+        self._folder = JobFolder(
+            output.with_suffix(f".{shard.first}-of-{shard.stride}{output.suffix}") if shard else output
+        )
         _check_output(self._folder, {INPUT: self._source.path})
-        self._summary = Summary(str(self._folder.output))
-        self._has_told_of_gone_files = False
+        self._note_once = cache(console.note)
         self._saves, self._saved_revision, self._next_save_at = 0, 0, 0.0
 
     def run(self, make_backend: BackendFactory, overwrite: bool = False, retry_failed: bool = False) -> Summary:
@@ -77,7 +89,7 @@ class Job:
             earlier = self._folder.load(overwrite)
             manifest = self._choose_manifest(earlier, overwrite, changes)
             if manifest.rows_are_of_0_3:
-                self._adopt_rows_of_0_3(manifest)
+                self._discard_renumbered_rows(manifest)
             is_published = manifest.finished and self._folder.output.exists()
             if is_published and not (retry_failed and manifest.failed) and self._is_up_to_date(manifest):
                 self._console.note("Nothing to do: the job has already finished.")
@@ -85,21 +97,13 @@ class Job:
                 total = manifest.succeeded + manifest.failed
                 return Summary(self._summary.output, "finished", total, manifest.succeeded, manifest.failed, total)
 
-            journal = Journal(self._folder.journal, self._shard.rows(self._source.count()))
+            journal = Journal(self._folder.journal, range(self._shard.first, self._source.count(), self._shard.stride))
             if manifest is earlier:
                 journal.load()
-            if manifest.outdated:
-                first_row, offset = manifest.outdated
-                journal.forget(row for row in journal.rows_saved_before(offset) if row >= first_row)
             if is_published and manifest.records_name_files:
                 self._restore_from_output(journal)
             early_stop = EarlyStop(journal)
-            if manifest.records_name_files and (rows := self._changed_rows(journal.record_files(), journal.rows)):
-                self._console.note(f"{len(rows):,} records name files that have changed, so they run again.")
-                journal.forget(rows)
-            if retry_failed:
-                journal.forget(journal.failed_rows())
-            self._announce(journal)
+            self._choose_rows(manifest, journal, retry_failed)
 
             io = IOProcesses(self._config, self._folder, journal, stack)
             work = self._working(manifest, journal, is_new=manifest is not earlier)
@@ -146,14 +150,13 @@ class Job:
         _check_output(folder, {name: Path(manifest.model_files.path(name)) for name in manifest.model_files.files})
         return manifest
 
-    def _adopt_rows_of_0_3(self, manifest: Manifest) -> None:
-        """Give up the results of rows that were other records in version 0.3."""
-        manifest.rows_are_of_0_3, journal = False, self._folder.journal
+    def _discard_renumbered_rows(self, manifest: Manifest) -> None:
+        """Version 0.3 skipped or merged some records, so from the first of those its row numbers mean other ones."""
+        manifest.rows_are_of_0_3 = False
         if (row := self._source.first_renumbered_row()) is not None:
-            self._console.note(
-                f"stepline 0.3 read this input differently from row {row:,} on, so those rows run again."
-            )
-            manifest.finished, manifest.outdated = False, (row, journal.stat().st_size if journal.exists() else 0)
+            self._note_once(f"stepline 0.3 read this input differently from row {row:,} on, so those rows run again.")
+            cut_from_row(self._folder.journal, row)
+            manifest.finished = False
 
     def _is_up_to_date(self, finished: Manifest) -> bool:
         rows = range(finished.succeeded + finished.failed)
@@ -171,9 +174,8 @@ class Job:
                 changed.append(row)
             else:
                 gone += "gone" in states
-        if gone and not self._has_told_of_gone_files:
-            self._has_told_of_gone_files = True
-            self._console.note(f"{gone:,} records name files that are not found now. They keep their results.")
+        if gone:
+            self._note_once(f"{gone:,} records name files that are not found now. They keep their results.")
         return changed
 
     def _restore_from_output(self, journal: Journal) -> None:
@@ -188,7 +190,13 @@ class Job:
                 if journal.lacks(row):
                     journal.add(row, result, files)
 
-    def _announce(self, journal: Journal) -> None:
+    def _choose_rows(self, manifest: Manifest, journal: Journal, retry_failed: bool) -> None:
+        """Have the journal forget the results that must be made again, and say how many are left."""
+        if manifest.records_name_files and (rows := self._changed_rows(journal.record_files(), journal.rows)):
+            self._console.note(f"{len(rows):,} records name files that have changed, so they run again.")
+            journal.forget(rows)
+        if retry_failed:
+            journal.forget(journal.failed_rows())
         summary = self._summary
         summary.queries, summary.resumed = len(journal.rows), len(journal.rows) - journal.remaining
         if summary.resumed:
@@ -230,25 +238,24 @@ class Job:
         self, backend: Backend, manifest: Manifest, journal: Journal, early_stop: EarlyStop, io: IOProcesses
     ) -> None:
         summary, started = self._summary, time.monotonic()
+
+        def before_saving(results: Sequence[Request]) -> None:
+            """The manifest must say what results were made from before they are in the journal."""
+            if not manifest.records_name_files and any(result.files for result in results):
+                manifest.records_name_files = True
+                self._save(manifest)
+            elif manifest.model_files.revision != self._saved_revision and time.monotonic() >= self._next_save_at:
+                self._save(manifest)
+            show_progress(journal.succeeded, journal.failed, backend.steps)
+
         try:
-            with journal.appending(), self._console.progress(summary.queries, summary.resumed) as progress:
-                Loop(io.start(backend.input_type), backend, journal, early_stop).run(
-                    lambda results: self._update_manifest(manifest, results),
-                    lambda: progress.show(journal.succeeded, journal.failed, backend.steps),
-                )
+            with journal.appending(), self._console.progress(summary.queries, summary.resumed) as show_progress:
+                run_queries(io.start(backend.input_type), backend, journal, early_stop, before_saving)
         finally:
             summary.seconds = time.monotonic() - started
             summary.pipeline = backend.report()
             summary.steps = backend.steps  # The report has brought it up to date.
             summary.steps_per_second = summary.steps / summary.seconds
-
-    def _update_manifest(self, manifest: Manifest, results: Sequence[Request]) -> None:
-        """Save what these results were made from, before they are saved themselves."""
-        if not manifest.records_name_files and any(result.files for result in results):
-            manifest.records_name_files = True
-            self._save(manifest)
-        elif manifest.model_files.revision != self._saved_revision and time.monotonic() >= self._next_save_at:
-            self._save(manifest)
 
     def _save(self, manifest: Manifest) -> None:
         began = time.monotonic()
@@ -274,7 +281,7 @@ class Job:
         self._folder.publish(manifest, io.finish_output())
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
-        manifest.finished, manifest.overwriting, manifest.outdated = True, False, None
+        manifest.finished, manifest.overwriting = True, False
         manifest.succeeded, manifest.failed = journal.succeeded, journal.failed
         self._folder.save(manifest)
         self._folder.tidy(manifest)
@@ -283,9 +290,9 @@ class Job:
         summary = self._summary
         summary.succeeded, summary.failed = journal.succeeded, journal.failed
         if summary.status == "finished":
-            failures = journal.read(islice(journal.failed_rows(), min(journal.failed, _ERRORS_SHOWN)))
-            summary.first_errors = [{"id": failure.id, "error": failure.error} for failure in failures]
-        self._folder.write(self._folder.report, json.dumps(json.loads(to_json(asdict(summary))), indent=2).encode())
+            failed_rows = islice(journal.failed_rows(), min(journal.failed, _ERRORS_SHOWN))
+            summary.first_errors = list(journal.read(failed_rows))
+        self._folder.write(self._folder.report, summary.to_json())
 
 
 @contextmanager

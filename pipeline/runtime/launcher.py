@@ -13,8 +13,8 @@ from stepline.errors import PipelineError, SetupError
 from stepline.ipc.control import Decode, Encode, ModelSpec
 from stepline.ipc.layout import Layout
 from stepline.runtime import inputs
-from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.inputs import InputType
+from stepline.runtime.model_files import FileGuard
 from stepline.supervisor.autotune import Workload
 from stepline.supervisor.fork_server import Crash, MemoryKill, WorkerFault
 from stepline.supervisor.startup import BrokenPeerCopy, LoadedPipeline, RunningPipeline

@@ -1,16 +1,19 @@
-"""The files from which a pipeline's models were made, so that results of two versions of them are never mixed.
+"""Keeps track of the files that the models were made from, so that results of two versions are never mixed.
 
-Workers report what the models read (see `workers/file_watcher.py`). Native code can open files unseen, so what the
-settings name is assumed to be read too. Paths are strings, since any text in `args` is tried as one, and `Path` raises
-on some.
+Workers report what the models read (see `workers/file_watcher.py`). Native code can open files unseen, so whatever the
+settings name counts as read too. Paths are strings, as any text in `args` is tried as one, and `Path` raises on some.
 """
 
 # ruff: noqa: PTH110, PTH111, PTH112, PTH116, PTH117, PTH118
 
+import math
 import os
 import stat
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib.machinery import PathFinder
@@ -18,19 +21,35 @@ from pathlib import Path
 from typing import Literal, Self
 
 from stepline.config import Config
-from stepline.workers.file_versions import UNTRACKED, FileEvent, Stamp, list_folder, sha256_of, stamp_of, texts_in
+from stepline.errors import Interrupted, PipelineError
+from stepline.ipc.control import ReturnRecordFiles
+from stepline.ipc.link import Address
+from stepline.supervisor.workers import WorkerGroup
+from stepline.workers.file_versions import (
+    UNTRACKED,
+    FileEvent,
+    Stamp,
+    is_within,
+    list_folder,
+    sha256_of,
+    stamp_of,
+    texts_in,
+)
 
 # A named folder counts whole within these limits. Past them, only the files directly in it with these endings do.
 _MAX_FOLDER_ENTRIES, _MAX_FOLDER_BYTES = 1000, 16 << 30
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json", ".txt", ".model", ".jinja")
 # A scheduler adds a log beside the job each time that it runs it.
 _LOG_SUFFIXES = (".log", ".out", ".err")
-_MAX_WRITTEN = 10_000
+# A model may write another file for each query, or read one. Only a job must remember all that it reads.
+_MAX_WRITTEN, _MAX_FILES_WITHOUT_JOB = 10_000, 20_000
+_CHANGES_SHOWN = 5
 
-Source = Literal["settings", "load", "run", "node"]
-"""How a file came to count: a setting names it, a model read it while loading or later, or only a Ray node has it."""
+Source = Literal["model", "args", "load", "run", "node"]
+"""Why a file counts: it is a stage's `model` or `weights`; `args` name it, though no read of it was seen; a model read
+it while loading, or later; or a model read it on a Ray node, and it is not on this machine."""
 Changes = dict[str, str]
-"""A phrase for each file or listing that differs, by its name."""
+"""For each file or listing that differs, by its name, a phrase such as "vocab.txt has changed"."""
 
 
 @dataclass
@@ -39,12 +58,10 @@ class FileVersion:
 
     sha256: str = ""
     stamp: Stamp | None = None
-    source: Source = "settings"
-    is_model: bool = False
-    """It is a stage's `model` or `weights`, and so counts even if the model writes to it."""
+    source: Source = "args"
 
     @classmethod
-    def of(cls, path: str, source: Source = "settings") -> Self:
+    def of(cls, path: str, source: Source = "args") -> Self:
         stamp = stamp_of(path)
         return cls("", stamp, source) if stamp and stamp.is_settled else cls(sha256_of(path), None, source)
 
@@ -99,7 +116,7 @@ class ModelFiles:
             code = _code_file(stage.model, self.folder) if isinstance(stage.model, str) and not stage.hf_name else ""
             for text in (code, weights, weights.partition(":")[0]):
                 if version := self._add_file(self.path(text)):
-                    version.is_model = True
+                    version.source = "model"
             for text in texts_in([stage.args, stage.hf_name, weights.partition(":")[0]]):
                 path = self.path(os.path.expanduser(text))
                 if not os.path.isdir(path):
@@ -125,8 +142,8 @@ class ModelFiles:
                 changes[name] = f"{name} {change}"
         return changes
 
-    def changes(self, sources: Iterable[Source] = ("settings", "load", "run")) -> Changes:
-        """Where the disk now differs."""
+    def changes(self, sources: Iterable[Source] = ("model", "args", "load", "run")) -> Changes:
+        """Compare the files and listings from these sources with the disk."""
         changes = {}
         for name, version in self.files.items():
             if version.source in sources and not version.is_at(path := self.path(name)):
@@ -136,10 +153,8 @@ class ModelFiles:
                 changes |= self._compare(key, list_folder(self.path(listing.folder), listing.pattern))
         return changes
 
-    def is_assumed(self, name: str) -> bool:
-        """Whether this file or listing counts only because `args` name it."""
-        known = self.files.get(name) or self.listings[name]
-        return known.source == "settings" and not getattr(known, "is_model", False)
+    def is_only_in_args(self, name: str) -> bool:
+        return (self.files.get(name) or self.listings[name]).source == "args"
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:
@@ -148,9 +163,12 @@ class ModelFiles:
 
     def hash_all(self, check_interrupt: Callable[[], None] = lambda: None) -> None:
         """Hash the files that have only a stamp. Another thread may use this object meanwhile."""
-        for name, version in list(self.files.items()):
-            if not version.sha256 and name in self.files:
-                version.hash(self.path(name), check_interrupt)
+        tried: set[str] = set()
+        while names := set(self.files) - tried:
+            tried |= names
+            for name in names:
+                if version := self.files.get(name):
+                    version.hash(self.path(name), check_interrupt)
 
     def move_to(self, folder: str) -> None:
         """Follow the config's folder to a new place. Paths outside it follow too, if they have moved with it."""
@@ -189,7 +207,7 @@ class ModelFiles:
             self._add_weights_in(path)
             return
         found = [entry for entry in entries if self._counts(f"{path}/{entry}")]
-        self.listings.setdefault(_key(name, "**"), Listing(name, "**", found, "settings"))
+        self.listings.setdefault(_key(name, "**"), Listing(name, "**", found, "args"))
         for entry in found:
             self._add_file(f"{path}/{entry}")
 
@@ -201,36 +219,31 @@ class ModelFiles:
     def _counts(self, path: str) -> bool:
         """Whether an entry of a folder could matter to a model: it is no flag, log, cache or job's output."""
         name, stamp = self.name(path), stamp_of(path)
-        if UNTRACKED.search(name) or name.endswith(_LOG_SUFFIXES) or self._is_written(name):
+        if UNTRACKED.search(name) or name.endswith(_LOG_SUFFIXES) or is_within(name, self.written):
             return False
         return bool(stamp.size and not os.path.isdir(f"{path}.job")) if stamp else os.path.isdir(path)
 
-    def _is_written(self, name: str) -> bool:
-        while name and name not in self.written:
-            name = name.rpartition("/")[0]
-        return bool(name)
-
     def _note_write(self, name: str) -> None:
         known = self.files.get(name)
-        if self._is_written(name) or (known and known.is_model):
+        if is_within(name, self.written) or (known and known.source == "model"):
             return
         if known or len(self.written) < _MAX_WRITTEN:
             self.written.add(name)
             self.revision += 1
         # Other shards of the job may add files to the same folder, which this one is not told of.
         around = [key for key, listing in self.listings.items() if name.startswith(f"{listing.folder}/")]
-        self.forget([name, *filter(self.is_assumed, around)])
+        self.forget([name, *filter(self.is_only_in_args, around)])
 
     def _note_data(self, folder: str, pattern: str) -> None:
         found = [name for name in self.files if name.startswith(f"{folder}/") and fnmatchcase(name, pattern)]
-        self.forget(filter(self.is_assumed, [*found, *self.listings.keys() & {_key(folder, "**")}]))
+        self.forget(filter(self.is_only_in_args, [*found, *self.listings.keys() & {_key(folder, "**")}]))
 
     def _note_listing(self, folder: str, event: FileEvent) -> Changes:
         key = _key(folder, event.pattern)
         if key in self.listings:
             self.listings[key].source = "run"
             return self._compare(key, event.names)
-        if not self._is_written(folder):
+        if not is_within(folder, self.written):
             # Looking at every entry of a large folder would take too long. A Ray node's folder may not exist here.
             is_large = len(event.names) > _MAX_FOLDER_ENTRIES and os.path.isdir(event.path)
             names = [name for name in event.names if is_large or self._counts(self.path(f"{folder}/{name}"))]
@@ -243,7 +256,7 @@ class ModelFiles:
         for entry in sorted(set(names).symmetric_difference(listing.names)):
             name = self.name(path := self.path(f"{listing.folder}/{entry}"))
             if entry in listing.names:
-                if not self._is_written(name):
+                if not is_within(name, self.written):
                     return {name if name in self.files else key: f"{name} is gone"}
             elif self._counts(path):
                 return {key: f"{name} is new"}
@@ -252,17 +265,19 @@ class ModelFiles:
     def _note_read(self, name: str, event: FileEvent) -> str | None:
         """Returns how the file differs from the one that the models read before, if it does."""
         known, stamp = self.files.get(name), stamp_of(event.path)
+        source: Source = "load" if event.while_loading else "run"
         if known is None:
-            if self._is_written(name) or not (stamp or event.sha256):
+            if is_within(name, self.written) or not (stamp or event.sha256):
                 return None
-            if event.while_loading and stamp and self._is_new(stamp):
+            # The first load did not read it. If it dates from that load, it is a cache which the model made then.
+            began, ended = self.first_load or (-math.inf, math.inf)
+            if event.while_loading and stamp and not began <= stamp.modified_ns <= ended:
                 return "is new"
-            source: Source = "load" if event.while_loading else "run"
             known = FileVersion.of(event.path, source) if stamp else FileVersion(event.sha256, None, "node")
             self.files[name] = known
             self.revision += 1
-        elif known.source == "settings":
-            known.source = "load" if event.while_loading else "run"
+        elif known.source == "args":
+            known.source = source
         if event.sha256:
             known.hash(event.path)
             return None if known.sha256 == event.sha256 else "differs"
@@ -270,9 +285,100 @@ class ModelFiles:
         is_same = known.stamp == event.stamp or (stamp == event.stamp and known.is_at(event.path))
         return None if is_same else "has changed"
 
-    def _is_new(self, stamp: Stamp) -> bool:
-        """Whether a file that the first load did not read is new. One from that time is a cache which the load made."""
-        return bool(self.first_load and not self.first_load[0] <= stamp.modified_ns <= self.first_load[1])
+
+class FilesChanged(PipelineError):
+    """A model has read another version of a file than the one that earlier results came from."""
+
+    def __init__(self, changes: Changes) -> None:
+        super().__init__(
+            f"{describe(changes.values())} since the models first began to load, so results would come from two "
+            "versions. Start again, with a copy that nothing else writes to"
+        )
+        self.changes = list(changes.values())
+
+
+class FileGuard:
+    """Raises `FilesChanged` if a runtime's workers, or their replacements, read different versions of a file.
+
+    Files are hashed in a thread, so that start-up need not wait. The hash tells a touched file from a changed one.
+    """
+
+    def __init__(self, config: Config, job_files: ModelFiles | None, check_interrupt: Callable[[], None]) -> None:
+        """`job_files` is kept up to date, and is fully hashed whenever a check returns."""
+        self._config, self._check_interrupt, self._is_for_job = config, check_interrupt, job_files is not None
+        self._files = job_files or ModelFiles(os.path.realpath(config.folder))
+        self._workers: WorkerGroup | None = None
+        self._hasher = threading.Thread()
+        self._has_reloaded = self._closed = False
+
+    def start(self) -> None:
+        """Call before the first workers load."""
+        self._began_ns = time.time_ns()
+        if not self._is_for_job:
+            self._files.add_named(self._config)
+        self._hash(wait=False)
+
+    def check_load(self, workers: WorkerGroup, encoders: list[Address]) -> bool:
+        """Call once the workers have loaded. Returns False if they must load again."""
+        files = self._files
+        self.check(workers)
+        if workers is self._workers:
+            return True
+        changes = files.changes(("model", "args", "load"))
+        if changes and (files.first_load or not all(map(files.is_only_in_args, changes))):
+            raise FilesChanged(changes)
+        # Native code of the model may have written to a path in `args`. If a second load does too, it is the model's.
+        files.forget(changes)
+        if changes and not self._has_reloaded:
+            self._has_reloaded = True
+            files.add_named(self._config)
+            return False
+        self._workers, files.first_load = workers, files.first_load or (self._began_ns, time.time_ns())
+        for encoder in encoders if self._is_for_job else ():
+            workers.send(encoder, ReturnRecordFiles())
+        self._hash(wait=self._is_for_job)
+        return True
+
+    def check(self, workers: WorkerGroup) -> None:
+        """Call before using any message from the workers."""
+        if not workers.file_events:
+            return
+        events, workers.file_events = workers.file_events, []
+        if not self._is_for_job:
+            # A server's model may reload a file on purpose. Only a job has one output that must not mix them.
+            has_room = len(self._files.files) + len(self._files.listings) < _MAX_FILES_WITHOUT_JOB
+            events = [e for e in events if e.while_loading or (has_room and e.kind not in ("reread", "list"))]
+        if changes := self._files.apply(events):
+            raise FilesChanged(changes)
+        if any(event.kind == "read" for event in events):
+            self._hash(wait=self._is_for_job)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _hash(self, wait: bool) -> None:
+        if wait:
+            self._hasher.join()
+            self._files.hash_all(self._check_interrupt)
+        elif not self._hasher.is_alive():
+            self._hasher = threading.Thread(target=self._hash_until_closed, name="stepline-hash", daemon=True)
+            self._hasher.start()
+
+    def _hash_until_closed(self) -> None:
+        def check_open() -> None:
+            self._check_interrupt()
+            if self._closed:
+                raise Interrupted
+
+        with suppress(Interrupted):
+            self._files.hash_all(check_open)
+
+
+def describe(phrases: Iterable[str]) -> str:
+    """The first few changes, as part of a message."""
+    changes = list(phrases)
+    more = [f"and {len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
+    return "; ".join(changes[:_CHANGES_SHOWN] + more)
 
 
 def _key(folder: str, pattern: str) -> str:

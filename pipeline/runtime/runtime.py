@@ -12,10 +12,9 @@ from typing import Any, Self
 from stepline.config import Config
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.runtime import inputs
-from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
-from stepline.runtime.model_files import ModelFiles
+from stepline.runtime.model_files import FileGuard, ModelFiles
 from stepline.runtime.request import Chunk, Request, Status
 from stepline.runtime.scheduler import Scheduler, blame
 from stepline.runtime.segment import SegmentRouter

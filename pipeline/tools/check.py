@@ -3,7 +3,6 @@
 from stepline.config import Config
 from stepline.console import Console
 from stepline.signals import Signals
-from stepline.stage_table import show_stages
 from stepline.tools.session import started
 
 _COLUMNS = ("takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fused", "memory")
@@ -12,7 +11,7 @@ _COLUMNS = ("takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fu
 def check_config(config: Config, console: Console, signals: Signals) -> None:
     with started(config, console, signals) as session:
         report, pipeline = session.runtime.report(), session.pipeline
-    show_stages(console, report, *_COLUMNS)
+    console.stages(report, *_COLUMNS)
     console.say(f"Queries at once: {pipeline.capacity:,}")
     for stage in pipeline.stages:
         if stage.costs:

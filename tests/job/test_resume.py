@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -286,6 +287,14 @@ def test_retry_failed_runs_only_failures_and_may_be_stopped(project):
     assert (project.run().failed, project.backend.ran) == (10, [])
     assert (project.run(retry_failed=True).failed, len(project.backend.ran)) == (0, 10)
     assert project.records() == EXPECTED
+
+
+def test_the_report_spells_ids_as_the_input_does(tmp_path):
+    project, ids = Project(tmp_path / "\udcff"), ["1e3", "1.10", str(10**30), '"\\ud800"']
+    (project.folder / "in.jsonl").write_text("".join(f'{{"id": {each}, "input": 1}}\n' for each in ids))
+    project.run(backend=Doubler(fails=is_odd))
+    assert re.findall('"id": ?([^,]+)', (project.folder / "out.jsonl.job/report.json").read_text()) == ids
+    assert project.report()["output"] == str(project.output)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -26,7 +26,7 @@ def verify_config(config: Config, count: int, console: Console, signals: Signals
             if signals.received:  # Its exception may have passed for the model's own.
                 raise Interrupted
             steps += len(evidence.outputs[query])
-            progress.show(len(outcomes), 0, steps)
+            progress(len(outcomes), 0, steps)
     return _conclude(queries, outcomes, evidence, console)
 
 
