@@ -107,7 +107,7 @@ class FileWatcher:
         self._is_installed = True
         handlers: dict[str, Callable[..., object]] = {
             "open": self._on_open,
-            "import": lambda caller, module, path, *_: path and self._read(path),  # Only extension modules have a path.
+            "import": self._on_import,
             "ctypes.dlopen": lambda caller, path: self._read(path),
             "os.listdir": self._on_listdir,
             "os.scandir": self._on_listdir,
@@ -116,7 +116,7 @@ class FileWatcher:
             "pathlib.Path.rglob": lambda caller, folder, pattern: self._list(folder, f"**/{pattern}"),
             "os.mkdir": lambda caller, path, mode, dir_fd: self._write(path, dir_fd),
             "os.remove": lambda caller, path, dir_fd: self._write(path, dir_fd),
-            "os.rename": lambda caller, old, new, *dir_fds: list(map(self._write, (old, new), dir_fds)),
+            "os.rename": self._on_rename,
             "tempfile.mkstemp": lambda caller, path: self._remember_written(_absolute(path)),
             "tempfile.mkdtemp": lambda caller, path: self._remember_written(_absolute(path)),
         }
@@ -159,6 +159,14 @@ class FileWatcher:
             self._write(path)
         elif _module_of(caller) != "tokenize":  # It fetches source lines for tracebacks and warnings.
             self._read(path)
+
+    def _on_import(self, caller: FrameType | None, module: str, path: str | None, *_: object) -> None:
+        if path:  # Only an extension module has one. Other modules are opened as files.
+            self._read(path)
+
+    def _on_rename(self, caller: FrameType | None, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
+        self._write(old, old_dir_fd)
+        self._write(new, new_dir_fd)
 
     def _on_listdir(self, caller: FrameType | None, folder: Any) -> None:
         if caller and caller.f_code.co_qualname == "Path.iterdir":

@@ -8,32 +8,20 @@ from functools import partial
 from itertools import repeat
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import numpy as np
 import safetensors
 from numpy.lib import format as npy
 
-from stepline.formats.ids import table_id
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.formats.results import table_id
 
 _LENGTHS = "lengths"
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _NAMES_CHECKED = 100
 # What zipfile, and NumPy's reading of a header, raise on damaged bytes or on a password.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError, SyntaxError)
-
-
-class _Archive(Protocol):
-    """Named arrays, each of which can be read whole or a row at a time."""
-
-    names: list[str]
-
-    def shape(self, name: str) -> tuple[int, ...]: ...
-
-    def whole(self, name: str) -> np.ndarray: ...
-
-    def rows(self, name: str) -> Iterator[Any]: ...
 
 
 def read_npz(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
@@ -52,10 +40,8 @@ def read_safetensors(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         raise RecordError(f"not a whole .safetensors file: {error}") from None
 
 
-def _records(archive: _Archive, columns: InputColumns) -> Iterator[LazyRecord]:
-    is_table = (
-        columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[InputColumns.INPUT] != "input"
-    )
+def _records(archive: "_Npz | _Safetensors", columns: InputColumns) -> Iterator[LazyRecord]:
+    is_table = columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[INPUT] != "input"
     if not is_table:
         for name in archive.names:
             yield None, partial(_parse_array, archive.whole, name)
@@ -72,24 +58,21 @@ def _records(archive: _Archive, columns: InputColumns) -> Iterator[LazyRecord]:
 
 def _parse_array(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:
     try:
-        return {InputColumns.ID: name, InputColumns.INPUT: _plain(load(name))}
+        return {ID: name, INPUT: _plain(load(name))}
     except RecordError as error:
-        return {InputColumns.ID: name, InputColumns.INPUT: error}
+        return {ID: name, INPUT: error}
     except (ValueError, *_ZIP_ERRORS) as error:
-        return {
-            InputColumns.ID: name,
-            InputColumns.INPUT: RecordError(f"the array is damaged: {str(error) or 'it ends early'}"),
-        }
+        return {ID: name, INPUT: RecordError(f"the array is damaged: {str(error) or 'it ends early'}")}
 
 
 def _parse_row(record: dict[str, Any], length: np.ndarray | None) -> dict[str, Any]:
     """Cuts the row's padding, if the file gives lengths."""
     if length is not None:
-        steps = record[InputColumns.INPUT]
+        steps = record[INPUT]
         fits = steps.ndim > 0 and length.ndim == 0 and length.dtype.kind in "iu" and 0 <= length <= len(steps)
         problem = f"{_LENGTHS} must be a whole number of steps within the input's {list(steps.shape)}"
-        record[InputColumns.INPUT] = steps[:length] if fits else RecordError(problem)
-    return {role: table_id(value) if role == InputColumns.ID else _plain(value) for role, value in record.items()}
+        record[INPUT] = steps[:length] if fits else RecordError(problem)
+    return {role: table_id(value) if role == ID else _plain(value) for role, value in record.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -124,17 +107,17 @@ class _Npz:
             self._file.open(member).close()
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with self._open(name) as member:
+        with self._file.open(f"{name}.npy") as member:
             return self._header(member, name)[0]
 
     def whole(self, name: str) -> np.ndarray:
-        with self._open(name) as member:
+        with self._file.open(f"{name}.npy") as member:
             shape, is_fortran, dtype = self._header(member, name)
             data = member.read(_check_size(shape, dtype.itemsize))
             return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
 
     def rows(self, name: str) -> Iterator[np.ndarray]:
-        with self._open(name) as member:
+        with self._file.open(f"{name}.npy") as member:
             shape, is_fortran, dtype = self._header(member, name)
             if is_fortran:  # Its rows are not contiguous, so it must be read whole.
                 if math.prod(shape) * dtype.itemsize > MAX_RECORD_BYTES:
@@ -145,9 +128,6 @@ class _Npz:
             size = _check_size(shape[1:], dtype.itemsize)
             for _ in range(shape[0]):
                 yield np.frombuffer(member.read(size), dtype).reshape(shape[1:])
-
-    def _open(self, name: str) -> IO[bytes]:
-        return self._file.open(f"{name}.npy")
 
     @staticmethod
     def _header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

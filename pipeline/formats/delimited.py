@@ -14,17 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from stepline.formats.records import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
-    InputColumns,
-    LazyRecord,
-    RecordError,
-    Renumbered,
-    failing_record,
-    normalize_name,
-)
-from stepline.formats.text import is_blank, numbered_lines, record_bytes
+from stepline.formats import records
+from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, InputColumns, LazyRecord, RecordError, Renumbered
 from stepline.runtime.number_text import DECIMAL_COMMA, AmbiguousNumber
 
 _HEADER_WITHIN_LINES = 50
@@ -45,11 +36,11 @@ class _Header(NamedTuple):
 
 def read_delimited(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    lines = islice(numbered_lines(path), _HEADER_WITHIN_LINES)
+    lines = islice(records.numbered_lines(path), _HEADER_WITHIN_LINES)
     top = [line if len(line) <= _LONGEST_HEADER else "" for _, line in lines]
     if len(top) == _HEADER_WITHIN_LINES or not all(map(str.isspace, top)):
         header = _find_header(top, columns)
-        yield from _Table(path, header, top[header.last_line - 1], columns.require(header.names)).records()
+        yield from _Table(path, header, top[header.last_line - 1], columns.require(header.names))
 
 
 def _find_header(top: list[str], columns: InputColumns) -> _Header:
@@ -62,9 +53,9 @@ def _find_header(top: list[str], columns: InputColumns) -> _Header:
             candidates.append(_Header(start + rows.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names))
 
     def fit(header: _Header) -> tuple[bool, int, bool]:
-        places = columns.find(tuple(dict.fromkeys(map(normalize_name, header.names))))
+        places = columns.find(tuple(dict.fromkeys(map(records.normalize_name, header.names))))
         # Where no row fits, the error should show one that looks like a header.
-        return InputColumns.INPUT in places, len(places), not places and len(header.names) > 1
+        return INPUT in places, len(places), not places and len(header.names) > 1
 
     return max(candidates, key=fit)
 
@@ -91,7 +82,7 @@ class _Lines:
         self.row.append(line)
         self._size += len(line)
         if self._size > MAX_RECORD_BYTES:
-            raise csv.Error(TOO_LARGE)
+            raise csv.Error(records.TOO_LARGE)
         return line
 
     def keep_first_line(self) -> None:
@@ -112,24 +103,24 @@ class _Table:
         is_tsv_column = header.separator == _NO_SEPARATOR and path.name.lower().endswith((".tsv", ".tsv.gz"))
         self._may_be_plain = header.separator in "\t|" or is_tsv_column
 
-    def records(self) -> Iterator[LazyRecord]:
+    def __iter__(self) -> Iterator[LazyRecord]:
         """Yields a record for each row, except for blank lines and the empty rows that spreadsheets leave.
 
         Without an id column, a row's position is its id. An empty row then counts as it does for other readers, unless
         only empty rows follow it.
         """
-        has_ids = InputColumns.ID in self._places
+        has_ids = ID in self._places
         empty_rows = array("q")  # Their line numbers, until a row with content follows.
         for lines, cells in self._rows():
             if isinstance(cells, csv.Error):
-                record = self._misquoted(lines, cells)
+                record = lines.number, partial(self._misquoted, lines.row[0], cells)
             elif self._may_be_plain and '"' in lines.row[0] and self._is_plain(lines, cells):
                 bind = Renumbered if len(lines.row) > 1 or not any(map(str.strip, cells)) else partial
                 lines.keep_first_line()
                 record = lines.number, bind(self._parse, self._split(lines.row[0]))
             elif any(map(str.strip, cells)):
                 record = lines.number, partial(self._parse, cells)
-            elif has_ids or (len(cells) < 2 and is_blank(lines.row[0])):
+            elif has_ids or (len(cells) < 2 and records.is_blank(lines.row[0])):
                 continue
             elif not any(cells) and '"' not in lines.row[0]:
                 empty_rows.append(lines.number)
@@ -143,7 +134,7 @@ class _Table:
 
     def _rows(self) -> Iterator[tuple[_Lines, list[str] | csv.Error]]:
         """Reads the rows as CSV. Where a quote is out of place, it yields the error and goes on with the next line."""
-        lines = _Lines(islice(numbered_lines(self._path, newline=""), self._header.last_line, None))
+        lines = _Lines(islice(records.numbered_lines(self._path, newline=""), self._header.last_line, None))
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=self._is_spaced, strict=True)
         while True:
             lines.row = []
@@ -155,12 +146,12 @@ class _Table:
                 lines.keep_first_line()
                 yield lines, error
 
-    def _misquoted(self, lines: _Lines, error: csv.Error) -> LazyRecord:
-        if len(lines.row[0]) > MAX_RECORD_BYTES:
-            return failing_record(lines.number, TOO_LARGE)
+    def _misquoted(self, line: str, error: csv.Error) -> dict[str, Any]:
+        if len(line) > MAX_RECORD_BYTES:
+            raise RecordError(records.TOO_LARGE)
         if self._may_be_plain:
-            return lines.number, partial(self._parse, self._split(lines.row[0]))
-        return failing_record(lines.number, f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
+            return self._parse(self._split(line))
+        raise RecordError(f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
 
     def _is_plain(self, lines: _Lines, cells: list[str]) -> bool:
         """Whether the quotes of a row that is valid CSV are text. It never guesses how many rows there are."""
@@ -203,25 +194,23 @@ class _Table:
         return [cell.lstrip(" ") for cell in cells] if self._is_spaced else cells
 
     def _fits(self, cells: list[str]) -> bool:
-        return len(cells) > self._places[InputColumns.INPUT] and _width(cells) <= self._width
+        return len(cells) > self._places[INPUT] and _width(cells) <= self._width
 
     def _parse(self, cells: list[str]) -> dict[str, Any]:
         places = self._places
-        record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
+        records.record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
         # An empty cell leaves a field unset, but is an id or an input like any other.
         record: dict[str, Any] = {
             role: cells[place]
             for role, place in places.items()
-            if place < len(cells) and (cells[place].strip() or role in (InputColumns.ID, InputColumns.INPUT))
+            if place < len(cells) and (cells[place].strip() or role in (ID, INPUT))
         }
         if not self._fits(cells):
             advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""
-            record[InputColumns.INPUT] = RecordError(
-                f"the row has {len(cells)} cells and the header has {self._width}{advice}"
-            )
-        elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[InputColumns.INPUT]):
+            record[INPUT] = RecordError(f"the row has {len(cells)} cells and the header has {self._width}{advice}")
+        elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[INPUT]):
             # Spreadsheets use semicolons in just the countries that write decimals with a comma.
-            record[InputColumns.INPUT] = AmbiguousNumber(record[InputColumns.INPUT])
+            record[INPUT] = AmbiguousNumber(record[INPUT])
         return record
 
 

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import orjson
 
-from stepline.formats.ids import json_id
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
-from stepline.formats.text import numbered_lines, open_text, record_bytes
+from stepline.formats import records
+from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, InputColumns, LazyRecord, RecordError
+from stepline.formats.results import json_id
 
 _BLOCK = 1 << 16
 _SPACE = re.compile(r"[ \t\n]*")
@@ -39,21 +39,18 @@ def parse_json(data: bytes) -> Any:
 
 def read_jsonl(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     """Reads a record from each line. A file that turns out to be a JSON array is read as one."""
-    with open_text(path) as file:
+    with records.open_text(path) as file:
         scanner = _Scanner(file)
         is_array_of_records = scanner.take("[") and scanner.take("{")
-    return read_json(path, columns) if is_array_of_records else _read_lines(path, columns)
-
-
-def _read_lines(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
-    for number, line in numbered_lines(path):
-        if not line.isspace():
-            yield number, partial(parse_json_record, line, columns)
+    if is_array_of_records:
+        return read_json(path, columns)
+    lines = records.numbered_lines(path)
+    return ((number, partial(parse_json_record, line, columns)) for number, line in lines if not line.isspace())
 
 
 def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     """Reads an array of records or of bare inputs, or records one after another, as many tools write `.json`."""
-    with open_text(path) as file:
+    with records.open_text(path) as file:
         scanner = _Scanner(file)
         in_array = scanner.take("[")
         bare = in_array and scanner.peek() != "{"
@@ -72,7 +69,7 @@ def parse_json_record(line: str, columns: InputColumns) -> dict[str, Any]:
     """Parses one JSON record into its values by role."""
     line = line.removeprefix("\ufeff")  # Files joined with `cat` have a byte order mark at the start of each.
     try:
-        record = parse_json(record_bytes(line))
+        record = parse_json(records.record_bytes(line))
     except json.JSONDecodeError as error:
         raise RecordError(f"not valid JSON: {error.msg} (column {min(error.pos, len(line.rstrip())) + 1})") from None
     except ValueError as error:
@@ -81,23 +78,23 @@ def parse_json_record(line: str, columns: InputColumns) -> dict[str, Any]:
 
 
 def _parse_item(value: Any, text: str, bare: bool, columns: InputColumns) -> dict[str, Any]:
-    record_bytes(text)
-    return {InputColumns.INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
+    records.record_bytes(text)
+    return {INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
 
 
 def _select_fields(record: Any, text: str, columns: InputColumns) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise RecordError(f'a record is an object, such as {{"{columns.names[InputColumns.INPUT]}": ...}}')
+        raise RecordError(f'a record is an object, such as {{"{columns.names[INPUT]}": ...}}')
     keys = tuple(record)
     places = columns.find(keys)
     picked = {role: record[keys[place]] for role, place in places.items()}
-    if InputColumns.ID in picked:
+    if ID in picked:
         try:
-            picked[InputColumns.ID] = json_id(picked[InputColumns.ID], keys[places[InputColumns.ID]], text)
+            picked[ID] = json_id(picked[ID], keys[places[ID]], text)
         except RecursionError:
             raise RecordError("the id is longer than can be read, or the record is nested too deeply") from None
-    if InputColumns.INPUT not in picked:
-        picked[InputColumns.INPUT] = RecordError(columns.missing(InputColumns.INPUT, keys))
+    if INPUT not in picked:
+        picked[INPUT] = RecordError(columns.missing(INPUT, keys))
     return picked
 
 
@@ -152,7 +149,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > MAX_RECORD_BYTES:
-            raise RecordError(f"line {self.line}: {TOO_LARGE}, or mend its JSON")
+            raise RecordError(f"line {self.line}: {records.TOO_LARGE}, or mend its JSON")
         more = self._file.read(max(_BLOCK, held))  # Doubling keeps a large record's cost linear.
         if more:
             self._text, self._at = self._text[self._at :] + more, 0

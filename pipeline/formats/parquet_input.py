@@ -1,21 +1,34 @@
-"""Reads Parquet, a batch of rows at a time."""
+"""Reads Parquet, a batch of rows at a time. A value's Python type depends on its column's type, never on the cell.
 
-from collections.abc import Iterator
+pyarrow's `as_py` converts most cells. It is replaced where it is slow (lists of numbers), unnatural (maps and tensors),
+or dependent on whether pandas is installed (nanoseconds).
+"""
+
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepline.formats.ids import table_id
-from stepline.formats.parquet_values import Converter, converter
-from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.formats.results import table_id
 
 # Small, because the job does not poll its workers while a batch is decoded.
 _BATCH_VALUES = 1 << 17
 _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 1024
+
+Converter = Callable[[pa.Scalar], Any]
+"""Converts one cell. It raises ValueError, OverflowError or an ArrowException if Python has no such value."""
+
+_AS_PY: Converter = methodcaller("as_py")
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_NUMBER_ARRAYS = (pa.IntegerArray, pa.FloatingPointArray, pa.BooleanArray)
 
 
 def read_parquet(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
@@ -23,7 +36,7 @@ def read_parquet(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
             schema = file.schema_arrow
             fields = {role: schema.field(place) for role, place in columns.require(schema.names).items()}
-            converters = {role: converter(field.type, role == InputColumns.ID) for role, field in fields.items()}
+            converters = {role: _converter(field.type, role == ID) for role, field in fields.items()}
             used = list({field.name for field in fields.values()})
             for group in range(file.num_row_groups):
                 for batch in file.iter_batches(_batch_rows(file, group, used), [group], used, use_threads=False):
@@ -51,12 +64,101 @@ def _parse(cells: dict[str, tuple[str, Converter, pa.Array]], row: int) -> dict[
     record, problem = {}, None
     for role, (name, convert, column) in cells.items():
         try:
-            record[role] = table_id(convert(column[row])) if role == InputColumns.ID else convert(column[row])
+            record[role] = table_id(convert(column[row])) if role == ID else convert(column[row])
         except (ValueError, OverflowError, pa.ArrowException) as error:  # Such as a date past the year 9999.
             problem = f"{name} cannot be read as {str(column.type)[:80]}: {error}"
-    inputs = cells[InputColumns.INPUT][2]
+    inputs = cells[INPUT][2]
     if inputs.get_total_buffer_size() > MAX_RECORD_BYTES and inputs.slice(row, 1).nbytes > MAX_RECORD_BYTES:
         problem = TOO_LARGE
     if problem:
-        record[InputColumns.INPUT] = RecordError(problem)
+        record[INPUT] = RecordError(problem)
     return record
+
+
+def _converter(kind: pa.DataType, is_id: bool, in_list: bool = False) -> Converter:
+    """Returns the converter for cells of this type. Lists of numbers become arrays, except in an id or another list."""
+    child = partial(_converter, is_id=is_id, in_list=in_list)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _unless_null(methodcaller("to_numpy"))
+    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
+        storage = child(kind.storage_type)
+        return _unless_null(lambda cell: storage(cell.value))
+    if isinstance(kind, pa.MapType):
+        return _unless_null(partial(_map, child(kind.key_type), child(kind.item_type)))
+    if isinstance(kind, pa.StructType):
+        fields = {field.name: child(field.type) for field in kind}
+        # `as_py` refuses a struct in which a name repeats.
+        if len(fields) == kind.num_fields and any(each is not _AS_PY for each in fields.values()):
+            return _unless_null(lambda cell: {name: fields[name](cell[place]) for place, name in enumerate(fields)})
+    if isinstance(kind, _LIST_TYPES):
+        if _holds_numbers(kind) and not (in_list or is_id):
+            return _unless_null(_list_of_numbers)
+        if (item := child(kind.value_type, in_list=True)) is not _AS_PY:
+            return _unless_null(lambda cell: list(map(item, cell.values)))
+    if getattr(kind, "unit", None) == "ns":
+        return _unless_null(partial(_nanoseconds, is_id))
+    if is_id and kind in (pa.float16(), pa.float32()):
+        return _unless_null(lambda cell: np.dtype(f"float{kind.bit_width}").type(cell.as_py()))
+    return _AS_PY
+
+
+def _unless_null(convert: Converter) -> Converter:
+    return lambda cell: convert(cell) if cell.is_valid else None
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    while isinstance(kind, _LIST_TYPES):
+        kind = kind.value_type
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _map(key: Converter, item: Converter, cell: pa.MapScalar) -> Any:
+    """Returns a dict, or a list of pairs where the keys are lists or structs, which no dict can have."""
+    pairs = list(zip(map(key, cell.values.field(0)), map(item, cell.values.field(1)), strict=True))
+    if pa.types.is_nested(cell.type.key_type):
+        return pairs
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a map has the same key twice; keep one")
+    return mapping
+
+
+def _nanoseconds(is_id: bool, cell: pa.Scalar) -> Any:
+    """Returns a datetime, time or timedelta. Those end at microseconds, so a finer id is returned as text."""
+    micro, nano = divmod(cell.value, 1000)
+    if pa.types.is_timestamp(cell.type):
+        coarse = pa.timestamp("us", cell.type.tz)
+    else:
+        coarse = pa.duration("us") if pa.types.is_duration(cell.type) else pa.time64("us")
+    value = pa.scalar(micro, coarse).as_py()
+    if not nano:
+        return value
+    if not is_id:
+        raise ValueError("Python's times have no nanoseconds; cast the column to microseconds, or to int64")
+    return re.sub(r"(\d:\d\d:\d\d)(\.\d+)?", rf"\1.{micro % 10**6:06}{nano:03}", str(value), count=1)
+
+
+def _list_of_numbers(cell: pa.ListScalar) -> np.ndarray:
+    """Returns an array. If the list is ragged or holds a null, which NumPy would make NaN, its dtype is object."""
+    if (array := _rectangular(cell.values)) is not None:
+        return array
+    return np.fromiter(map(_converter(cell.type.value_type, is_id=False), cell.values), object)
+
+
+def _rectangular(values: pa.Array) -> np.ndarray | None:
+    shape = [len(values)]
+    while not isinstance(values, _NUMBER_ARRAYS) and not values.null_count:
+        if len(values):  # Below an empty list, no width is known.
+            widths = _widths(values)
+            if (widths != widths[0]).any():
+                return None
+            shape.append(int(widths[0]))
+        values = values.flatten()
+    return None if values.null_count else values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _widths(lists: pa.Array) -> np.ndarray:
+    if isinstance(lists, pa.FixedSizeListArray):
+        return np.array([lists.type.list_size])
+    if isinstance(lists, pa.ListViewArray | pa.LargeListViewArray):
+        return lists.sizes.to_numpy()
+    return np.diff(lists.offsets.to_numpy())

@@ -17,7 +17,7 @@ import msgpack
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import Result
-from stepline.formats.ids import json_id
+from stepline.formats.results import json_id
 from stepline.job.manifest import Manifest
 from stepline.workers.file_versions import RecordFile, sha256_of
 

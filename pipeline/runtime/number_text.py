@@ -6,7 +6,8 @@ Text that may be meant either way is refused, since reading it as two steps woul
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 
@@ -32,44 +33,38 @@ _ONE_NUMBER = _pattern(
 _LIKELY_ONE_NUMBER = _pattern(_DECIMALS, _thousands(","), _thousands(" ") + r"\.\d+", "(?=.{1,20} 0)" + _thousands(" "))
 # These are doubted only beside the forms above: 1.234 and 1 234.
 _MAYBE_THOUSANDS = _pattern(_thousands("[. ]"))
-_ANY_DOUBTFUL = re.compile(f"{_LIKELY_ONE_NUMBER.pattern}|{_MAYBE_THOUSANDS.pattern}")
 _LIST = _pattern(rf"{_NUMBER}(?:\s*+,\s*+{_NUMBER})++\s*+,?", rf"{_NUMBER}(?:\s++{_NUMBER})++")
 
 
 class AmbiguousNumber(str):
-    """A file's cell that could be one number or several. To `encode` it is text like any other.
+    """A file's cell that could be one number or several. `parse_numbers` refuses it, and `encode` gets it as a `str`.
 
     A file is read before it is known whether the first stage takes text or numbers, so its reader only marks the cell.
     """
 
 
 class NumberColumn:
-    """What a sample of a column's cells shows about the commas and spaces in its numbers."""
+    """Decides from a sample of a column what the commas and spaces in its numbers mean."""
 
-    def __init__(self, cells: Iterable[str]) -> None:
-        inside: set[str] = set()
-        self._separators: set[str] = set()
-        for cell in cells:
-            if _LIKELY_ONE_NUMBER.fullmatch(cell) or _ONE_NUMBER.fullmatch(cell):
-                inside.add(_mark(cell))
-            elif _LIST.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell):
-                self._separators.add(_mark(cell))
-        self._has_local_numbers = bool(inside - self._separators)
+    def __init__(self, read_sample: Callable[[], Iterable[str]]) -> None:
+        self._read_sample = read_sample  # It is not called until some cell needs it.
 
     def is_ambiguous(self, cell: str) -> bool:
         """`4,5` is two numbers in a column that also has `1,2,3`. In a column without lists, it may be 4.5."""
         if _LIKELY_ONE_NUMBER.fullmatch(cell):
-            return _mark(cell) not in self._separators
-        return self._has_local_numbers and _MAYBE_THOUSANDS.fullmatch(cell) is not None
+            return ("," if "," in cell else " ") not in self._marks[1]
+        return bool(_MAYBE_THOUSANDS.fullmatch(cell) and self._marks[0] - self._marks[1])
 
-
-def _mark(cell: str) -> str:
-    return "," if "," in cell else " "
-
-
-def depends_on_column(cell: str) -> bool:
-    """Whether a `NumberColumn` is needed to tell how many numbers the cell holds."""
-    return _ANY_DOUBTFUL.fullmatch(cell) is not None
+    @cached_property
+    def _marks(self) -> tuple[set[str], set[str]]:
+        """Which of the comma and the space the sample has inside numbers, and which between them."""
+        inside, between = set(), set()
+        for cell in self._read_sample():
+            if _LIKELY_ONE_NUMBER.fullmatch(cell) or _ONE_NUMBER.fullmatch(cell):
+                inside.add("," if "," in cell else " ")
+            elif _LIST.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell):
+                between.add("," if "," in cell else " ")
+        return inside, between
 
 
 def parse_numbers(text: str) -> Any:

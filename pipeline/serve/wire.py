@@ -8,7 +8,7 @@ from typing import Any
 from stepline.config import Config
 from stepline.formats import Result, result_json
 from stepline.formats.json_records import parse_json_record
-from stepline.formats.records import InputColumns, RecordError
+from stepline.formats.records import ID, INPUT, InputColumns, RecordError
 from stepline.formats.results import is_array_dict, to_json
 from stepline.runtime import Chunk, Request
 from stepline.serve.refusal import Refusal
@@ -32,27 +32,27 @@ class Records:
             )
         except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
-        return {role: value for role, value in record.items() if value is not None or role == InputColumns.ID}
+        return {role: value for role, value in record.items() if value is not None or role == ID}
 
     def take_input(self, record: dict[str, Any]) -> Any:
-        value = record.pop(InputColumns.INPUT, None)
+        value = record.pop(INPUT, None)
         if value is None or isinstance(value, RecordError):
-            raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[InputColumns.INPUT]} is null"))
+            raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[INPUT]} is null"))
         return value
 
     def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Request:
         value = None if live else self.take_input(record)
-        query_id = record.get(InputColumns.ID, next(self._numbers))
+        query_id = record.get(ID, next(self._numbers))
         if not _is_short(query_id):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
-        fields = {name: each for name, each in record.items() if name not in (InputColumns.ID, InputColumns.INPUT, END)}
+        fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END)}
         request = Request(value, query_id, fields)
         request.stream, request.live, request.in_turn = stream, live, not live
         return request
 
 
 def has_input(record: dict[str, Any]) -> bool:
-    return not isinstance(record.get(InputColumns.INPUT), RecordError | None)
+    return not isinstance(record.get(INPUT), RecordError | None)
 
 
 def event_json(event: Request | Chunk) -> Iterator[bytes]:

@@ -72,7 +72,8 @@ class ForkServer:
 
     def __init__(self, check_interrupt: Callable[[], None]) -> None:
         self._check_interrupt = check_interrupt
-        self._child = _head_starts.pop(frozenset(os.environ.items()), None) or Child(_MAIN)
+        started = _head_starts.pop(frozenset(os.environ.items()), None)
+        self._child = started or Child(_MAIN)
         self._process, self._connection = self._child.process, self._child.connection
         self._exits: list[Exited] = []
         self._folder: Path | None = None

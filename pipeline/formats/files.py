@@ -1,17 +1,18 @@
-"""Turns a job's input file into queries."""
+"""A job's input and output files: it chooses each format by the file's name, and turns records into requests."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 from stepline.config import Config
 from stepline.errors import SetupError
-from stepline.formats.records import InputColumns, LazyRecord, Reader, RecordError, Renumbered
-from stepline.runtime.number_text import AmbiguousNumber, NumberColumn, depends_on_column
+from stepline.formats.records import ID, INPUT, InputColumns, LazyRecord, RecordError, Renumbered
+from stepline.formats.results import Result, result_json
+from stepline.runtime.number_text import AmbiguousNumber, NumberColumn
 from stepline.runtime.request import Request
 
 SAMPLES = 64
@@ -24,7 +25,7 @@ _TEXT_READERS = {
     ".json": "json_records.read_json",
     ".csv": "delimited.read_delimited",
     ".tsv": "delimited.read_delimited",
-    ".txt": "text.read_txt",
+    ".txt": "records.read_txt",
 }
 _BINARY_READERS = {
     ".parquet": "parquet_input.read_parquet",
@@ -47,7 +48,7 @@ class InputFile:
             problem = "is not a regular file" if self.path.exists() else "does not exist"
             raise SetupError(f"the input {self.path} {problem}")
         self._read = _reader(self.path)
-        self._columns = InputColumns(config)
+        self._columns, self._numbers = InputColumns(config), NumberColumn(self._first_texts)
 
     def entries(self) -> Iterator[LazyRecord]:
         """Yields each record unparsed. Raises SetupError if the rest of the file cannot be read."""
@@ -75,13 +76,13 @@ class InputFile:
         try:
             record = load()
         except RecordError as error:
-            record = {InputColumns.INPUT: error}
-        value, query_id = record.pop(InputColumns.INPUT), record.pop(InputColumns.ID, row)
+            record = {INPUT: error}
+        value, query_id = record.pop(INPUT), record.pop(ID, row)
         if value is None or isinstance(value, RecordError):
             place = f"row {row}" if line is None else f"line {line}"
-            reason = value or f"{self._columns.names[InputColumns.INPUT]} is null"
+            reason = value or f"{self._columns.names[INPUT]} is null"
             return Request(None, query_id, row=row).fail(f"input: {place}: {reason}", refused=True)
-        if type(value) is str and depends_on_column(value) and self._number_column.is_ambiguous(value):
+        if type(value) is str and self._numbers.is_ambiguous(value):
             value = AmbiguousNumber(value)
         fields = record and {name: each for name, each in record.items() if each is not None}
         return Request(value, query_id, fields, row=row)
@@ -99,17 +100,12 @@ class InputFile:
         if first_error and not found:
             raise SetupError(f"no record of {self.path} can be read; {first_error}")
 
-    @cached_property
-    def _number_column(self) -> NumberColumn:
-        """Always sampled from the file's start, so that a shard or a resumed job reads each cell the same way."""
-
-        def texts() -> Iterator[str]:
-            for _, load in islice(self.entries(), _NUMBER_SAMPLES):
-                with suppress(RecordError):
-                    if isinstance(value := load()[InputColumns.INPUT], str):
-                        yield value
-
-        return NumberColumn(texts())
+    def _first_texts(self) -> Iterator[str]:
+        """Always from the file's start, so that a shard or a resumed job reads each cell the same way."""
+        for _, load in islice(self.entries(), _NUMBER_SAMPLES):
+            with suppress(RecordError):
+                if isinstance(value := load()[INPUT], str):
+                    yield value
 
 
 def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Request]:
@@ -121,7 +117,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _reader(path: Path) -> Reader:
+def _reader(path: Path) -> Callable[[Path, InputColumns], Iterator[LazyRecord]]:
     readers = _TEXT_READERS if path.name.lower().endswith(".gz") else _TEXT_READERS | _BINARY_READERS
     reader = readers.get(_suffix(path))
     if reader is None:
@@ -131,3 +127,18 @@ def _reader(path: Path) -> Reader:
         )
     module, function = reader.split(".")
     return getattr(import_module(f"stepline.formats.{module}"), function)
+
+
+def result_writer(path: Path) -> Callable[[IO[bytes], Iterable[Result]], None]:
+    """The function that writes all results to an open file. It may iterate over them more than once."""
+    if path.suffix.lower() == ".jsonl":
+        return _write_jsonl
+    if path.suffix.lower() == ".parquet":
+        from stepline.formats.parquet_output import write_parquet  # pyarrow is slow to import.
+
+        return write_parquet
+    raise SetupError(f"the output {path} must end in .jsonl or .parquet")
+
+
+def _write_jsonl(file: IO[bytes], results: Iterable[Result]) -> None:
+    file.writelines(result_json(result) + b"\n" for result in results)
