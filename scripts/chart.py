@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import click
 from matrix_rows import BEST_CUDNN, ROWS
 
-from stepline.tools.profile.canvas import COLOURS, FAINT, INK, Canvas
+from stepline.tools.profile.export import COLOURS, FAINT, INK, Canvas
 
 WIDTH, LEFT, PLOT, MARGIN = 960, 290, 590, 24
 BAR, PITCH = 20, 26
