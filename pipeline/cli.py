@@ -160,7 +160,7 @@ def init(console: "Console", signals: Signals, folder: Path) -> None:
 @with_input
 def check(config: "Config", console: "Console", signals: Signals) -> None:
     """Load and check the models; print shapes, placement and memory."""
-    from stepline.tools.check import check_config
+    from stepline.tools.session import check_config
 
     check_config(config, console, signals)
 

@@ -1,4 +1,4 @@
-"""A started pipeline, for the commands that look inside one."""
+"""Starts a pipeline for the commands that inspect one. `stepline check`, which does little more, is here too."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,11 +21,11 @@ _POLL_SECONDS = 0.05
 # The workers wait for a poll to get their next queries.
 _SUBMISSIONS_AT_ONCE = 256
 # More queries than this change no size, so the rest of a large file is not counted.
-_AS_GOOD_AS_ENDLESS = 2**17
+_MOST_COUNTED = 2**17
 
 
 class Session:
-    """A runtime whose workers must last: what they record is lost with them."""
+    """A started runtime. It treats a restart of the workers as an error, since what they recorded is lost."""
 
     def __init__(self, runtime: Runtime, pipeline: RunningPipeline) -> None:
         self.runtime, self.pipeline = runtime, pipeline
@@ -51,7 +51,7 @@ class Session:
             raise PipelineError(str(crash)) from None
 
 
-def unrun(requests: Sequence[Request]) -> list[Request]:
+def copies(requests: Sequence[Request]) -> list[Request]:
     """New requests for the same queries, since a request runs only once."""
     return [Request(each.input, each.id, each.fields, row=each.row) for each in requests]
 
@@ -61,7 +61,7 @@ def started(config: Config, console: Console, signals: Signals, count: int | Non
     """Start as `run` would, so that types, slots and chunks come out the same. `count` replaces the input's own."""
     samples = [query.input for query in read_queries(config)] if config.input else []
     if samples and count is None:
-        count = sum(1 for _ in islice(InputFile(config).entries(), _AS_GOOD_AS_ENDLESS))
+        count = sum(1 for _ in islice(InputFile(config).entries(), _MOST_COUNTED))
     runtime = Runtime(config, console.note)
     with signals.calling(runtime.interrupt), runtime:
         runtime.start(samples, count)
@@ -74,3 +74,20 @@ def read_sample(config: Config, count: int) -> list[Request]:
     if queries := read_queries(config, count):
         return queries
     raise SetupError(f"the input {config.input} has no queries to take a sample from; name another with -i")
+
+
+def check_config(config: Config, console: Console, signals: Signals) -> None:
+    with started(config, console, signals) as session:
+        report, pipeline = session.runtime.report(), session.pipeline
+    console.stages(report, "takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fused", "memory")
+    console.say(f"Queries at once: {pipeline.capacity:,}")
+    for stage in pipeline.stages:
+        if stage.costs:
+            times = ", ".join(f"{timing.step * 1e6:,.0f} us at {timing.rows:,}" for timing in stage.costs.timings)
+            console.say(f"A step of {stage.settings.label} takes {times} slots.")
+    for segment in pipeline.segments:
+        if segment.encoders:
+            console.say(f"Each input goes through the encode method of {segment.stages[0].settings.label}.")
+        if segment.decoders:
+            console.say(f"Each output goes through the decode method of {segment.stages[-1].settings.label}.")
+    console.say("Every model passed the start-up checks.", "green")

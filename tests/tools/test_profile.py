@@ -11,7 +11,7 @@ from stepline.console import Console
 from stepline.ipc.control import Activity, Recording, StartProfile, StopProfile
 from stepline.signals import Signals
 from stepline.tools.profile import measure
-from stepline.tools.profile.lanes import Lane
+from stepline.tools.profile.measure import Timeline
 from stepline.tools.session import read_sample, started
 
 BUSY, STARVED, BLOCKED, OVERHEAD = Activity
@@ -28,17 +28,17 @@ def test_every_moment_has_one_activity(waits_on_device):
     launched, starts, ends = np.array([[11, 11.5, 16], [11, 12, 18], [12, 13, 19]])
     changes = [(0, STARVED), (11, OVERHEAD), (12.5, BLOCKED), (15, OVERHEAD), (18.5, STARVED)]
     recording = Recording(launched, starts, ends, np.array([4, 3, 2]), 0, changes, waits_on_device, 0, 0)
-    lane = Lane.of("stage", recording, 10, 20)
+    timeline = Timeline.of("stage", recording, 10, 20)
     waiting = [(5, 6, OVERHEAD, 0), (6, 8, STARVED, 0)] if waits_on_device else [(5, 8, OVERHEAD, 0)]
     before = [(0, 1, STARVED, 0), (1, 2, BUSY, 4), (2, 3, BUSY, 3), (3, 5, BLOCKED, 0)]
-    np.testing.assert_allclose(lane.spans(), [*before, *waiting, (8, 9, BUSY, 2), (9, 10, STARVED, 0)], atol=1e-4)
-    assert lane.share(BUSY) == pytest.approx(0.3) and sum(map(lane.share, Activity)) == pytest.approx(1)
+    np.testing.assert_allclose(timeline.spans(), [*before, *waiting, (8, 9, BUSY, 2), (9, 10, STARVED, 0)], atol=1e-4)
+    assert timeline.share(BUSY) == pytest.approx(0.3) and sum(map(timeline.share, Activity)) == pytest.approx(1)
 
 
 def test_a_replica_that_never_ran_is_starved_throughout():
     nothing = np.zeros(0)
     recording = Recording(nothing, nothing, nothing, nothing.astype(int), 0, [(0, STARVED)], True, 0, 0)
-    assert Lane.of("stage", recording, 1, 3).spans() == [(0, 2, STARVED, 0)]
+    assert Timeline.of("stage", recording, 1, 3).spans() == [(0, 2, STARVED, 0)]
 
 
 def test_stages_in_turns_never_overlap_on_the_shared_clock(job, tmp_path, device):

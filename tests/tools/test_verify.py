@@ -11,10 +11,9 @@ from stepline.ipc.settings import StageSettings
 from stepline.runtime import Request
 from stepline.supervisor.placement import StagePlacement
 from stepline.supervisor.sizing import StagePlan
-from stepline.tools.verify.difference import Difference
-from stepline.tools.verify.judge import judge
+from stepline.tools.verify.compare import Difference, compare_stage
 from stepline.tools.verify.plain import PlainStage
-from stepline.tools.verify.ties import Ties
+from stepline.tools.verify.ties import NearTies
 from stepline.workers.models.rng import Rng
 
 ODD = 7
@@ -128,21 +127,21 @@ def test_a_language_model_may_stray_only_at_a_near_tie(tmp_path, generate):
     stage.loop.steer = stray
     strayed = stage.run(prompt, query).steps
     stage.tolerance = 1e-7
-    assert judge(stage, prompt, strayed, query).difference.step == 2
+    assert compare_stage(stage, prompt, strayed, query).difference.step == 2
     stage.tolerance = 1.01 * margins[0]
-    finding = judge(stage, prompt, strayed, query)
-    assert not finding.is_fault and [tie[:6] for tie in finding.ties] == ["step 2"]
+    found = compare_stage(stage, prompt, strayed, query)
+    assert not found.is_fault and [tie[:6] for tie in found.ties] == ["step 2"]
 
 
-def test_a_draw_can_be_tipped_past_classes_with_no_weight():
+def test_a_draw_can_be_flipped_past_classes_with_no_weight():
     def draw():
         return Rng(torch.tensor([1]), torch.tensor([0]))
 
     share = float(draw().uniform()) + 1e-5
     logits = torch.tensor([[share, 0, 0, 0, 1 - share]]).log()
-    with Ties(1e-4, [], []) as ties:
+    with NearTies(1e-4, [], []) as ties:
         assert draw().categorical(logits) == 0
-    with Ties(1e-4, ties.found[:1], []):
+    with NearTies(1e-4, ties.found[:1], []):
         assert draw().categorical(logits) == 4
 
 
@@ -159,4 +158,4 @@ def test_a_draw_can_be_tipped_past_classes_with_no_weight():
 )
 def test_the_first_divergent_step(actual, expected, step):
     difference = Difference(*([torch.tensor([x]) for x in steps] for steps in (actual, expected)), 1e-3)
-    assert difference.step == step and str(difference)
+    assert difference.step == step and difference.text

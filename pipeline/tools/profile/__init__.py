@@ -1,1 +1,1 @@
-"""`stepline profile`: where a chain's time goes."""
+"""`stepline profile`: measures where a pipeline's time goes."""

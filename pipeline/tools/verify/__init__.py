@@ -1,1 +1,1 @@
-"""`stepline verify`: the pipeline against the plain loop."""
+"""`stepline verify`: compares the pipeline with a plain loop."""

@@ -1,4 +1,4 @@
-"""A pipeline's models in this process, each in a plain loop on its stage's device."""
+"""Loads a pipeline's models in this process, and runs each in a plain loop on its stage's device."""
 
 import copy
 import re
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from stepline.config import Config
+from stepline.errors import SetupError
 from stepline.ipc.layout import Layout, Steps
 from stepline.runtime import Request, inputs
 from stepline.supervisor.sizing import StagePlan
 from stepline.supervisor.startup import RunningPipeline
 from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.codec import Codec
+from stepline.workers.errors import ModelError
 from stepline.workers.models.load import load_model
 from stepline.workers.models.plain_loop import PlainLoop, join, split
 from stepline.workers.models.precision import place
@@ -71,7 +73,7 @@ class PlainStage:
                 weight.data = weight.data.to(computes_in if weight.is_floating_point() else None)
             held = [tensor.dtype for tensor in (*self._model.parameters(), *self._model.buffers())] if is_module else []
             self._widths = [None, torch.float64] if torch.float64 in (*floats, *held) else [None, *_WIDE]
-            self.loop = self._loop_over(self._model)
+            self.loop = PlainLoop(self._model, settings, self._index, self.takes)
             if settings.dtype and computes_in in self._widths:  # The user has asked for just this.
                 self._widen(self._widths[self._widths.index(computes_in) :])
         if config.tf32 and device.type == "cuda" and computes_in == torch.float32:
@@ -96,11 +98,11 @@ class PlainStage:
         if isinstance(self._model, nn.Module):
             self._model.to(widths[0])
 
-    def run_nudged(self, xs: list[Value], query: Request, seed: int) -> Run:
+    def run_with_noise(self, xs: list[Value], query: Request, seed: int) -> Run:
         """Run with the weights and the input moved by as much as rounding would move them."""
         generator = torch.Generator().manual_seed(seed)
 
-        def nudge(x: Tensor) -> Tensor:
+        def add_noise(x: Tensor) -> Tensor:
             if not x.is_floating_point():
                 return x
             signs = torch.empty(x.shape, dtype=x.dtype).random_(-1, 2, generator=generator).to(x.device)
@@ -108,11 +110,9 @@ class PlainStage:
 
         model = copy.deepcopy(self._model)
         for weight in model.parameters() if isinstance(model, nn.Module) else ():
-            weight.data.copy_(nudge(weight))
-        return self._run(self._loop_over(model), [each(nudge, x) for x in xs], query, Run())
-
-    def _loop_over(self, model: Any) -> PlainLoop:
-        return PlainLoop(model, self.settings, self._index, self.takes)
+            weight.data.copy_(add_noise(weight))
+        loop = PlainLoop(model, self.settings, self._index, self.takes)
+        return self._run(loop, [each(add_noise, x) for x in xs], query, Run())
 
     def _on_device(self, x: Tensor) -> Tensor:
         return x.to(self._device, self._widths[0] if x.is_floating_point() else None)
@@ -155,18 +155,16 @@ class PlainPipeline:
     def __init__(self, config: Config, pipeline: RunningPipeline, devices: list[str]) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._plans = pipeline.stages
-        self.stages = [
-            PlainStage(plan, config, torch.device(each)) for plan, each in zip(self._plans, devices, strict=True)
-        ]
-        self._encoders: dict[int, Codec] = {}
-        self._decoders: dict[int, Codec] = {}
-        for segment in pipeline.segments:
-            for codecs, used, plan in (
-                (self._encoders, segment.encoders, segment.stages[0]),
-                (self._decoders, segment.decoders, segment.stages[-1]),
-            ):
-                if used:
-                    codecs[plan.placement.index] = Codec(plan.settings, config.seed + plan.placement.index)
+        encoding = [segment.stages[0] for segment in pipeline.segments if segment.encoders]
+        decoding = [segment.stages[-1] for segment in pipeline.segments if segment.decoders]
+        try:
+            self.stages = [PlainStage(plan, config, torch.device(devices[i])) for i, plan in enumerate(self._plans)]
+            self._encoders, self._decoders = (
+                {each.placement.index: Codec(each.settings, config.seed + each.placement.index) for each in plans}
+                for plans in (encoding, decoding)
+            )
+        except ModelError as error:
+            raise SetupError(f"the plain loop cannot start: {error}") from None
         self.tolerance = max(stage.tolerance for stage in self.stages)
 
     def encode(self, stage: int, value: Any) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Finding the choices of a model that rounding could tip, and tipping them."""
+"""Finds a model's near ties, the choices that rounding could flip, and flips them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,32 +15,33 @@ _RIVALS = 3
 _SHIFTS = [2.0**-power for power in range(10, -1, -1)]
 _MOST_PER_SHIFT = 256
 
-_Option = tuple[float, list[int], Tensor, tuple[Any, Any], str]
+_Alternative = tuple[float, list[int], Tensor, tuple[Any, Any], str]
+"""The fields of a `Tie` from `closeness` on."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tie:
-    """Another result that one call could have had."""
+    """Another result that one call of a torch function could have had: `values` at the flat indices `places`."""
 
     step: int
     """The outputs that the stage had given by then."""
     call: int
     closeness: float
-    """The shift that it takes, as a share of the tolerance."""
+    """How far the call's input would have to move, as a share of the tolerance."""
     places: list[int]
     values: Tensor
     change: tuple[Any, Any]
     """The result, and what it would become."""
-    story: str
+    text: str
 
 
-class Ties(TorchFunctionMode):
-    """Watches each call that turns floats into a choice. It notes the near ties, and takes the `tipped` ones."""
+class NearTies(TorchFunctionMode):
+    """Watches each call that turns floats into a choice. It collects the near ties, and applies the `flipped` ones."""
 
-    def __init__(self, tolerance: float, tipped: Sequence[Tie], outputs: Sequence[Any]) -> None:
+    def __init__(self, tolerance: float, flipped: Sequence[Tie], outputs: Sequence[Any]) -> None:
         super().__init__()
         self.found: list[Tie] = []
-        self._tolerance, self._tipped, self._outputs = tolerance, tipped, outputs
+        self._tolerance, self._flipped, self._outputs = tolerance, flipped, outputs
         self._calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,22 +53,23 @@ class Ties(TorchFunctionMode):
         x, *rest = args
         decided: Any = getattr(result, "indices", None) if isinstance(result, tuple) else result
         if name in _CHOICES and not decided.is_floating_point():
-            options = self._rivals(name, x, kwargs.get("dim", rest[0] if rest else None), decided)
+            alternatives = self._rivals(name, x, kwargs.get("dim", rest[0] if rest else None), decided)
         elif (name in _THRESHOLDS and result is not x) or (name in _CASTS and _is_discrete(result)):
             at_zero = name == "sign" or any(not isinstance(other, Tensor) and other == 0 for other in rest)
-            options = self._crossings(
+            alternatives = self._crossings(
                 name, x, lambda shift: func(x.double() + shift, *rest, **kwargs), decided, at_zero
             )
         else:
             return result
         self._calls += 1
-        self.found += [Tie(len(self._outputs), self._calls, *option) for option in options]
-        for tie in self._tipped:
+        self.found += [Tie(len(self._outputs), self._calls, *each) for each in alternatives]
+        for tie in self._flipped:
             if tie.call == self._calls:
                 decided.put_(torch.tensor(tie.places, device=decided.device), tie.values.to(decided))
         return result
 
-    def _rivals(self, name: str, x: Tensor, dim: int | None, chosen: Tensor) -> Iterator[_Option]:
+    def _rivals(self, name: str, x: Tensor, dim: int | None, chosen: Tensor) -> Iterator[_Alternative]:
+        """The runners-up of an argmax or argmin whose scores are within the tolerance of the winner's."""
         rows = x.reshape(1, -1) if dim is None else x.movedim(dim, -1).reshape(-1, x.shape[dim])
         scores, winners = rows.cpu().double(), chosen.cpu().reshape(-1, 1)
         margins = _CHOICES[name] * (scores.gather(1, winners) - scores)
@@ -75,12 +77,13 @@ class Ties(TorchFunctionMode):
         closeness = margins / (self._tolerance * _size(scores, 1)[:, None]).clamp(min=1e-30)
         for row, rank in (closeness <= 1).nonzero().tolist():
             winner, rival = int(winners[row]), int(rivals[row, rank])
-            story = choice_story(name, scores[row], winner, rival)
-            yield float(closeness[row, rank]), [row], rivals[row, rank : rank + 1], (winner, rival), story
+            text = describe_choice(name, scores[row], winner, rival)
+            yield float(closeness[row, rank]), [row], rivals[row, rank : rank + 1], (winner, rival), text
 
     def _crossings(
         self, name: str, x: Tensor, decide: Callable[[float], Tensor], decided: Tensor, at_zero: bool
-    ) -> Iterator[_Option]:
+    ) -> Iterator[_Alternative]:
+        """The results of a comparison or a rounding that change if `x` moves within the tolerance."""
         x = x.double()
         if torch.equal(x, x.round()):
             return  # Masks and counters are exact.
@@ -97,15 +100,15 @@ class Ties(TorchFunctionMode):
                 places = (after != before).nonzero().flatten().tolist()
                 new = [place for place in places if place not in crossed]
                 crossed.update(new)
-                story = f"{'a draw' if is_draw else name} was within {share * reach:.1e} of another result"
+                text = f"{'a draw' if is_draw else name} was within {share * reach:.1e} of another result"
                 if not is_draw:
                     for place in new[:_MOST_PER_SHIFT]:
-                        yield share, [place], after[[place]], (before[place].item(), after[place].item()), story
+                        yield share, [place], after[[place]], (before[place].item(), after[place].item()), text
                 elif new and not after.all():  # Past the last class lies an index out of range.
-                    yield share, places, after[places], (int(before.sum()), int(after.sum())), story
+                    yield share, places, after[places], (int(before.sum()), int(after.sum())), text
 
 
-def choice_story(name: str, scores: Tensor, winner: int, rival: int) -> str:
+def describe_choice(name: str, scores: Tensor, winner: int, rival: int) -> str:
     return f"{name} chose {rival} (score {float(scores[rival]):.7g}) over {winner} (score {float(scores[winner]):.7g})"
 
 

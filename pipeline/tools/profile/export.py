@@ -1,20 +1,73 @@
-"""The run as an SVG: its time beside the stages in series, each stage over the whole run, and a close-up."""
+"""Writes a profile as a trace for ui.perfetto.dev, and as an SVG picture."""
+
+import json
+from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
 from stepline.ipc.control import Activity
-from stepline.tools.profile.canvas import COLOURS, FAINT, INK, Canvas
-from stepline.tools.profile.lanes import Lane
-from stepline.tools.profile.measure import Profile, duration
+from stepline.tools.profile.measure import Profile, Timeline, duration
 
+COLOURS = ("#2f6fb7", "#dd7a1f", "#2e9470", "#8a5cb8", "#b5485d", "#6b7a2a")
+INK, FAINT = "#1f2328", "#656d76"
 _WIDTH, _LEFT, _PLOT, _MARGIN = 960, 170, 690, 24
 _BAR, _PITCH = 24, 30
 _IDLE_COLOURS = {Activity.OVERHEAD: "#aab2bd", Activity.BLOCKED: "#f4c7c3", Activity.STARVED: "#edeff2"}
 _BINS, _CLOSE_UP_BATCHES, _NAME_LENGTH = 138, 14, 18
 
 
+def trace(profile: Profile) -> str:
+    """The run in the Trace Event format, with a track for each replica."""
+    events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "stepline"}}]
+    timelines = [pair for stage in profile.stages for pair in zip(stage.timelines, stage.report.devices, strict=True)]
+    for number, (timeline, device) in enumerate(timelines, 2):
+        track = {"pid": 1, "tid": number}
+        events.append({"ph": "M", **track, "name": "thread_name", "args": {"name": f"{timeline.name} on {device}"}})
+        for start, end, activity, rows in timeline.spans():
+            # Whole microseconds, since Perfetto drops a span that rounding has made overlap its neighbour.
+            since, until = round(start * 1e6), round(end * 1e6)
+            is_busy = activity == Activity.BUSY
+            name, details = (
+                (timeline.name, {"queries": rows} if rows else {}) if is_busy else (activity.name.lower(), {})
+            )
+            if is_busy or until > since:
+                span = {"ts": since, "dur": until - since, "name": name, "cat": activity.name.lower(), "args": details}
+                events.append({"ph": "X", **track, **span})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
 def picture(profile: Profile) -> str:
+    """The stages in series, each replica over the whole pipelined run on the same scale, and a close-up."""
     return _Picture(profile).draw()
+
+
+class Canvas:
+    """Boxes and text in an SVG. It has a white background, so it reads the same on a dark page."""
+
+    def __init__(self) -> None:
+        font = {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13"}
+        self._svg = ElementTree.Element("svg", font, xmlns="http://www.w3.org/2000/svg")
+        self.add("rect", width="100%", height="100%", fill="white")
+
+    def finish(self, width: float, height: float) -> str:
+        self._svg.attrib.update(width=f"{width:g}", height=f"{height:g}", viewBox=f"0 0 {width:g} {height:g}")
+        return ElementTree.tostring(self._svg, "unicode")
+
+    def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
+        self.add("rect", x=x, y=y, width=width, height=height, fill=fill)
+
+    def text(self, x: float, y: float, text: str, anchor: str = "start", fill: str = INK, **style: str) -> None:
+        # XML has no way to write most control characters.
+        printable = "".join(letter if letter.isprintable() else " " for letter in text)
+        self.add("text", x=x, y=y, text_anchor=anchor, fill=fill, **style).text = printable
+
+    def add(self, tag: str, **attributes: object) -> ElementTree.Element:
+        written = {
+            name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
+            for name, value in attributes.items()
+        }
+        return ElementTree.SubElement(self._svg, tag, written)
 
 
 class _Picture(Canvas):
@@ -22,7 +75,9 @@ class _Picture(Canvas):
         super().__init__()
         self._profile = profile
         self._colours = [COLOURS[i % len(COLOURS)] for i in range(len(profile.stages))]
-        self._lanes = [(lane, self._colours[i]) for i, stage in enumerate(profile.stages) for lane in stage.lanes]
+        self._timelines = [
+            (timeline, self._colours[i]) for i, stage in enumerate(profile.stages) for timeline in stage.timelines
+        ]
         self._longest = max(profile.seconds, profile.series[1])
         self._y = 0.0
 
@@ -52,7 +107,7 @@ class _Picture(Canvas):
         self._heading("As a pipeline", f"{profile.series[1] / profile.seconds:.2f}x that speed")
         top, times = self._y, np.linspace(0, profile.seconds, _BINS + 1)
         xs = _LEFT + self._length(profile.seconds) * np.linspace(0, 1, _BINS + 1)
-        for lane, colour in self._lanes:
+        for timeline, colour in self._timelines:
             # Each activity's share of a slice of time, stacked. The tallest is drawn first, behind the others.
             heights = np.ones(_BINS)
             for activity, fill in (*reversed(_IDLE_COLOURS.items()), (Activity.BUSY, colour)):
@@ -60,9 +115,9 @@ class _Picture(Canvas):
                     f"V{self._y + _BAR * (1 - h):.1f}H{x:.1f}" for h, x in zip(heights, xs[1:], strict=True)
                 )
                 self.add("path", d=f"M{_LEFT} {self._y + _BAR}{outline}V{self._y + _BAR}Z", fill=fill)
-                heights = heights - np.diff(lane.seconds_until(times, activity)) / times[1]
-            self.text(xs[-1] + 8, self._y + 16.5, f"{lane.share(Activity.BUSY):.0%} busy", fill=FAINT)
-            self._end_row(lane.name)
+                heights = heights - np.diff(timeline.seconds_until(times, activity)) / times[1]
+            self.text(xs[-1] + 8, self._y + 16.5, f"{timeline.share(Activity.BUSY):.0%} busy", fill=FAINT)
+            self._end_row(timeline.name)
         # The shorter time's label runs left of its line and the longer one's right, so they never meet.
         marks = sorted([(profile.ideal[1], profile.ideal[0]), (profile.seconds, "pipeline")])
         for (seconds, name), anchor, shift in zip(marks, ("end", "start"), (-6, 6), strict=True):
@@ -73,16 +128,16 @@ class _Picture(Canvas):
         self._y += 16
 
     def _close_up(self) -> None:
-        since, until = _window([lane for lane, _ in self._lanes])
+        since, until = _window([timeline for timeline, _ in self._timelines])
         self._heading("Close-up", f"{duration(until - since)} from the middle of that run; each block is one batch")
         scale = _PLOT / (until - since)
-        for lane, colour in self._lanes:
-            for start, end, activity, _ in lane.spans(since, until):
+        for timeline, colour in self._timelines:
+            for start, end, activity, _ in timeline.spans(since, until):
                 width = (end - start) * scale
                 if activity == Activity.BUSY:
                     width = max(width - 1, width / 2)  # A hairline parts batches that touch.
                 self.box(_LEFT + (start - since) * scale, self._y, width, _BAR, _IDLE_COLOURS.get(activity, colour))
-            self._end_row(lane.name)
+            self._end_row(timeline.name)
 
     def _legend(self) -> None:
         self._y += 14
@@ -110,9 +165,13 @@ class _Picture(Canvas):
         self._y += _PITCH
 
 
-def _window(lanes: list[Lane]) -> tuple[float, float]:
-    """A few batches of the busiest lane, from the middle of its work."""
-    lane = max(lanes, key=lambda lane: lane.share(Activity.BUSY))
-    batches = (lane.activities == Activity.BUSY).nonzero()[0]
+def _window(timelines: list[Timeline]) -> tuple[float, float]:
+    """A few batches of the busiest timeline, from the middle of its work."""
+    timeline = max(timelines, key=lambda timeline: timeline.share(Activity.BUSY))
+    batches = (timeline.activities == Activity.BUSY).nonzero()[0]
     chosen = batches[max(0, (len(batches) - _CLOSE_UP_BATCHES) // 2) :][:_CLOSE_UP_BATCHES]
-    return (float(lane.edges[chosen[0]]), float(lane.edges[chosen[-1] + 1])) if len(chosen) else (0.0, lane.edges[-1])
+    return (
+        (float(timeline.edges[chosen[0]]), float(timeline.edges[chosen[-1] + 1]))
+        if len(chosen)
+        else (0.0, timeline.edges[-1])
+    )
