@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 from pydantic import ValidationError
 
-from stepline.config.keys import advice
-from stepline.config.schema import Columns
+from stepline.config.schema import Columns, advice
 from stepline.errors import SetupError
 from stepline.ipc.settings import Generate, Pickled, Section, StageSettings
 from stepline.workers.models import pickling

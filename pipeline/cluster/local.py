@@ -1,4 +1,4 @@
-"""`--ray local`: a Ray that stays on loopback, reports to nobody, and obeys only the job that started it."""
+"""`--ray local`: a private Ray, which listens on loopback only, sends no statistics, and needs this job's token."""
 
 import secrets
 import tempfile

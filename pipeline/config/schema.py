@@ -1,5 +1,6 @@
-"""A whole job's settings."""
+"""A whole job's settings, and the advice for a user who gives a key that does not exist."""
 
+import difflib
 import reprlib
 from os import PathLike
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stepline.ipc.settings import Section, StageSettings
+from stepline.ipc.settings import Generate, Section, StageSettings
 
 
 def _check_path(value: object) -> object:
@@ -20,6 +21,8 @@ File = Annotated[Path, BeforeValidator(_check_path)]
 
 
 class Columns(Section):
+    """The config's `fields`: the names of the input file's id and input columns."""
+
     id: str = "id"
     input: str = "input"
 
@@ -36,3 +39,47 @@ class Config(Section):
     tf32: bool = False
     # Where the workers run. The loader sets it to the config file's folder; it is not a key of the file.
     folder: Path = Field(default_factory=Path.cwd)
+
+
+_PLACES: dict[type[Section], str] = {
+    Config: "at the top level",
+    StageSettings: "in a stage",
+    Generate: "under a stage's generate",
+}
+# The names that transformers, vLLM and the OpenAI API have for our keys.
+_OTHER_NAMES = {
+    "max_steps": ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_length"),
+    "stop": ("eos_token_id", "stop_token_ids", "ignore_eos"),
+    "temperature": ("do_sample",),
+    "generate": ("generation_config", "generate_kwargs", "sampling_params"),
+    "max_input": ("max_model_len", "max_input_length", "max_input_tokens"),
+    "slots": ("batch_size", "max_batch_size", "max_num_seqs"),
+    "replicas": ("data_parallel_size", "num_replicas"),
+    "dtype": ("torch_dtype", "precision"),
+    "device": ("device_map",),
+    "model": ("model_name", "model_id", "model_name_or_path", "pretrained_model_name_or_path"),
+    "weights": ("checkpoint", "checkpoint_path", "ckpt_path", "state_dict"),
+    "args": ("kwargs", "model_kwargs", "revision", "subfolder", "cache_dir", "token"),
+    "chat": ("chat_template", "apply_chat_template"),
+}
+
+
+def keys_of(section: type[Section]) -> list[str]:
+    """The keys that a user may give. `folder` is set by the loader."""
+    return [key for key in section.model_fields if key != "folder"]
+
+
+def advice(key: str, section: type[Section]) -> str:
+    """The way out, for a key that `section` does not have."""
+    known = keys_of(section)
+    ours = next((name for name, others in _OTHER_NAMES.items() if key in others), key)
+    if ours in known:
+        return f"did you mean {ours}?"
+    for other, place in _PLACES.items():
+        if ours in keys_of(other):
+            return f"it belongs {place}" if ours == key else f"did you mean {ours}, {place}?"
+    if key == "repetition_penalty":
+        return "set it in the stage's args, as {generation_config: {repetition_penalty: 1.2}}"
+    if close := difflib.get_close_matches(key.lower(), known, n=1):
+        return f"did you mean {close[0]}?"
+    return f"the keys here are {', '.join(known)}"

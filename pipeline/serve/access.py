@@ -1,8 +1,7 @@
-"""Who may ask.
+"""Decides which requests the server accepts.
 
-Without a token, the server trusts the programs on its own machine. A browser is one of them, and acts for whichever
-page it shows: directly, which `Origin` gives away, or through a name that the page's owner points at 127.0.0.1, which
-`Host` gives away.
+Without a token, it trusts the programs on its own machine. A browser is one of them, and any page can make it send a
+request: directly, which the `Origin` header shows, or by DNS rebinding, which the `Host` header shows.
 """
 
 import hmac
@@ -14,12 +13,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stepline.errors import SetupError
-from stepline.serve.refusal import Refusal
+from stepline.serve.wire import Refusal
 
 TOKEN_VARIABLE = "STEPLINE_TOKEN"
 
 
 class Access:
+    """`guard` is the middleware. Without a token, the server may listen only on loopback."""
+
     def __init__(self, host: str, token: str) -> None:
         self._token = _bytes(token)
         if not self._token and not _is_loopback(host):

@@ -1,4 +1,4 @@
-"""The endpoints."""
+"""The server's endpoints: `/run`, `/stream` as a POST and as a WebSocket, `/health` and `/metrics`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,21 +7,23 @@ from itertools import chain
 from socket import IPPROTO_TCP, TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL
 
 from aiohttp import WSMsgType, web
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from stepline.formats.records import MAX_RECORD_BYTES
 from stepline.formats.results import to_json
 from stepline.runtime import Chunk, Request
-from stepline.serve.refusal import Refusal, json_response
 from stepline.serve.tracker import RequestContext, RequestTracker
-from stepline.serve.wire import END, Records, event_json, has_input, status_of
+from stepline.serve.wire import END, Records, Refusal, event_json, has_input, json_response, status_of
 
-# A client that sends or reads nothing for this long loses its place.
-_PATIENCE_SECONDS = 60
+# A client that sends or reads nothing for this long is disconnected.
+_IDLE_SECONDS = 60
 # A long message of live input is fed in parts, between which the other queries get their turn.
 _STEPS_PER_FEED = 128
 
 
 class Routes:
+    """The handlers. `table` lists them for aiohttp."""
+
     def __init__(self, tracker: RequestTracker, records: Records) -> None:
         self._tracker, self._records = tracker, records
 
@@ -34,6 +36,9 @@ class Routes:
             web.get("/metrics", self._metrics),
         ]
 
+    async def count_response(self, request: web.Request, response: web.StreamResponse) -> None:
+        self._tracker.metrics.responses.labels(int(response.status)).inc()
+
     async def _health(self, request: web.Request) -> web.Response:
         status = self._tracker.status
         code = HTTPStatus.OK if status == "ready" else HTTPStatus.SERVICE_UNAVAILABLE
@@ -42,7 +47,8 @@ class Routes:
     async def _metrics(self, request: web.Request) -> web.Response:
         tracker = self._tracker
         report = tracker.thread.runtime.report(exact=False) if tracker.thread else None
-        return tracker.metrics.response(tracker.status, len(tracker.contexts), report)
+        body = tracker.metrics.render(tracker.status, len(tracker.contexts), report)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
         with self._tracker.admit() as context:
@@ -57,11 +63,8 @@ class Routes:
                 response = web.StreamResponse(headers={"Content-Type": "application/json"})
             await response.prepare(request)
             for piece in chain([first, second], pieces) if second else ():
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await response.write(piece)
-                await asyncio.sleep(0)  # Other requests get their turn, however quickly this client reads.
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await response.write_eof()
+                await _send(response.write(piece))
+            await _send(response.write_eof())
             return response
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
@@ -81,19 +84,17 @@ class Routes:
         if not socket.can_prepare(request):
             raise Refusal(HTTPStatus.BAD_REQUEST, "POST a record to /stream, or open it as a WebSocket")
         with self._tracker.admit(live=True) as context:
-            _watch_for_vanishing(request)
+            _set_keepalive(request)
             await socket.prepare(request)
             try:
-                await self._converse(socket, context)
+                await self._listen_and_answer(socket, context)
             except Refusal as refusal:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT)
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            await socket.close()
+                await _send(socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT))
+        await _send(socket.close())
         return socket
 
-    async def _converse(self, socket: web.WebSocketResponse, context: RequestContext) -> None:
-        """Listen and answer at once, until either ends."""
+    async def _listen_and_answer(self, socket: web.WebSocketResponse, context: RequestContext) -> None:
+        """Do both at once, until either ends."""
         tasks = [
             asyncio.create_task(self._listen(socket, context)),
             asyncio.create_task(_relay(context, lambda data: socket.send_frame(data, WSMsgType.TEXT))),
@@ -113,7 +114,7 @@ class Routes:
                 return
             if ended:
                 raise Refusal(HTTPStatus.BAD_REQUEST, "the input has ended; open a new WebSocket for each query")
-            context.hold(len(message.data))
+            context.count_body(len(message.data))
             record = self._records.parse(message.data)
             ended, is_first, started = record.get(END) is True, not started, True
             if is_first:
@@ -123,16 +124,16 @@ class Routes:
                 await _feed(context, self._records.take_input(record))
             if ended:
                 await context.feed([], last=True)
-            context.hold(0)
+            context.count_body(0)
 
 
-def _watch_for_vanishing(request: web.Request) -> None:
-    """A silent stream whose machine is gone would keep its place for hours.
+def _set_keepalive(request: web.Request) -> None:
+    """Have the kernel probe a silent connection. If the client's machine is gone, it would stay open for hours.
 
-    The kernel probes it, because aiohttp's own heartbeat keeps each closed socket in memory until its next beat.
+    aiohttp's own heartbeat would keep each closed socket in memory until its next beat.
     """
     if connection := request.get_extra_info("socket"):
-        for option, value in ((TCP_KEEPIDLE, _PATIENCE_SECONDS), (TCP_KEEPINTVL, 10), (TCP_KEEPCNT, 3)):
+        for option, value in ((TCP_KEEPIDLE, _IDLE_SECONDS), (TCP_KEEPINTVL, 10), (TCP_KEEPCNT, 3)):
             connection.setsockopt(IPPROTO_TCP, option, value)
 
 
@@ -146,14 +147,14 @@ async def _feed(context: RequestContext, value: object) -> None:
 
 async def _read(request: web.Request, context: RequestContext) -> bytearray:
     body = bytearray()
-    context.hold(request.content_length or 0)
+    context.count_body(request.content_length or 0)
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_IDLE_SECONDS):
                 body += await request.content.readany()
-            context.hold(len(body))  # A chunked or compressed body does not announce its size.
+            context.count_body(len(body))  # A chunked or compressed body does not announce its size.
     except TimeoutError:
-        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {_PATIENCE_SECONDS} s") from None
+        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {_IDLE_SECONDS} s") from None
     except web.RequestPayloadError:
         raise Refusal(HTTPStatus.BAD_REQUEST, "the body does not match its length or its encoding") from None
     return body
@@ -170,6 +171,11 @@ async def _relay(
             data, is_last, event = b"".join(event_json(event)), isinstance(event, Request), None
         except Refusal as refusal:  # It is too late for a status.
             data, is_last = to_json({"error": str(refusal)}), True
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            await send(data)
-        await asyncio.sleep(0)  # A fast stream's next event is always there, and must not keep the loop to itself.
+        await _send(send(data))
+
+
+async def _send(sending: Awaitable[object]) -> None:
+    """Wait until the client has room for some output. However quickly it reads, other requests get their turn."""
+    async with asyncio.timeout(_IDLE_SECONDS):
+        await sending
+    await asyncio.sleep(0)

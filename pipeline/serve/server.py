@@ -1,4 +1,4 @@
-"""A server's life: listen, load the models, answer, drain."""
+"""Runs the server: it listens, loads the models, answers queries, and drains after a signal."""
 
 import asyncio
 import ctypes
@@ -16,21 +16,21 @@ from stepline.formats import read_queries
 from stepline.runtime import Runtime
 from stepline.runtime.thread import RuntimeThread
 from stepline.serve.access import TOKEN_VARIABLE, Access
-from stepline.serve.metrics import Metrics
-from stepline.serve.refusal import explain_refusals
 from stepline.serve.routes import Routes
 from stepline.serve.tracker import RequestTracker
-from stepline.serve.wire import Records
+from stepline.serve.wire import Records, explain_refusals
 from stepline.signals import Signals
 
 # Kubernetes and Slurm kill a process 30 s after asking it to stop.
 _DRAIN_SECONDS = 20
-_LAST_WORDS_SECONDS = 1
+_CLOSE_SECONDS = 1
 _LISTEN_BACKLOG = 4096
 _TRIM_SECONDS = 2
 
 
 class Server:
+    """`stepline serve`. It listens before the models load, so that `/health` can say that it is starting."""
+
     def __init__(self, config: Config, notify: Callable[[str], None], host: str, port: int, max_streams: int) -> None:
         self._config, self._notify, self._host, self._port = config, notify, host, port
         self._max_streams = max_streams
@@ -49,7 +49,7 @@ class Server:
                 runner.run(self._serve(runtime, asyncio.ensure_future(stop.wait(), loop=loop)))
 
     async def _serve(self, runtime: Runtime, stop: asyncio.Future[Any]) -> None:
-        tracker = RequestTracker(Metrics(), self._max_streams)
+        tracker = RequestTracker(self._max_streams)
         site = await self._listen(tracker)
         _keep_trimming()
         try:
@@ -66,9 +66,9 @@ class Server:
 
     async def _listen(self, tracker: RequestTracker) -> web.AppRunner:
         app = web.Application(middlewares=[explain_refusals, self._access.guard])
-        app.add_routes(Routes(tracker, Records(self._config)).table())
-        app.on_response_prepare.append(tracker.metrics.count_response)
-        site = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_SECONDS)
+        app.add_routes((routes := Routes(tracker, Records(self._config))).table())
+        app.on_response_prepare.append(routes.count_response)
+        site = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_SECONDS)
         await site.setup()
         try:
             await web.TCPSite(site, self._host, self._port, backlog=_LISTEN_BACKLOG).start()
@@ -98,10 +98,10 @@ class Server:
             await tracker.drain(_DRAIN_SECONDS)
         finally:
             await asyncio.to_thread(thread.close)
-            await tracker.drain(_LAST_WORDS_SECONDS)
+            await tracker.drain(_CLOSE_SECONDS)
 
 
 def _keep_trimming() -> None:
-    """asyncio reads into a new 256 KB block each time, which fragments the heap. glibc keeps the holes unless asked."""
+    """Give free memory back now and then. asyncio's read buffers fragment the heap, and glibc would keep the holes."""
     ctypes.CDLL(None).malloc_trim(0)
     asyncio.get_running_loop().call_later(_TRIM_SECONDS, _keep_trimming)

@@ -1,4 +1,4 @@
-"""Admitting requests, and carrying their queries between the event loop and the runtime's thread."""
+"""Admits HTTP requests, and passes their queries between the event loop and the runtime's thread."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from stepline.runtime import Chunk, Request
 from stepline.runtime.thread import RuntimeThread
 from stepline.serve.metrics import Metrics
-from stepline.serve.refusal import Refusal
+from stepline.serve.wire import Refusal
 
 _OPEN_BYTES = 4 * MAX_RECORD_BYTES
 # A stream pauses while this many bytes of its output wait for the client: without and with live input.
@@ -27,8 +27,8 @@ Event = Request | Chunk | Exception
 class RequestTracker:
     """Admits HTTP requests within the limits. It lives in the event loop's thread; only `deliver` is for another."""
 
-    def __init__(self, metrics: Metrics, max_streams: int) -> None:
-        self.metrics = metrics
+    def __init__(self, max_streams: int) -> None:
+        self.metrics = Metrics()
         self.thread: RuntimeThread | None = None
         """None while the models load."""
         self.contexts: set[RequestContext] = set()
@@ -51,7 +51,7 @@ class RequestTracker:
 
     @contextmanager
     def admit(self, live: bool = False) -> Iterator["RequestContext"]:
-        """Whatever ends the block, a client's leaving included, also ends the query."""
+        """Admit a request for the length of the block. If the client disconnects, its query is cancelled."""
         if self.thread is None or self._draining:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"the server is {self.status}; try again when it is ready")
         if live and self._streams >= self._max_streams:
@@ -71,14 +71,14 @@ class RequestTracker:
             context.close()
 
     async def drain(self, seconds: float) -> None:
-        """Admit no more, and wait this long at most for those that are in."""
+        """Admit no more requests, and wait at most this long for the open ones."""
         self._draining = True
         deadline = time.monotonic() + seconds
         while self.contexts and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 
     def deliver(self, context: "RequestContext", events: Sequence[Event]) -> None:
-        """Waking the loop costs a system call, so the events of one batch share one."""
+        """Queue events for a request. Waking the loop costs a system call, so the events of one batch share one."""
         self._events.append((context, events))
         if not self._loop_is_woken:
             self._loop_is_woken = True
@@ -109,8 +109,8 @@ class RequestContext:
         """Whether the first stage reads its input with `encode`."""
         return self._thread.runtime.encodes
 
-    def hold(self, size: int) -> None:
-        """Count a body of this size, so far, against the limits."""
+    def count_body(self, size: int) -> None:
+        """Check the limits on memory, given that this much of the request's body is held now."""
         if size > MAX_RECORD_BYTES:
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, TOO_LARGE)
         if self._tracker.open_bytes + size - self._bytes > _OPEN_BYTES:
@@ -128,7 +128,7 @@ class RequestContext:
             self.events.put_nowait(error)
 
     async def feed(self, pieces: list[Any], last: bool = False) -> None:
-        """Waits while the models are behind with this input, which they are while the client is with its output."""
+        """Add live input. It waits while the models have enough, as they do when the client reads no output."""
         if request := self._request:
             feed = partial(self._thread.feed, request, *pieces, last=last)
             await asyncio.get_running_loop().run_in_executor(self._tracker.feeders, feed)
@@ -142,7 +142,7 @@ class RequestContext:
             self._request = event.listener = None  # The cycle would keep the input until the next collection.
             if event.error is None and not event.live:
                 metrics.latency.observe(seconds)
-            metrics.count("succeeded" if event.error is None else "refused" if event.refused else "failed")
+            metrics.outcomes["succeeded" if event.error is None else "refused" if event.refused else "failed"].inc()
             return event
         self._thread.runtime.mark_read(event)
         if not self._has_output and not event.request.live:
@@ -151,12 +151,12 @@ class RequestContext:
         return event
 
     def close(self) -> None:
-        self.hold(0)
+        self.count_body(0)
         self.is_closed, self.events = True, asyncio.Queue()  # Unread chunks refer back to this context.
         request, self._request = self._request, None
         if request:
             self._thread.cancel(request)
-            self._tracker.metrics.count("cancelled")
+            self._tracker.metrics.outcomes["cancelled"].inc()
 
     def deliver(self, events: Sequence[Request | Chunk]) -> None:
         self._tracker.deliver(self, events)

@@ -1,9 +1,13 @@
-"""Records as they come from a client, and events as they go back. Both follow the rules of a job's files."""
+"""Parses clients' records, and writes answers and errors as JSON. Both follow the rules of a job's `.jsonl` files."""
 
+import asyncio
 import itertools
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from stepline.config import Config
 from stepline.formats import Result, result_json
@@ -11,25 +15,61 @@ from stepline.formats.json_records import parse_json_record
 from stepline.formats.records import ID, INPUT, InputColumns, RecordError
 from stepline.formats.results import is_array_dict, to_json
 from stepline.runtime import Chunk, Request
-from stepline.serve.refusal import Refusal
 
 END = "<end>"
+"""The role of the field with which a WebSocket message ends the input."""
 _LONGEST_ID = 1024
 _PIECE_BYTES = 2**20
+_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+}
+
+
+class Refusal(Exception):
+    """An error response. Its message names the cause and the way out."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def json_response(body: bytes, status: HTTPStatus) -> web.Response:
+    return web.Response(body=body, status=status, content_type="application/json", headers=_HEADERS.get(status))
+
+
+@web.middleware
+async def explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answer every error with a JSON body."""
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        return json_response(to_json({"error": str(refusal)}), refusal.status)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        error.content_type = "application/json"
+        error.body = to_json({"error": "this server has POST /run, POST /stream, GET /health and GET /metrics"})
+        raise
+    except (ConnectionError, TimeoutError):
+        # The client has left, or stopped reading. aiohttp logs any other way out as a fault of the server.
+        if request.transport:
+            request.transport.abort()
+        raise asyncio.CancelledError from None
 
 
 class Records:
+    """Turns the records that clients send into requests."""
+
     def __init__(self, config: Config) -> None:
         self._wanted = InputColumns(config)
         self._wanted.names[END] = "end"
         self._numbers = itertools.count()
 
     def parse(self, data: bytes | bytearray | str) -> dict[str, Any]:
-        """By `InputColumns`'s roles, and `END`. A null counts as absent, except as an id."""
+        """The record's values by role. A null counts as absent, except as an id."""
+        text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
         try:
-            record = parse_json_record(
-                data if isinstance(data, str) else data.decode(errors="surrogateescape"), self._wanted
-            )
+            record = parse_json_record(text, self._wanted)
         except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
         return {role: value for role, value in record.items() if value is not None or role == ID}
@@ -56,7 +96,7 @@ def has_input(record: dict[str, Any]) -> bool:
 
 
 def event_json(event: Request | Chunk) -> Iterator[bytes]:
-    """The event's JSON, in pieces that each take only a moment to make."""
+    """The event's JSON, in pieces, so that a large output never blocks the event loop for long."""
     if isinstance(event, Chunk):
         yield b'{"steps":%b}' % to_json(event.steps)
     elif event.error is None and event.stream:

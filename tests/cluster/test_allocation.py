@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from stepline.cluster.actor import PipelineActor
-from stepline.cluster.allocation import allocate, gpus_per_pipeline
+from stepline.cluster.backend import allocate, gpus_per_pipeline
 from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.runtime.model_files import ModelFiles

@@ -1,4 +1,4 @@
-"""Importing a model's code as plain Python would in a process of its own.
+"""Imports a model's code as plain Python would in a process of its own.
 
 Python has one `sys.path` and one `sys.modules`, but models that share a process may each have a `utils.py`. So each
 model has a `Scope`: its entries of `sys.path`, and the modules that came from them. One scope is active at a time.

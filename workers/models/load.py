@@ -1,4 +1,4 @@
-"""Building a stage's model from its settings."""
+"""Builds a stage's model from its settings."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Reading the tensors of a weights file, of its shards or of a folder, without running any code that they name."""
+"""Reads the tensors of a weights file, of its shards or of a folder, without running any code that they name."""
 
 import json
 import pickle

@@ -1,4 +1,4 @@
-"""Finding a model's state dict in a checkpoint, and loading it."""
+"""Finds a model's state dict in a checkpoint, and loads it."""
 
 import os
 from collections import OrderedDict, defaultdict
@@ -17,7 +17,7 @@ _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _MAX_DEPTH = 4
 _NAMES_SHOWN = 8
 
-Spelling = Callable[[str], str]
+Rename = Callable[[str], str]
 """Turns a key into the form in which the file's keys and the model's are compared."""
 
 
@@ -42,7 +42,7 @@ def load_weights(model: Any, reference: str) -> None:
 
 
 def _follow(saved: Any, keys: str, file: str) -> Any:
-    """Each key is one of a nested mapping, or a prefix that picks one module's weights from a larger state dict."""
+    """What lies under dotted `keys`. Each is a nested mapping's key, or a module's prefix in a larger state dict."""
     if not keys:
         return saved
     items = {str(key): value for key, value in saved.items()} if isinstance(saved, Mapping) else {}
@@ -58,7 +58,7 @@ def _follow(saved: Any, keys: str, file: str) -> Any:
 def _only_state_dict(saved: Any, model: nn.Module, way: str) -> tuple[Mapping[Any, Any], str]:
     """The one mapping that has names like the model's, and the reference that leads to it.
 
-    A second one may be an average or a teacher. It is never chosen for fitting better: only the user knows.
+    If there are two, as with a model and its moving average, the user must choose, even if only one fits exactly.
     """
     top = way[:-1]
     if not isinstance(saved, Mapping):
@@ -100,16 +100,16 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
     """Load under the renaming that matches the most keys, and accept it only if it leaves none out on either side."""
     own, saved = model.state_dict(), {str(key): value for key, value in weights.items()}
 
-    def matches(pair: tuple[Spelling, Spelling]) -> int:
+    def matches(pair: tuple[Rename, Rename]) -> int:
         return len({*map(pair[0], saved)} & {*map(pair[1], own)})
 
-    spell_saved, spell_own = max(_renamings(saved, own), key=matches)
-    own_names = {spell_own(name): name for name in own}
-    renamed = OrderedDict((own_names.get(spell_saved(key), spell_saved(key)), value) for key, value in saved.items())
+    rename_saved, rename_own = max(_renamings(saved, own), key=matches)
+    own_names = {rename_own(name): name for name in own}
+    renamed = OrderedDict((own_names.get(rename_saved(key), rename_saved(key)), value) for key, value in saved.items())
     # A module reads its saved version here, to convert weights that an older version of it wrote.
-    versions = {spell_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
+    versions = {rename_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
     vars(renamed)["_metadata"] = {
-        name: versions.get(spell_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
+        name: versions.get(rename_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
     }
 
     missing, unexpected = model.load_state_dict(renamed, strict=False)
@@ -123,8 +123,8 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
         raise ModelError(f"{where} does not fit the model: {', and '.join(faults)}; {_way_out(where, saved, own)}")
 
 
-def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Spelling, Spelling]]:
-    """Ways to spell the file's keys and the model's, the least changed first. None gives two keys one spelling.
+def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Rename, Rename]]:
+    """Ways to rename the file's keys and the model's, the least changed first. No way gives two keys one name.
 
     One side may lose a prefix that all its keys share. Both may not: `encoder.weight` is no `decoder.weight`.
     """
@@ -141,7 +141,7 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(module for module in modules if module not in _WRAPPERS), name])
 
 
-def _without(prefix: str, unwrap: Spelling) -> Spelling:
+def _without(prefix: str, unwrap: Rename) -> Rename:
     return lambda key: unwrap(key).removeprefix(prefix)
 
 
@@ -168,7 +168,7 @@ def _lies_in(part: Any, whole: Any) -> bool:
 
 
 def _way_out(where: str, saved: Collection[str], own: Collection[str]) -> str:
-    """Where a state dict holds several modules, one of them may be the model."""
+    """The advice for weights that do not fit. If the state dict holds several modules, one may be the model."""
     modules = defaultdict(set)
     for key in saved:
         for prefix in _prefixes(key):
