@@ -6,7 +6,7 @@ from hf.language_helpers import END, generated, random_queries, save_tiny, setti
 from transformers import AutoModelForCausalLM
 
 from stepline import Pipeline, Stage
-from stepline.errors import QueryError
+from stepline.errors import QueryError, SetupError
 from stepline.workers.hf.text import Text
 
 
@@ -45,3 +45,26 @@ def test_samples_follow_the_querys_id_and_a_full_row_ends_the_output(device, tmp
         assert pipe.submit("Once", id=3).result() == together[3]
         assert len(set(together)) == 6
         assert len(pipe.submit([1] * 31).result()) <= 1
+
+
+def test_a_users_encode_gets_the_text_of_an_hf_stage(llama):
+    class Letters(torch.nn.Module):
+        def encode(self, text):
+            return torch.tensor([ord(letter) for letter in text], dtype=torch.int64)
+
+        def forward(self, x):
+            return x
+
+    queries, text = random_queries(4), Text(settings_for(llama))
+    with Pipeline([Stage(f"hf:{llama}", device="cpu", slots=2), Stage(Letters(), device="cpu")]) as pipe:
+        outputs = [pipe.submit(prompt, max_steps=steps).result().tolist() for prompt, steps in queries]
+    assert outputs == [list(map(ord, text.decode(tokens))) for tokens in generated(llama, queries)]
+    assert any(outputs)
+
+
+def test_a_prompt_is_refused_on_a_stage_that_gets_no_text(llama):
+    with pytest.raises(SetupError, match="prompt is only for hf: models"):
+        Stage(torch.nn.Identity(), prompt="Say {input}")
+    stages = [Stage(torch.nn.Identity(), device="cpu"), Stage(f"hf:{llama}", device="cpu", prompt="Say {input}")]
+    with pytest.raises(SetupError, match="it gets token ids, as Identity has no decode method"), Pipeline(stages):
+        pass

@@ -10,6 +10,7 @@ from hf.language_helpers import CHAT, END, GPT2, SMOL, START, byte_tokenizer, se
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from stepline import SetupError, Stage
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.text import Text
 
@@ -27,6 +28,20 @@ def test_text_is_shaped_as_transformers_shapes_it(name, chat, llama):
         turns = [{"role": "user", "content": content}]
         expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True) if chat else tokenizer(content)
         assert text.encode(query).tolist() == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [("{question}: {input}", r"only fill in \{input\}; write \{\{question\}\}"), ("{{input}}", "must contain")],
+)
+def test_a_prompt_that_cannot_be_filled_in_is_refused(prompt, cause):
+    with pytest.raises(SetupError, match=cause):
+        Stage("hf:lm", prompt=prompt)
+
+
+def test_a_name_in_double_braces_is_literal(llama):
+    text = Text(settings_for(llama, prompt="{{question}} {{input}} {0} {a b} {input}"))
+    assert text.decode(text.encode("{{why}}")) == "{question} {input} {0} {a b} {{why}}"
 
 
 def test_decode_returns_the_text_without_control_tokens(llama):

@@ -49,3 +49,10 @@ class Shift(nn.Module):
 
     def step(self, x, state):
         return x + state, state
+
+
+class Wide(nn.Module):
+    """Gives 16 KiB a step: the token, 4,096 times."""
+
+    def forward(self, x):
+        return x[:, None].int().expand(-1, 4096)

@@ -58,6 +58,27 @@ class Chaos(Odd):
         return state, state
 
 
+class SharedPosition(nn.Module):
+    """On ODD, it gives the position of the batch's first row. That is right as long as all queries start together."""
+
+    def initial_state(self, n):
+        return torch.zeros(n, dtype=torch.long)
+
+    def step(self, x, position):
+        return torch.where(x == ODD, position[:1], position), position + 1
+
+
+class Elapsed(nn.Module):
+    """The time between two readings of a clock, which its weights subtract."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([[-1.0], [1.0]]))
+
+    def forward(self, times):
+        return times @ self.weight
+
+
 class Careless(nn.Module):
     def forward(self, x):
         return x + torch.rand(len(x))

@@ -79,6 +79,20 @@ def test_steps_that_rounding_makes_meaningless_are_counted_as_not_compared(stepl
     assert "of 81, as rounding alone moves the plain loop as far" in result.stdout
 
 
+def test_queries_join_a_running_batch_and_so_show_a_shared_position(stepline, job):
+    config = job([{"model": "odd_models:SharedPosition", "slots": 4, "chunk": 2}], [[1] * 37 + [ODD] + [1] * 40] * 4)
+    assert stepline("check", config).exit_code == 0
+    result = stepline("verify", config)
+    # Once in a while, the check of a running stage picks that very step, and is the first to find the fault.
+    is_found = "first diverges at its output step 37" in result.stdout or "rows of the batch affect" in result.stderr
+    assert result.exit_code != 0 and is_found, result.output
+
+
+def test_precision_that_dtype_loses_is_reported(stepline, job):
+    config = job([{"model": "odd_models:Elapsed", "dtype": "bfloat16"}], [[[1.0, 3.0], [1000.0, 1001.0]]])
+    assert "output step 1: the pipeline gave 0 and the plain loop 1 in y[0]" in stepline("verify", config).stdout
+
+
 def test_global_random_draws_are_named_as_the_cause(stepline, job):
     result = stepline("verify", job([{"model": "odd_models:Careless"}], [[1.0, 2.0]]))
     assert result.exit_code == 1 and "global generator" in result.stdout

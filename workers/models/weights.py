@@ -17,7 +17,7 @@ _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _MAX_DEPTH = 4
 _NAMES_SHOWN = 8
 
-Rename = Callable[[str], str]
+Spelling = Callable[[str], str]
 """Turns a key into the form in which the file's keys and the model's are compared."""
 
 
@@ -100,16 +100,16 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
     """Load under the renaming that matches the most keys, and accept it only if it leaves none out on either side."""
     own, saved = model.state_dict(), {str(key): value for key, value in weights.items()}
 
-    def matches(pair: tuple[Rename, Rename]) -> int:
+    def matches(pair: tuple[Spelling, Spelling]) -> int:
         return len({*map(pair[0], saved)} & {*map(pair[1], own)})
 
-    rename_saved, rename_own = max(_renamings(saved, own), key=matches)
-    own_names = {rename_own(name): name for name in own}
-    renamed = OrderedDict((own_names.get(rename_saved(key), rename_saved(key)), value) for key, value in saved.items())
+    spell_saved, spell_own = max(_renamings(saved, own), key=matches)
+    own_names = {spell_own(name): name for name in own}
+    renamed = OrderedDict((own_names.get(spell_saved(key), spell_saved(key)), value) for key, value in saved.items())
     # A module reads its saved version here, to convert weights that an older version of it wrote.
-    versions = {rename_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
+    versions = {spell_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
     vars(renamed)["_metadata"] = {
-        name: versions.get(rename_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
+        name: versions.get(spell_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
     }
 
     missing, unexpected = model.load_state_dict(renamed, strict=False)
@@ -123,8 +123,8 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
         raise ModelError(f"{where} does not fit the model: {', and '.join(faults)}; {_way_out(where, saved, own)}")
 
 
-def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Rename, Rename]]:
-    """Ways to rename the file's keys and the model's, the least changed first. No way gives two keys one name.
+def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Spelling, Spelling]]:
+    """Ways to spell the file's keys and the model's, the least changed first. No way makes two keys the same.
 
     One side may lose a prefix that all its keys share. Both may not: `encoder.weight` is no `decoder.weight`.
     """
@@ -141,7 +141,7 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(module for module in modules if module not in _WRAPPERS), name])
 
 
-def _without(prefix: str, unwrap: Rename) -> Rename:
+def _without(prefix: str, unwrap: Spelling) -> Spelling:
     return lambda key: unwrap(key).removeprefix(prefix)
 
 
