@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -165,6 +166,13 @@ def test_a_changed_setting_is_named(project, override):
         project.run(override)
 
 
+def test_an_hf_stage_may_lose_an_arg_that_version_0_3_ignored(project):
+    stage = "stages.0={model: 'hf:lm', args: {%s}}"
+    with pytest.raises(Interrupted):
+        project.run(stage % "trust_remote_code: true, device_map: {'': 0}", backend=Doubler(5))
+    assert project.run(stage % "").resumed == 5
+
+
 def test_another_file_at_the_output_is_kept_until_its_replacement_is_whole(project):
     project.run()
     project.output.write_text("precious")
@@ -279,6 +287,14 @@ def test_retry_failed_runs_only_failures_and_may_be_stopped(project):
     assert (project.run().failed, project.backend.ran) == (10, [])
     assert (project.run(retry_failed=True).failed, len(project.backend.ran)) == (0, 10)
     assert project.records() == EXPECTED
+
+
+def test_the_report_spells_ids_as_the_input_does(tmp_path):
+    project, ids = Project(tmp_path / "\udcff"), ["1e3", "1.10", str(10**30), '"\\ud800"']
+    (project.folder / "in.jsonl").write_text("".join(f'{{"id": {each}, "input": 1}}\n' for each in ids))
+    project.run(backend=Doubler(fails=is_odd))
+    assert re.findall('"id": ?([^,]+)', (project.folder / "out.jsonl.job/report.json").read_text()) == ids
+    assert project.report()["output"] == str(project.output)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
