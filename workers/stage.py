@@ -25,8 +25,9 @@ from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, Step
 from stepline.workers.engine.timing import Stopwatch, TimingCache, search
 from stepline.workers.engine.whole_inputs import WholeInputRunner, WholeInputScheduler
 from stepline.workers.errors import refusing
-from stepline.workers.models.kinds import BatchModel, GenerateModel, Model, StepModel, as_model
-from stepline.workers.models.load import load_model
+from stepline.workers.models.batch import BatchModel
+from stepline.workers.models.kinds import GenerateModel, Model, StepModel
+from stepline.workers.models.load import as_model, load_model
 
 
 class LoadedStage:

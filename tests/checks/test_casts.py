@@ -13,7 +13,7 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import Prober
 from stepline.workers.cuda.device import Cpu
 from stepline.workers.errors import ModelError
-from stepline.workers.models.kinds import as_model
+from stepline.workers.models.load import as_model
 
 
 def probed(model, takes, **settings):

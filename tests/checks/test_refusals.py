@@ -12,7 +12,7 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import Prober
 from stepline.workers.cuda.device import Cpu
 from stepline.workers.errors import ModelError
-from stepline.workers.models.kinds import as_model
+from stepline.workers.models.load import as_model
 
 
 def check(model, takes="float32[4]", **settings):

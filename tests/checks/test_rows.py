@@ -16,7 +16,8 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import Prober
 from stepline.workers.cuda.device import Cpu, Gpu
 from stepline.workers.errors import ModelError
-from stepline.workers.models.kinds import Call, as_model
+from stepline.workers.models.kinds import Call
+from stepline.workers.models.load import as_model
 
 WIDTH = 4
 

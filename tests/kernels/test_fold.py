@@ -10,7 +10,8 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import Prober
 from stepline.workers.compile.fold import foldable_rows, take_folded
 from stepline.workers.cuda.device import Cpu, Gpu
-from stepline.workers.models.kinds import Call, as_model
+from stepline.workers.models.kinds import Call
+from stepline.workers.models.load import as_model
 
 WIDTH = 24
 RARE = 7  # The trial's tokens are 0 and 1.

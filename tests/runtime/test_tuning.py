@@ -19,7 +19,7 @@ from stepline.supervisor.placement import place
 from stepline.supervisor.sizing import StagePlan, cpu_work, slots_limit, tuners
 from stepline.workers.cuda.device import Cpu
 from stepline.workers.engine.timing import TimingCache, search
-from stepline.workers.models.kinds import as_model
+from stepline.workers.models.load import as_model
 
 WIDTHS = [64, 128, 256, 512, 1024, 2048, 4096]
 LONG, SHORT = tuple(range(100, 1001, 10)), tuple(range(5, 41))

@@ -14,7 +14,8 @@ from stepline.workers.checks.tracing import Tracer, eagerly
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, sample
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.adapters import StateOnSelf
-from stepline.workers.models.kinds import BatchModel, Call, Model, StepModel
+from stepline.workers.models.batch import BatchModel
+from stepline.workers.models.kinds import Call, Model, StepModel
 from stepline.workers.values import layout_of, tensors
 
 _QUERY_LENGTHS = (16, 256, 4096)

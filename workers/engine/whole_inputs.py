@@ -12,7 +12,7 @@ from stepline.workers.engine.runner import Output
 from stepline.workers.engine.scheduler import BAD_TOKEN, Batch, Phase, Scheduler
 from stepline.workers.engine.step_loop import clamp_tokens
 from stepline.workers.errors import ModelError
-from stepline.workers.models.kinds import BatchModel
+from stepline.workers.models.batch import BatchModel
 from stepline.workers.values import pack, tensors, unpack
 
 

@@ -1,4 +1,4 @@
-"""The three kinds of model that the engine runs: one that steps, one that generates, and one of whole inputs."""
+"""Two of the three kinds of model: one that steps, and one that generates. `batch.py` has that of whole inputs."""
 
 import inspect
 import math
@@ -93,18 +93,6 @@ class Model:
         fuser: AbstractContextManager[Any] = self.fuser if fused and self.fuser else nullcontext()
         with self.device.factories(), fuser, self.precision.scope():
             yield
-
-
-class BatchModel(Model):
-    """A model of whole inputs. Under `per: query`, a batch is one query."""
-
-    def forward(self, xs: Value) -> Value:
-        """From `[1, T, ...]` to `[1, any length, ...]`."""
-        ys = self.module(self.precision.convert_input(xs))
-        first = next(iter(ys.values()), None) if isinstance(ys, dict) else ys
-        if not isinstance(first, Tensor) or first.dim() < 2:
-            raise ModelError("a per: query stage should return [1, T, ...]: a tensor, or a dict of them")
-        return ys
 
 
 class StepModel(Model):
@@ -226,12 +214,6 @@ class GenerateModel(StepModel):
     def steps_left(self, prompt: int) -> float:
         """The most steps that the model can generate after a prompt of this length."""
         return math.inf
-
-
-def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
-    """Move a user's module or function to the device, as the kind of model that the settings ask for."""
-    kind = BatchModel if settings.per == "query" else GenerateModel if settings.generate else StepModel
-    return kind(module, settings, device)
 
 
 def _unwrapped(method: Any) -> Any:

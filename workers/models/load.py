@@ -13,9 +13,12 @@ import torch
 from torch import nn
 
 from stepline.ipc.settings import Pickled, StageSettings
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models import pickling
+from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.importing import imported
+from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.weights import load_weights
 
 
@@ -42,6 +45,12 @@ def load_model(settings: StageSettings, seed: int) -> Any:
         for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.
             weight.requires_grad_(False)
     return model
+
+
+def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
+    """Move a user's module or function to the device, as the kind of model that the settings ask for."""
+    kind = BatchModel if settings.per == "query" else GenerateModel if settings.generate else StepModel
+    return kind(module, settings, device)
 
 
 @functools.cache
