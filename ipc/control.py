@@ -58,6 +58,12 @@ class ModelSpec:
     uses_rng: bool = False
     operations: int = 0
     state_bytes: int = 0
+    gives_one: bool = False
+    """Under `per: batch`, it gives one value for each query, which travels as a sequence of one."""
+    batch_steps: int = 0
+    """Under `per: batch`, the steps in a batch that keep the device busy."""
+    is_random: bool = False
+    """Under `per: batch`, two calls with the same arguments give different results."""
 
 
 @dataclass(frozen=True)

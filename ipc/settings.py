@@ -64,7 +64,8 @@ class StageSettings(Section):
     replicas: Annotated[Count, Field(le=64)] = 1
     fuse: Literal["auto", "off"] = "auto"
     state: list[str] | None = None
-    per: Literal["step", "query"] | None = None
+    per: Literal["step", "query", "batch"] | None = None
+    pad: Literal["on", "auto", "off"] | None = None
     context: dict[str, TypeText] = {}
     generate: Generate | None = None
     prompt: str | None = None
@@ -78,6 +79,11 @@ class StageSettings(Section):
         """The name or folder after `hf:`, if this is a language model stage."""
         is_hf = isinstance(self.model, str) and self.model.startswith(HF_PREFIX)
         return str(self.model).removeprefix(HF_PREFIX) if is_hf else None
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether the model is called once on each query's whole input."""
+        return self.per in ("query", "batch")
 
     @property
     def label(self) -> str:
@@ -106,6 +112,7 @@ class StageSettings(Section):
         if self.per:
             given = {key: bool(getattr(self, key)) for key in ("state", "generate", "context")}
             _refuse(given, f"needs a model with state, and per: {self.per} has none; remove one of them")
+        _refuse({"pad": bool(self.pad) and self.per != "batch"}, "is only for per: batch; remove it")
         if self.prompt is not None:
             names = [name for _, name in PROMPT_FIELD.findall(self.prompt) if name]
             if unknown := [name for name in names if name != "input"]:
