@@ -115,6 +115,11 @@ class WholeBuffer(InputBuffer):
     def whole(self, request: int) -> Tensor:
         return torch.cat(self._pieces.get(request) or [self._nothing])
 
+    def joined(self, requests: np.ndarray) -> Tensor:
+        """The requests' inputs, end to end."""
+        pieces = [piece for request in requests.tolist() for piece in self._pieces.get(request, ())]
+        return torch.cat(pieces or [self._nothing])
+
     def consume(self, requests: np.ndarray, counts: np.ndarray) -> None:
         for request in requests[counts > 0].tolist():
             del self._pieces[request]
