@@ -18,7 +18,7 @@ _HELD_BYTES = 2**31
 _LONG_QUERY = 4096
 # Narrow batches are quick, so the supervisor's pauses cost more of them.
 _SPARE_REQUESTS = 256
-_WHOLE_ENTRY_BYTES = 2**20
+_WHOLE_ENTRY_BYTES, _BATCH_ENTRY_BYTES = 2**20, 2**25
 _WIDE_WINDOW_BYTES, _WIDE_WINDOW = 2**25, 1024
 # Small entries are cheap, and more of them ride out a pause and can be returned several at a time.
 _RING_BYTES, _SHALLOWEST_RING, _DEEPEST_RING = 2**24, 4, 32
@@ -39,14 +39,14 @@ class StagePlan:
         return self.placement.settings
 
     @property
-    def runs_whole(self) -> bool:
-        """It makes a query's output at once, and sends it in pieces of any size."""
-        return self.settings.per == "query"
-
-    @property
     def keeps_length(self) -> bool:
         """Whether it gives exactly one output for each input step."""
-        return not (self.runs_whole or self.spec.has_emit or self.settings.max_steps or self.settings.keep == "last")
+        return not (self.settings.runs_whole or self.spec.has_emit or self.settings.max_steps or self.gives_one)
+
+    @property
+    def gives_one(self) -> bool:
+        """Whether a query's output is one step at most, which its result holds unwrapped."""
+        return self.settings.keep == "last" or self.spec.gives_one
 
     @property
     def columns(self) -> int:
@@ -66,8 +66,8 @@ def tuners(
     """`workload` describes one segment's queries, and `limits` are the most that `slots: auto` may be."""
     workloads = [workload]
     for placement, its_spec in zip(placements, spec, strict=True):
-        if not StagePlan(placement, its_spec, 1, 1).keeps_length:
-            workload = Workload((1,) if placement.settings.keep == "last" else (), workload.count)
+        if not (plan := StagePlan(placement, its_spec, 1, 1)).keeps_length:
+            workload = Workload((1,) if plan.gives_one else (), workload.count)
         workloads.append(workload)
     held = _steps(workloads[0]) * spec[0].takes.row_bytes + _steps(workloads[-1]) * spec[-1].gives.row_bytes
     found = []
@@ -75,10 +75,9 @@ def tuners(
         placements, spec, loaded, limits, workloads, strict=False
     ):
         settings = placement.settings
-        if settings.per == "query":
-            settings = settings.model_copy(
-                update={key: 1 for key in ("slots", "chunk") if getattr(settings, key) == "auto"}
-            )
+        if settings.runs_whole:
+            untuned = ("slots", "chunk") if settings.per == "query" else ("chunk",)
+            settings = settings.model_copy(update={key: 1 for key in untuned if getattr(settings, key) == "auto"})
         elif allocated := [each.slots for each in replicas if each.slots]:
             settings = settings.model_copy(update={"slots": min(allocated)})
         usual = CPU_SLOTS if placement.uses_cpu else GPU_SLOTS
@@ -131,9 +130,11 @@ def plan_links(stages: list[StagePlan], requests: int) -> list[LinkConfig]:
     links = []
     for producer, consumer in pairwise([None, *stages, None]):
         row_bytes = (producer.spec.gives if producer else stages[0].spec.takes).row_bytes
-        sends_whole = producer is None or producer.runs_whole
+        sends_whole = producer is None or producer.settings.runs_whole
         columns = 1 if producer is None or sends_whole else producer.columns
         rows = max(1, _WHOLE_ENTRY_BYTES // row_bytes) if producer is None or sends_whole else producer.slots * columns
+        if producer and not producer.gives_one:  # The output of a per: batch stage's batch crosses in one entry.
+            rows = max(rows, min(producer.spec.batch_steps, _BATCH_ENTRY_BYTES // row_bytes))
         depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, _RING_BYTES // (rows * row_bytes)))
         window, least_credit = None, 1
         if consumer and not consumer.spec.whole_input:

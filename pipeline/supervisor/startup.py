@@ -132,7 +132,7 @@ class LoadedPipeline:
             elif guess and dtype:
                 guess = Layout(tuple(f._replace(dtype=dtype) if f.is_float else f for f in guess.fields))
             for replica in stage.replicas:
-                if replica.device != CPU and guess and stage.settings.per != "query":
+                if replica.device != CPU and guess and not stage.settings.runs_whole:
                     self.workers.send(replica.address, Probe(guess, extremes))
 
     def probe(self, segment: Segment, candidates: list[Layout], extremes: bool) -> list[ModelSpec]:

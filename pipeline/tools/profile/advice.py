@@ -69,11 +69,11 @@ def _outside_the_stages(profile: Profile) -> tuple[str, str]:
 
 def _for_a_stage(profile: Profile, stage: StageProfile) -> Iterator[str]:
     report, others = stage.report, [other for other in profile.stages if other is not stage]
-    on_gpu, steps = "cpu" not in report.devices, stage.settings.per != "query"
-    if not steps:
-        yield f"Give {report.name} a step method, or more replicas: per: query runs one query at a time."
-    elif on_gpu and not report.graphs:
-        yield f"Make the step of {report.name} fit a CUDA graph; the note at start-up says what prevents it."
+    on_gpu, steps = "cpu" not in report.devices, not stage.settings.runs_whole
+    if is_one_by_one := stage.settings.per == "query":
+        yield f"Give {report.name} a step method, per: batch or more replicas: per: query runs one query at a time."
+    elif on_gpu and not report.graphs and stage.settings.pad != "off":
+        yield f"Make {report.name} fit a CUDA graph; the note at start-up says what prevents it."
     if steps and stage.occupancy < _WELL_FILLED and profile.queries >= profile.capacity:
         yield f"The batches of {report.name} are {stage.occupancy:.0%} full: lower its chunk or its slots."
     elif steps and on_gpu and stage.occupancy >= _WELL_FILLED and stage.settings.slots != "auto":
@@ -86,6 +86,6 @@ def _for_a_stage(profile: Profile, stage: StageProfile) -> Iterator[str]:
     if slowdown > _SLOWED and any(set(other.report.devices) & set(report.devices) for other in others):
         remedy = "Give it a GPU of its own" if on_gpu else "Give the job more cores"
         yield f"{remedy}: beside the other stages, the batches of {report.name} take {slowdown:.1f}x as long as alone."
-    if steps and others and stage.alone > _UNBALANCED * max(other.alone for other in others):
+    if not is_one_by_one and others and stage.alone > _UNBALANCED * max(other.alone for other in others):
         spare = "GPUs" if on_gpu else "cores"
         yield f"Raise replicas on {report.name}, if there are {spare} to spare: the other stages wait for it."

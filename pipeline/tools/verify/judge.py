@@ -69,8 +69,8 @@ class _Search:
         latest, change = max((tie.step for tie in earlier), default=0), self._difference.change
 
         def likelihood(tie: Tie) -> tuple[bool, bool, float]:
-            # A per-query stage makes all its choices before its first output, usually one for each step.
-            is_at_step = tie.places == [step] if self._stage.settings.per == "query" else tie.step == latest
+            # A stage of whole queries makes all its choices before its first output, usually one for each step.
+            is_at_step = tie.places == [step] if self._stage.settings.runs_whole else tie.step == latest
             return not is_at_step, tie.change != change, tie.closeness
 
         for tie in sorted(earlier, key=likelihood)[:_TRIES_PER_TIE]:
