@@ -233,7 +233,7 @@ class SegmentRouter:
     def _complete(self, indices: list[int]) -> None:
         by_index, decoders = self._by_index, self._links.decoders
         indices = [index for index in indices if by_index[index] is not None]
-        unwraps = self._last.settings.keep == "last" and not decoders
+        unwraps = self._last.gives_one and not decoders
         for index, steps in zip(indices, self._sink.take(indices), strict=True):
             request, by_index[index] = by_index[index], None
             assert request is not None
