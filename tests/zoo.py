@@ -84,6 +84,17 @@ def mirror(xs):
     return torch.cat([xs.flip(1), xs[:, ::3], xs.new_ones(1, 1)], 1)
 
 
+def mirror_batch(xs, lengths):
+    """For `per: batch`: every other step from the last one back, after a 1 has been put in front."""
+    xs = torch.cat([xs.new_ones(len(xs), 1), xs], 1)
+    places = lengths[:, None] - torch.arange(0, xs.shape[1], 2, device=xs.device)
+    return xs.gather(1, places.clamp(min=0)), lengths // 2 + 1
+
+
+def total(xs, lengths):
+    return (xs * (torch.arange(xs.shape[1], device=xs.device) < lengths[:, None])).sum(1) % TOKENS
+
+
 class Talker(Hash):
     def done(self, y, state):
         return y % 13 == 5
@@ -220,7 +231,7 @@ def with_late_fences(model):
                 return self.polls < 0
 
         def download(self, tensor):
-            pending.append((np.full(tensor.shape, 3, np.uint8), tensor.numpy().copy()))
+            pending.append((np.full_like(tensor.numpy(), 3), tensor.numpy().copy()))
             return pending[-1][0]
 
         Cpu.fence, Cpu.download = lambda self: Late(), download

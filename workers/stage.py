@@ -14,7 +14,7 @@ from stepline.ipc.host import HostReader
 from stepline.ipc.link import Receiver, Sender
 from stepline.ipc.ring import NoRing, Reader
 from stepline.ipc.sockets import Sockets
-from stepline.workers.checks.probe import Probed, ProbedSteps, Prober
+from stepline.workers.checks.probe import Probed, ProbedBatches, ProbedSteps, Prober
 from stepline.workers.compile.fuse import Fuser
 from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
@@ -28,6 +28,8 @@ from stepline.workers.errors import refusing
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.load import as_model, load_model
+
+_NO_GRAPHS = "runs without CUDA graphs, which is slower, because {}"
 
 
 class LoadedStage:
@@ -82,9 +84,9 @@ class BuiltStage:
         self.table = RequestTable(config.input_link.max_requests)
         self.result = BuildResult([], False, loaded.probed.notes)
         if isinstance(self.model, BatchModel):
-            self.runner = WholeInputRunner(self.model, self.spec, config)
-            chunk = None if self.model.settings.chunk == "auto" else config.chunk
-            self.scheduler = WholeInputScheduler(self.table, self.runner.inputs, self.runner.outputs, chunk)
+            assert isinstance(loaded.probed, ProbedBatches)
+            with refusing("the model fails in a full batch"):
+                self._build_for_batches(self.model, loaded.probed)
         else:
             assert isinstance(self.model, StepModel) and isinstance(loaded.probed, ProbedSteps)
             with refusing("the model fails in a full batch"):
@@ -107,8 +109,18 @@ class BuiltStage:
             runner.capture_ahead()
             self.result = replace(self.result, graphs=True)
         except CaptureError as error:
-            self.result.notes.append(f"runs without CUDA graphs, which is slower, because {error}")
+            self.result.notes.append(_NO_GRAPHS.format(error))
             runner.use_graphs(None)
+            model.fuser = None
+
+    def _build_for_batches(self, model: BatchModel, probed: ProbedBatches) -> None:
+        runner = self.runner = WholeInputRunner(model, probed, self.config, self.table)
+        chunk = None if model.settings.chunk == "auto" else self.config.chunk
+        self.scheduler = WholeInputScheduler(self.table, runner, chunk)
+        try:
+            self.result = replace(self.result, graphs=runner.capture_ahead())
+        except CaptureError as error:
+            self.result.notes.append(_NO_GRAPHS.format(error))
             model.fuser = None
 
     def _reader(self, producer: int) -> Reader:

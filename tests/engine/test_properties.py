@@ -23,6 +23,7 @@ FORMS = [
     (zoo.Dice, {}),
     (zoo.Dice, {"generate": {"max_steps": 12}}),
     (zoo.Speaker, {"context": {"speaker": "int64[2]"}}),
+    (lambda: zoo.mirror_batch, {"per": "batch"}),
 ]
 
 
@@ -80,19 +81,18 @@ def check_random_queries(pipe, chain, seed):
 def reaches_per_query_empty(chain, sequence, fields):
     """The plain loop's list of no steps has no type to call a per-query stage with; another test covers that."""
     return any(
-        settings.get("per") == "query" and not plain(chain[:i], sequence, **fields)[0]
-        for i, (_, settings) in enumerate(chain)
+        "per" in settings and not plain(chain[:i], sequence, **fields)[0] for i, (_, settings) in enumerate(chain)
     )
 
 
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_chain_equals_the_plain_loop(seed):
     chain = random_chain(seed)
     with Pipeline(stages(chain), placement="streams" if seed % 4 == 3 else "processes") as pipe:
         check_random_queries(pipe, chain, seed)
 
 
-@pytest.mark.parametrize("seed", range(13, 26))
+@pytest.mark.parametrize("seed", range(14, 28))
 def test_order_holds_when_the_device_lags_behind_the_host(seed):
     chain = random_chain(seed)
     with Pipeline(stages([(zoo.with_late_fences(model), settings) for model, settings in chain])) as pipe:
@@ -100,7 +100,7 @@ def test_order_holds_when_the_device_lags_behind_the_host(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_chain_equals_the_plain_loop_on_a_gpu(seed):
     chain = [(model, {**settings, "replicas": min(settings["replicas"], 2)}) for model, settings in random_chain(seed)]
     setup = [{}, {"mps": "off"}, {"placement": "streams"}][seed % 3]
@@ -109,7 +109,7 @@ def test_any_chain_equals_the_plain_loop_on_a_gpu(seed):
     with Pipeline(stages(chain, "cuda"), **setup) as pipe:
         check_random_queries(pipe, chain, seed)
         for (_, settings), stage in zip(chain, pipe.report().stages, strict=True):
-            assert stage.graphs == (settings.get("device") != "cpu" and "per" not in settings)
+            assert stage.graphs == (settings.get("device") != "cpu" and settings.get("per") != "query")
 
 
 def test_a_live_stream_equals_the_plain_loop_beside_a_batch(device):

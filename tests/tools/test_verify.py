@@ -29,6 +29,7 @@ def test_every_form_matches(stepline, job, device):
         {"model": "zoo:Speaker", "context": {"speaker": "int64[2]"}, "replicas": 2},
         {"model": "zoo:Burster"},
         {"model": "zoo:mirror", "per": "query"},
+        {"model": "zoo:mirror_batch", "per": "batch"},
         {"model": "zoo:Prefilled", "generate": {"max_steps": 9}},
         {"model": "zoo:Dice"},
         {"model": "zoo:OnSelf", "state": ["total", "recent"]},

@@ -1,15 +1,20 @@
 """Running all the start-up checks on a model, and learning what it gives for a given type of input."""
 
-from dataclasses import dataclass
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from stepline.ipc.control import ModelSpec
 from stepline.ipc.layout import Layout
+from stepline.workers.checks.batches import QUERIES, BatchCheck
 from stepline.workers.checks.casts import first_trial, with_casts
 from stepline.workers.checks.mutation import Attributes
 from stepline.workers.checks.rows import RowCheck
+from stepline.workers.checks.tolerance import coarsest
 from stepline.workers.checks.tracing import Tracer, eagerly
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, sample
 from stepline.workers.errors import ModelError, refusing
@@ -20,6 +25,12 @@ from stepline.workers.values import layout_of, tensors
 
 _QUERY_LENGTHS = (16, 256, 4096)
 _GLOBAL_DRAWS = "draws from torch's global generator, so its results will not repeat; take rng instead"
+_RANDOM = "draws from torch's global generator, so its results will not repeat"
+_NO_PADDING = "is changed by padding, so only inputs of equal length run together"
+# The steps in a batch that are enough for full-speed matrix products, where a step's activations are of the usual size.
+# A larger batch would only mix more lengths.
+_GPU_BATCH_STEPS, _CPU_BATCH_STEPS = 4096, 2048
+_USUAL_ACTIVATION, _MOST_FACTOR = 2048, 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,12 @@ class ProbedSteps(Probed):
     """One row of input and state that the model is known to accept, for the rows that pad a batch."""
 
 
+@dataclass(frozen=True)
+class ProbedBatches(Probed):
+    check: BatchCheck | None
+    """None under `per: query`, where there is neither padding nor a neighbour."""
+
+
 class Prober:
     """Probes one model. It may be given several types of input, until one fits."""
 
@@ -51,12 +68,14 @@ class Prober:
         if isinstance(model, StepModel) and isinstance(model.adapter, StateOnSelf):
             # An unlisted attribute keeps its one row, which often breaks a step before its change can be seen.
             hint = " (is every attribute that step changes listed under state:?)"
+        elif model.settings.per == "batch":
+            hint = ", called as forward(xs, lengths)"
         try:
             with refusing(f"the model fails on input of type {takes}{hint}"), eagerly():
                 if isinstance(model, StepModel):
                     return self._probe_steps(model, takes, fuser, extremes)
                 assert isinstance(model, BatchModel)
-                return self._probe_whole(model, takes)
+                return self._probe_whole(model, takes, fuser, extremes)
         finally:
             torch.seed()
 
@@ -93,23 +112,44 @@ class Prober:
         )
         return ProbedSteps(spec, notes, draws_globally, trial, rows, idle)
 
-    def _probe_whole(self, model: BatchModel, takes: Layout) -> Probed:
+    def _probe_whole(self, model: BatchModel, takes: Layout, fuser: Any, extremes: bool) -> ProbedBatches:
+        before = model.device.rng_state()
+        spec, length = self._first_call(model, takes)
+        draws_globally = not torch.equal(before, model.device.rng_state())
+        if not model.takes_batches:
+            return ProbedBatches(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally, None)
+
+        check = BatchCheck(model, takes, length, draws_globally)
+        check.at_start(spec.bounds, extremes)
+        # At these sizes the fused kernels beat cuBLAS only in float32, where that leaves the tensor cores idle.
+        model.fuser = fuser if coarsest(model.dtype) == torch.float32 else None
+        # A model with smaller activations needs more steps to keep the device as busy.
+        factor = 2 ** int(math.log2(min(max(_USUAL_ACTIVATION / check.widest_activation, 1), _MOST_FACTOR)))
+        steps = factor * (_GPU_BATCH_STEPS if model.device.stream else _CPU_BATCH_STEPS)
+        notes = [_RANDOM] * check.is_random + [_NO_PADDING] * (model.settings.pad == "auto" and not check.pads)
+        return ProbedBatches(replace(spec, batch_steps=steps, is_random=check.is_random), notes, draws_globally, check)
+
+    def _first_call(self, model: BatchModel, takes: Layout) -> tuple[ModelSpec, int]:
+        """What the model gives, and a length of input that it accepts."""
+        device, n = model.device.torch_device, QUERIES if model.takes_batches else 1
+
         def attempt(length: int) -> ModelSpec:
-            xs = sample(takes, 1, min(length, model.settings.max_input or length), model.device.torch_device)
-            with model.scope(), self._attributes.unchanged(), Tracer(tensors(xs)) as tracer:
-                ys = model.forward(xs)
-            return ModelSpec(takes, layout_of(ys, (1, tensors(ys)[0].shape[1])), tracer.bounds, whole_input=True)
+            xs = sample(takes, n, length, device)
+            lengths = torch.full((n,), length, device=device) if model.takes_batches else None
+            # The check of a per: batch model looks for changes later, once any cache has been filled.
+            watched = nullcontext() if model.takes_batches else self._attributes.unchanged()
+            with model.scope(), watched, Tracer(tensors(xs)) as tracer:
+                result = model.forward(xs, lengths)
+            gives, gives_one = layout_of(result.ys, result.shape), model.takes_batches and result.lengths is None
+            return ModelSpec(takes, gives, tracer.bounds, whole_input=True, gives_one=gives_one)
 
         # A convolution refuses a sequence shorter than its kernel, and a position table one that is too long.
-        before, errors = model.device.rng_state(), []
-        for length in (*_QUERY_LENGTHS, 2):
+        errors = []
+        for length in (min(each, model.settings.max_input or each) for each in (*_QUERY_LENGTHS, 2)):
             try:
-                spec = with_casts(model, takes, lambda length=length: attempt(length))  # type: ignore[misc]
+                return with_casts(model, takes, partial(attempt, length)), length
             except (RuntimeError, ValueError, IndexError) as error:
                 errors.append(error)
-                continue
-            draws_globally = not torch.equal(before, model.device.rng_state())
-            return Probed(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally)
         raise errors[0]
 
 

@@ -49,7 +49,7 @@ def load_model(settings: StageSettings, seed: int) -> Any:
 
 def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
     """Move a user's module or function to the device, as the kind of model that the settings ask for."""
-    kind = BatchModel if settings.per == "query" else GenerateModel if settings.generate else StepModel
+    kind = BatchModel if settings.runs_whole else GenerateModel if settings.generate else StepModel
     return kind(module, settings, device)
 
 
@@ -94,7 +94,7 @@ def _instantiate(target: Any, settings: StageSettings) -> Any:
         return target
     if isinstance(target, nn.Module):
         raise ModelError("args are for a class or a function, and this model is already built; remove them")
-    return lambda x: target(x, **settings.args)
+    return lambda *inputs: target(*inputs, **settings.args)
 
 
 def _is_factory(target: Any, settings: StageSettings) -> bool:

@@ -23,7 +23,7 @@ class PlainLoop:
     """One stage. A sequence is a list of steps, each `[1, ...]` or a dict of such."""
 
     def __init__(self, model: Any, settings: StageSettings, index: int, takes: Layout | None = None) -> None:
-        """`takes` shapes the empty input of a `per: query` stage, which has no step to show its type."""
+        """`takes` shapes the empty input of a stage of whole queries, which has no step to show its type."""
         self._original, self._settings, self._index, self._takes = model, settings, index, takes
         self.truncated = False
         """Whether the last query was cut at its limit."""
@@ -37,8 +37,8 @@ class PlainLoop:
         self._model = copy.deepcopy(self._original) if settings.state else self._original
         self._key, self.truncated = stage_keys(torch.tensor([key]), self._index), False
         xs = [each(torch.clone, x) for x in xs]
-        if settings.per == "query":
-            ys = iter(split(self._model(_stack(xs) if xs else self._no_steps())))
+        if settings.runs_whole:
+            ys = iter(self._whole(_stack(xs) if xs else self._no_steps(), len(xs)))
         else:
             self._has_state = has(self._model, "initial_state") and not settings.state and not settings.per
             given = {name: context[name][None].clone() for name in settings.context}
@@ -46,6 +46,17 @@ class PlainLoop:
             limit = settings.max_steps
             ys = self._generate(xs, state, min(limit, max_steps or limit)) if limit else self._steps(xs, state)
         yield from deque(ys, maxlen=1) if settings.keep == "last" else ys
+
+    def _whole(self, xs: Value, length: int) -> list[Value]:
+        if self._settings.per == "query":
+            return split(self._model(xs))
+        result = self._model(xs, torch.tensor([length]))
+        if not isinstance(result, tuple | list):
+            return [each(torch.clone, result)]
+        ys, count = split(result[0]), result[1].item()
+        if not 0 <= count <= len(ys):
+            raise ValueError(f"the model gave the length {count} for an output of {len(ys)} steps")
+        return ys[:count]
 
     def _no_steps(self) -> Value:
         if self._takes is None:

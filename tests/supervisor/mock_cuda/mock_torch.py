@@ -12,6 +12,7 @@ import torch
 from stepline.workers.cuda.device import Gpu
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.runner import StepRunner
+from stepline.workers.engine.whole_inputs import WholeInputRunner
 
 
 class Event:
@@ -96,4 +97,4 @@ def install(driver):
         memory_reserved=lambda device: 0,
     )
     Gpu.__init__ = start_gpu
-    StepRunner.capture_ahead = refuse_capture
+    StepRunner.capture_ahead = WholeInputRunner.capture_ahead = refuse_capture
