@@ -47,6 +47,7 @@ class CudaOffer:
     address: int
     handle: bytes
     read: list[bytes]
+    """The handles of the reader's events. An unfenced reader has none."""
 
 
 class Reader(Protocol):

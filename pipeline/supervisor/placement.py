@@ -54,6 +54,10 @@ class Placement:
     slots_limits: list[int]
     peer_access: frozenset[tuple[str, str]] = frozenset()
     """The GPUs, as (from, to), between which rows may travel as peer copies."""
+    sink: str = CPU
+    """The device on which the supervisor's process takes the last stage's output."""
+    cores: int | None = None
+    """For the workers, where they may not have all."""
 
     def hosted_by(self, process: str) -> list[StagePlacement]:
         return [stage for stage in self.stages if any(address.process == process for address in stage.addresses)]
@@ -64,12 +68,13 @@ class Placement:
 
     def peer_copies(self) -> set[tuple[str, str]]:
         """The part of `peer_access` that the chain uses."""
-        return {
+        between_stages = {
             (before.replicas[producer].device, after.replicas[consumer].device)
             for before, after in pairwise(self.stages)
             if may_stream(before.settings, after.settings)
             for producer, consumer in used_channels(len(before.replicas), len(after.replicas))
-        } & self.peer_access
+        }
+        return (between_stages | {(each.device, self.sink) for each in self.stages[-1].replicas}) & self.peer_access
 
     def gpus_seen_by(self, process: str) -> list[str]:
         """The GPUs that a worker process sees, in the order of its cuda:0, cuda:1, ...

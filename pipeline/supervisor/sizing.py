@@ -124,8 +124,11 @@ def capacity(stages: list[StagePlan]) -> int:
     return sum(widths) + max(max(widths), min(2 * max(widths), _SPARE_REQUESTS), 8)
 
 
-def plan_links(stages: list[StagePlan], requests: int) -> list[LinkConfig]:
-    """The links of one segment: from the supervisor to its first stage, between its stages, and back."""
+def plan_links(stages: list[StagePlan], requests: int, sink_bytes: int = 0) -> list[LinkConfig]:
+    """The links of one segment: from the supervisor to its first stage, between its stages, and back.
+
+    `sink_bytes` asks for a larger last ring than usual.
+    """
     source, sink = (Address(f"{end}{stages[0].placement.index}", SUPERVISOR) for end in ("source", "sink"))
     links = []
     for producer, consumer in pairwise([None, *stages, None]):
@@ -135,7 +138,8 @@ def plan_links(stages: list[StagePlan], requests: int) -> list[LinkConfig]:
         rows = max(1, _WHOLE_ENTRY_BYTES // row_bytes) if producer is None or sends_whole else producer.slots * columns
         if producer and not producer.gives_one:  # The output of a per: batch stage's batch crosses in one entry.
             rows = max(rows, min(producer.spec.batch_steps, _BATCH_ENTRY_BYTES // row_bytes))
-        depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, _RING_BYTES // (rows * row_bytes)))
+        ring_bytes = _RING_BYTES if consumer else max(_RING_BYTES, sink_bytes)
+        depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, ring_bytes // (rows * row_bytes)))
         window, least_credit = None, 1
         if consumer and not consumer.spec.whole_input:
             window = 2 * (columns + consumer.chunk)

@@ -28,6 +28,7 @@ from stepline.ipc.costs import Costs
 from stepline.ipc.host import HostReader, HostWriter
 from stepline.ipc.layout import Layout
 from stepline.ipc.link import Address, LinkConfig, Receiver, Sender
+from stepline.ipc.ring import Reader, RingShape
 from stepline.supervisor.autotune import Tuner, Workload
 from stepline.supervisor.fork_server import Crash, MemoryKill
 from stepline.supervisor.placement import CPU, Placement, divide_cores, processes, sharers, usable_cores
@@ -43,6 +44,14 @@ _TIMED_STEPS = 5
 
 class BrokenPeerCopy(Crash):
     """Linking failed in a pipeline that copies between GPUs. It may yet work through pinned memory."""
+
+
+@dataclass(frozen=True)
+class SinkRing:
+    """The ring in which the supervisor's process takes a segment's output. `Feed` has it on the training GPU."""
+
+    reader: Callable[[RingShape], Reader] = HostReader
+    wanted_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,8 @@ class LoadedPipeline:
     def __init__(self, config: Config, placement: Placement, workers: WorkerGroup, mps: dict[str, str]) -> None:
         """`mps` holds the variables that lead a worker to the MPS daemon, or away from any."""
         self._config, self._placement, self._stages, self.workers = config, placement, placement.stages, workers
-        self._threads = divide_cores(self._stages, usable_cores())
+        self._cores = placement.cores or usable_cores()
+        self._threads = divide_cores(self._stages, self._cores)
         self._codecs: dict[tuple[str, int], list[Address]] = {}
         self._loading: dict[int, str] = {}
         self._spawn_stages(mps)
@@ -150,15 +160,18 @@ class LoadedPipeline:
                 raise SetupError(f"{first}{fit}\n{rest}".rstrip()) from None
         return specs
 
-    def build(self, specs: list[ModelSpec], workload: Workload, live_requests: int) -> RunningPipeline:
+    def build(
+        self, specs: list[ModelSpec], workload: Workload, live_requests: int, ring: SinkRing | None = None
+    ) -> RunningPipeline:
         """Choose the sizes, and have all stages allocate, capture and connect."""
         stages, segments = self._plan(specs, workload), self.graph.segments
         self.slots = [stage.slots for stage in stages]
         groups = [[stages[i] for i in segment.stages] for segment in segments]
-        links = [plan_links(group, capacity(group) + live_requests) for group in groups]
+        ring = ring or SinkRing()
+        links = [plan_links(group, capacity(group) + live_requests, ring.wanted_bytes) for group in groups]
         inputs, outputs = ([link for each in links for link in each[part]] for part in (slice(-1), slice(1, None)))
         work = cpu_work(stages, self._threads) if len(segments) == 1 else None
-        threads = divide_cores(self._stages, usable_cores(), work)
+        threads = divide_cores(self._stages, self._cores, work)
         firsts = {segment.stages[0] for segment in segments}
 
         def build(i: int, r: int) -> Build:
@@ -172,7 +185,7 @@ class LoadedPipeline:
             )
 
         built = self._call_each(build)
-        ends = self._link(built, links)
+        ends = self._link(built, links, ring)
         self.workers.is_starting = False
         linked = [
             LinkedSegment(group, capacity(group), source, sink, self.encoders(segment), self.decoders(segment))
@@ -213,14 +226,16 @@ class LoadedPipeline:
             for stage, sharing, timings in zip(stages, gpu_sharers, self.workers.call(commands), strict=True)
         ]
 
-    def _link(self, built: list[list[BuildResult]], links: list[list[LinkConfig]]) -> list[tuple[Sender, Receiver]]:
+    def _link(
+        self, built: list[list[BuildResult]], links: list[list[LinkConfig]], ring: SinkRing
+    ) -> list[tuple[Sender, Receiver]]:
         """Attach each producer to its consumers' rings, and check a pattern in each ring that lies on a GPU."""
         sockets, segments, ends = self.workers.sockets, self.graph.segments, []
         # Indexed by a stage, then by the consumer that made the offers, then by that stage's replica.
         offers = {i - 1: [replica.offers for replica in replicas] for i, replicas in enumerate(built)}
         for segment, (first, *_, last) in zip(segments, links, strict=True):
             source = Sender(first, 0, sockets, [HostWriter(each.offers[0]) for each in built[segment.stages[0]]])
-            sink = Receiver(last, 0, sockets, [HostReader(last.ring) for _ in last.producers])
+            sink = Receiver(last, 0, sockets, [ring.reader(last.ring) for _ in last.producers])
             offers[segment.stages[-1]] = [sink.offers()]
             ends.append((source, sink))
 
@@ -231,6 +246,10 @@ class LoadedPipeline:
             accepted = self._call_each(
                 lambda i, r: Accept([None] if i in firsts else [made[r] for made in answers[i - 1]]), timeout
             )
+            accepted += [
+                [sink.accept([made[0] for made in answers[segment.stages[-1]]])]
+                for segment, (_, sink) in zip(segments, ends, strict=True)
+            ]
             if not all(map(all, accepted)):
                 raise SetupError("a test pattern did not arrive intact")
         except SetupError as error:

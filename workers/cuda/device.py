@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc import driver
-from stepline.ipc.cuda import CudaWriter, StagedWriter
+from stepline.ipc.cuda import CudaWriter, StagedWriter, UnfencedWriter
 from stepline.ipc.host import HostWriter
 from stepline.ipc.ring import CudaOffer, Writer
 from stepline.workers import cgroups
@@ -121,7 +121,9 @@ class Gpu(Cpu):
         return self.stream.record_event()
 
     def writer(self, offer: Any) -> Writer:
-        return CudaWriter(offer) if isinstance(offer, CudaOffer) else StagedWriter(offer)
+        if not isinstance(offer, CudaOffer):
+            return StagedWriter(offer)
+        return CudaWriter(offer) if offer.read else UnfencedWriter(offer)
 
     def rng_state(self) -> Tensor:
         return torch.cat([torch.get_rng_state(), torch.cuda.get_rng_state()])
