@@ -107,7 +107,7 @@ def compare_stage(stage: PlainStage, xs: list[Value], actual: list[Value], query
         if len(flipped) == _TIES_FOLLOWED:
             skip_reason = f"only {_TIES_FOLLOWED} ties are followed"
             break
-        for tie in _likeliest(found, flipped, step, difference.values, stage.settings.per == "query"):
+        for tie in _likeliest(found, flipped, step, difference.values, stage.settings.runs_whole):
             try:
                 tried = replay([*flipped, tie])
             except (RuntimeError, IndexError, ValueError):
