@@ -22,6 +22,8 @@ SUPERVISOR = "supervisor"
 """The name of the supervisor's process."""
 MAX_QUERY_BYTES = 2**30
 """The limit on one query's input, and on its output."""
+IN_PLACE_BYTES = 2**19
+"""From this many bytes of state a query, a stage keeps it in place, and only for as many queries as it has slots."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class ModelSpec:
     uses_rng: bool = False
     operations: int = 0
     state_bytes: int = 0
+    kv_step_bytes: int = 0
+    """What each step adds to a query's keys and values."""
+    most_steps: int | None = None
+    """The rows of the table that `kv.position` indexes."""
+    is_layerwise: bool = False
+    """Part of its step takes a whole chunk at once."""
     gives_one: bool = False
     """Under `per: batch`, it gives one value for each query, which travels as a sequence of one."""
     batch_steps: int = 0
@@ -98,6 +106,10 @@ class Usage(NamedTuple):
     """The steps that full batches would have taken."""
     memory_bytes: int
     fused: list[str]
+    compiled: str = "no"
+    """What Inductor has compiled, in words."""
+    layer_by_layer: float = 0.0
+    """The share of a step's operations that take a whole chunk at once."""
 
 
 class Activity(IntEnum):

@@ -63,6 +63,8 @@ class StageSettings(Section):
     chunk: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
     replicas: Annotated[Count, Field(le=64)] = 1
     fuse: Literal["auto", "off"] = "auto"
+    compile: Literal["auto", "on", "off"] = "auto"
+    kv_bytes: Count | None = None
     state: list[str] | None = None
     per: Literal["step", "query", "batch"] | None = None
     pad: Literal["on", "auto", "off"] | None = None
@@ -112,6 +114,14 @@ class StageSettings(Section):
         if self.per:
             given = {key: bool(getattr(self, key)) for key in ("state", "generate", "context")}
             _refuse(given, f"needs a model with state, and per: {self.per} has none; remove one of them")
+        if self.hf_name or self.runs_whole:
+            _refuse(
+                {"compile: on": self.compile == "on", "kv_bytes": bool(self.kv_bytes)},
+                "is only for your own step models; remove it",
+            )
+        _refuse(
+            {"compile: on": self.compile == "on" and self.fuse == "off"}, "contradicts fuse: off; remove one of them"
+        )
         _refuse({"pad": bool(self.pad) and self.per != "batch"}, "is only for per: batch; remove it")
         if self.prompt is not None:
             names = [name for _, name in PROMPT_FIELD.findall(self.prompt) if name]

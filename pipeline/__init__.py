@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from stepline.nn.branches import Branches
     from stepline.nn.feed import Feed
     from stepline.nn.shared import Shared
+    from stepline.workers.models.kv import KV
 
-__all__ = ["Branches", "Feed", "Pipeline", "PipelineError", "QueryError", "SetupError", "Shared", "Stage"]
+__all__ = ["KV", "Branches", "Feed", "Pipeline", "PipelineError", "QueryError", "SetupError", "Shared", "Stage"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "SetupError": "errors",
     "Branches": "nn.branches",
     "Feed": "nn.feed",
+    "KV": "workers.models.kv",
     "Shared": "nn.shared",
 }
 

@@ -50,6 +50,8 @@ class Console:
                 "device": ", ".join(stage.devices),
                 "dtype": stage.dtype or "-",
                 "graphs": "yes" if stage.graphs else "no",
+                "compiled": stage.compiled,
+                "by layer": f"{stage.layer_by_layer:.0%}",
                 "fused": ", ".join(stage.fused) or "no",
                 "memory": f"{stage.memory_bytes / 2**20:,.0f} MiB",
                 "occupancy": f"{stage.occupancy:.0%}",

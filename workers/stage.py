@@ -16,6 +16,8 @@ from stepline.ipc.ring import NoRing, Reader
 from stepline.ipc.sockets import Sockets
 from stepline.workers.checks.probe import Probed, ProbedBatches, ProbedSteps, Prober
 from stepline.workers.compile.fuse import Fuser
+from stepline.workers.compile.step import TracedStep
+from stepline.workers.compile.trace import TraceError
 from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.engine import Engine
@@ -24,11 +26,14 @@ from stepline.workers.engine.runner import StepRunner
 from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, StepScheduler
 from stepline.workers.engine.timing import Stopwatch, TimingCache, search
 from stepline.workers.engine.whole_inputs import WholeInputRunner, WholeInputScheduler
-from stepline.workers.errors import refusing
+from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.load import as_model, load_model
+from stepline.workers.state.paged import PagedCache
 
+# Of the stage's share of its device's free memory.
+_KV_SHARE = 0.75
 _NO_GRAPHS = "runs without CUDA graphs, which is slower, because {}"
 
 
@@ -47,13 +52,15 @@ class LoadedStage:
         self.info = self.model.describe(load.sharers)
         self._prober = Prober(self.model)
         self.probed: Probed | None = None
+        self.traced: TracedStep | None = None
 
     def probe(self, probe: Probe) -> ModelSpec:
         if self.probed is None or self.probed.spec.takes != probe.takes:
-            load, self.probed, fuser = self.load, None, None
+            load, self.probed, self.traced, fuser = self.load, None, None, None
             if load.settings.fuse == "auto":
                 fuser = Fuser(self.model.device.torch_device, tf32=load.tf32, neighbours=load.sharers - 1)
-            self.probed = self._prober.probe(probe.takes, fuser, probe.extremes)
+            probed = self._prober.probe(probe.takes, fuser, probe.extremes)
+            self.probed = self._trace(probed) if isinstance(probed, ProbedSteps) else probed
         return self.probed.spec
 
     def measure(self, measure: Measure) -> tuple[Timing, ...]:
@@ -65,10 +72,38 @@ class LoadedStage:
         ):
             return ()
         with refusing("the model fails in a full batch"):
-            runner = StepRunner(model, probed, config, RequestTable(1))
+            runner = self.step_runner(config, RequestTable(1))
         stopwatch = Stopwatch(runner, config.chunk, model.device.stream, measure.turns)
-        cache = TimingCache(model, probed.spec, self.load.tf32, self.load.sharers)
+        cache = TimingCache(model, probed.spec, self.load.tf32, self.load.sharers, self.traced and self.traced.compiled)
         return search(measure.widths, lambda width: cache.timing(width, stopwatch.timing))
+
+    def step_runner(self, config: EngineConfig, table: RequestTable) -> StepRunner:
+        model, probed, cache = self.model, self.probed, None
+        assert isinstance(model, StepModel) and isinstance(probed, ProbedSteps)
+        if self.traced:
+            self.traced.prepare(wait=model.settings.compile == "on")
+        if model.attention:
+            most_bytes = model.settings.kv_bytes or int(self.info.free_bytes * _KV_SHARE)
+            cache = PagedCache(model.attention, model.device, most_bytes, config.input_link.max_requests)
+        elif model.settings.kv_bytes:
+            raise ModelError("kv_bytes cannot apply, as its step never calls kv.attend; remove it")
+        return StepRunner(model, probed, config, table, self.traced, cache)
+
+    def _trace(self, probed: ProbedSteps) -> ProbedSteps:
+        model, settings = self.model, self.load.settings
+        assert isinstance(model, StepModel)
+        if model.is_trusted or "off" in (settings.compile, settings.fuse):
+            return probed
+        try:
+            self.traced = TracedStep(model, probed)
+        except TraceError as error:
+            probed.notes.append(f"runs step by step and uncompiled, which is slower, because {error}")
+            return probed
+        program = self.traced.program
+        spec = replace(
+            probed.spec, operations=round(program.launches_per_step), is_layerwise=program.layerwise_share > 0
+        )
+        return replace(probed, spec=spec)
 
 
 class BuiltStage:
@@ -100,7 +135,7 @@ class BuiltStage:
     def _build_for_steps(self, model: StepModel, probed: ProbedSteps) -> None:
         if not model.is_trusted:
             probed.rows.at_full_width(probed.trial, self.config.slots)
-        runner = self.runner = StepRunner(model, probed, self.config, self.table)
+        runner = self.runner = self.loaded.step_runner(self.config, self.table)
         kind = GenerateScheduler if isinstance(model, GenerateModel) else StepScheduler
         self.scheduler = kind(model, self.spec, self.config, self.table, runner.inputs, runner.store, runner.steps_for)
         if model.device.stream is None:
@@ -137,6 +172,9 @@ class RunningStage:
         self.model, self.config, self.spec = built.model, built.config, built.spec
         device, max_input = self.model.device, built.loaded.info.max_input
         writers = [NoRing() if offer is None else device.writer(offer) for offer in offers]
+        self._traced = built.loaded.traced
+        if self.spec.most_steps:
+            max_input = min(max_input or self.spec.most_steps, self.spec.most_steps)
         if self.spec.whole_input:
             max_input = min(max_input or MAX_QUERY_BYTES, MAX_QUERY_BYTES // self.spec.takes.row_bytes)
         self.engine = Engine(
@@ -153,9 +191,14 @@ class RunningStage:
 
     def usage(self) -> Usage:
         scheduler, fused = self.engine.scheduler, sorted(self.model.fuser.used) if self.model.fuser else []
-        return Usage(scheduler.steps, scheduler.slot_steps, self.model.device.held_bytes(), fused)
+        usage = Usage(scheduler.steps, scheduler.slot_steps, self.model.device.held_bytes(), fused)
+        if traced := self._traced:
+            return usage._replace(compiled=traced.compiled, layer_by_layer=traced.program.layerwise_share)
+        return usage
 
     def close(self) -> None:
+        if self._traced:
+            self._traced.close()
         self.model.device.activate()
         if self.model.device.stream is not None:
             self.model.device.stream.synchronize()

@@ -8,11 +8,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.utils._device import DeviceContext
@@ -158,8 +160,23 @@ def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def has_inductor_compiled() -> bool:
-    return "torch._inductor.compile_fx" in sys.modules
+Operator = OpOverload
+"""The type of `torch.ops.aten.add.Tensor` and its kin."""
+
+
+def compile_ahead(module: nn.Module, arguments: tuple[Tensor, ...], library: Path, options: dict[str, Any]) -> Path:
+    """Have AOTInductor build an exported module into a shared library. Its public packages unpack on each load."""
+    from torch._inductor import aot_compile
+
+    return Path(str(aot_compile(module, arguments, options=options | {"aot_inductor.output_path": str(library)})))  # type: ignore[arg-type]
+
+
+def load_compiled(library: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """The function in such a library. On a GPU it runs on the current stream, and a CUDA graph can hold it."""
+    if device.type == "cpu":
+        return _function("_C._aoti.AOTIModelContainerRunnerCpu")(str(library), 1).run
+    is_single_threaded = True  # Otherwise each call records an event, and waits for the last.
+    return _function("_C._aoti.AOTIModelContainerRunnerCuda")(str(library), 1, str(device), "", is_single_threaded).run
 
 
 def unwrap_compiled(value: Any) -> tuple[Callable[..., Any], Any] | None:

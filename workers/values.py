@@ -33,6 +33,11 @@ def named(value: Value) -> Mapping[Any, Tensor]:
     return {None: value} if isinstance(value, Tensor) else value
 
 
+def where_rows(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Rows are selected, never multiplied by a mask: that would keep a NaN."""
+    return torch.where(mask.view(*mask.shape, *[1] * (max(chosen.dim(), other.dim()) - mask.dim())), chosen, other)
+
+
 def flatten(nest: Any, path: str = "state") -> State:
     """Unlike torch's pytrees, this takes a list for a tuple and a dict in any order, as a plain loop does."""
     if isinstance(nest, Tensor):

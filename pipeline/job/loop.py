@@ -155,7 +155,7 @@ class Summary:
 
     def show(self, console: Console) -> None:
         if report := self.pipeline:
-            console.stages(report, "device", "dtype", "slots", "chunk", "graphs", "fused", "occupancy")
+            console.stages(report, "device", "dtype", "slots", "chunk", "graphs", "fused", "compiled", "occupancy")
             console.say(f"{self.steps:,} steps in {self.seconds:.1f} s: {self.steps_per_second:,.0f} steps/s")
         failed = f", {self.failed:,} failed" if self.failed else ""
         counts = f"{self.succeeded:,} of {self.queries:,} queries succeeded{failed}"

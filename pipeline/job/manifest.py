@@ -17,7 +17,7 @@ INPUT = "the input"
 # These decide how the results are computed, not what they are. Any other setting counts, also one added later.
 _FREE: Any = {
     **dict.fromkeys(("input", "output", "folder", "placement", "mps", "peer_copies"), True),
-    "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "timeout"}},
+    "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "compile", "kv_bytes", "timeout"}},
 }
 
 

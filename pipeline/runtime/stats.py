@@ -26,6 +26,10 @@ class StageReport:
     steps: int = 0
     occupancy: float = 0.0
     """Useful steps over `slots` times the steps run."""
+    compiled: str = "no"
+    """Whether the step's small operations run as compiled kernels: `yes`, `not yet`, `no`, or how many pieces do."""
+    layer_by_layer: float = 0.0
+    """The share of the step's operations that take a whole chunk at once."""
 
 
 @dataclass
@@ -82,6 +86,8 @@ class Stats:
             slot_steps=sum(usage.slot_steps for usage in known) + sum(self._earlier_slot_steps[name] for name in names),
             memory_bytes=sum(usage.memory_bytes for usage in known),
             fused=sorted({kind for usage in known for kind in usage.fused}),
+            compiled=known[0].compiled if known else "no",
+            layer_by_layer=known[0].layer_by_layer if known else 0.0,
         )
 
     def _stage(self, pipeline: RunningPipeline, i: int) -> StageReport:
@@ -98,6 +104,8 @@ class Stats:
             graphs=all(built.graphs for built in pipeline.built[i]),
             fused=usage.fused,
             memory_bytes=usage.memory_bytes,
+            compiled=usage.compiled,
+            layer_by_layer=usage.layer_by_layer,
             steps=usage.steps,
             occupancy=usage.steps / max(1, usage.slot_steps),
         )

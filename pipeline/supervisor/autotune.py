@@ -110,6 +110,7 @@ class Tuner:
     def _fitting_slots(self, chunk: int) -> int:
         # Three requests a slot, each with its state and a window of four chunks, and as much again for work in flight.
         slot_bytes = 6 * (self.spec.state_bytes + 4 * chunk * self._step_bytes)
+        slot_bytes += int(2 * self.spec.kv_step_bytes * self._lengths().mean())
         by_batch = max(self.usual_slots, _BATCH_BYTES / (self.spec.state_bytes + chunk * self._step_bytes))
         return min(self.most_slots, power_of_two(min(self.free_bytes / 2 / slot_bytes, by_batch)))
 

@@ -79,7 +79,20 @@ def read_sample(config: Config, count: int) -> list[Request]:
 def check_config(config: Config, console: Console, signals: Signals) -> None:
     with started(config, console, signals) as session:
         report, pipeline = session.runtime.report(), session.pipeline
-    console.stages(report, "takes", "gives", "device", "dtype", "slots", "chunk", "graphs", "fused", "memory")
+    console.stages(
+        report,
+        "takes",
+        "gives",
+        "device",
+        "dtype",
+        "slots",
+        "chunk",
+        "graphs",
+        "fused",
+        "compiled",
+        "by layer",
+        "memory",
+    )
     console.say(f"Queries at once: {pipeline.capacity:,}")
     for stage in pipeline.stages:
         if stage.costs:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any, Self, TypeVar
 
 import torch
-from timing import gpu_seconds
+from matrix_rows import Row
+from timing import DEVICE, gpu_seconds
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 T = TypeVar("T")
 
 CHUNK = 16
+BATCH_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _TRIAL_SECONDS = 0.03
 
 
@@ -82,7 +84,8 @@ class _Graph:
 
         def chunk() -> Tensor:
             ys, state = getattr(model, "steps", one_by_one)(xs, first)
-            torch._foreach_copy_(self.state, tree_leaves(state))
+            moved = [(old, new) for old, new in zip(self.state, tree_leaves(state), strict=True) if old is not new]
+            torch._foreach_copy_(*zip(*moved, strict=True))
             return ys
 
         self.graph, self.ys = capture(chunk, stream)
@@ -168,6 +171,23 @@ class Graphed:
         with torch.cuda.stream(self._copies):
             result.copy_(self._staging[side], non_blocking=True)
             self._copied[side].record()
+
+
+def models_of(row: Row) -> list[Any]:
+    factory, arguments = row.models(for_baseline=True)
+    return [factory(**args).to(DEVICE, getattr(torch, row.dtype)) for args in arguments]
+
+
+def best_graphs(
+    models: Sequence[Any], queries: Sequence[Tensor], row: Row, overlap: bool, chunks: Sequence[int] | None = None
+) -> tuple[Graphed, str]:
+    """Graphs at the row's slots, or else at the best batch size, ready to run."""
+    wide = [size for size in BATCH_SIZES if size <= max(256, len(queries) / 2)]
+    sizes = [row.slots] if row.slots else wide[-4:] if row.architecture else wide[2:]
+    chunks = chunks or ((4, 8, CHUNK) if row.lengths[1] < 100 else (CHUNK,))
+    choices = (Graphed(models, queries, size, overlap, chunk) for size, chunk in product(sizes, chunks))
+    best = min(choices, key=Graphed.estimate)
+    return best.prepare(), f"batch {best.size}, chunk {best.chunk}"
 
 
 def _pinned(count: int, like: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 import click
 import torch
+from compiled_baseline import CompiledBaseline
 from floors import Ceilings, measure_ceilings
 from matrix_rows import BASELINES, ROWS, SCRIPTS, VARIETY_MEAN, Row
 from matrix_runs import Bench
@@ -75,7 +76,7 @@ def common_ground() -> Iterator[None]:
 def waves(rows: Sequence[Row]) -> Iterator[list[Row]]:
     wave, workers = [], 0
     for row in rows:
-        needed = len(row.layers) * (1 + len(row.variants))
+        needed = row.stages * (1 + len(row.variants))
         if wave and (workers + needed > WAVE or row.host_bound != wave[-1].host_bound):
             yield wave
             wave, workers = [], 0
@@ -86,7 +87,12 @@ def waves(rows: Sequence[Row]) -> Iterator[list[Row]]:
 
 def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -> None:
     """Start all the rows' pipelines side by side, and time nothing until the last is ready."""
-    benches = [Bench(row) for row in rows]
+    compiled = (
+        {key: CompiledBaseline(row) for key, row in {_models_key(row): row for row in rows}.items()}
+        if DEVICE == "cuda"
+        else {}
+    )
+    benches = [Bench(row, compiled.get(_models_key(row))) for row in rows]
     pipes = [(bench, name) for bench in benches for name in bench.pipes]
 
     def start(bench: Bench, name: str) -> None:
@@ -100,6 +106,8 @@ def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -
             for bench in benches:
                 bench.load_models()
             wait(starts.values())
+            for baseline in compiled.values():
+                baseline.wait()
             print(f"\nStarted {len(pipes)} pipelines in {time.monotonic() - since:.0f} s")
             gc.freeze()  # Or every full collection would walk all the other rows' queries.
             for bench in benches:
@@ -111,6 +119,12 @@ def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -
                     results.add(bench.row.name, run_row(bench, ceilings))
         finally:
             list(threads.map(lambda pipe: pipe[0].pipes[pipe[1]].close(), pipes))
+            for baseline in compiled.values():
+                baseline.close()
+
+
+def _models_key(row: Row) -> str:
+    return repr((row.models(for_baseline=True)[1], row.dtype, row.tf32))
 
 
 def run_row(bench: Bench, ceilings: Ceilings | None) -> dict[str, Any]:

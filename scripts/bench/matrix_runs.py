@@ -1,15 +1,13 @@
 """One row of the benchmark matrix: its pipelines and baselines, timed in turn and checked against each other."""
 
-import copy
+import inspect
 import statistics
 from collections.abc import Callable, Iterator
-from functools import cache
-from itertools import product
 from typing import Any
 
 import baselines
 import torch
-import workloads
+from compiled_baseline import CompiledBaseline
 from floors import Ceilings
 from matrix_rows import BASELINES, BEST_CUDNN, BEST_HAND_SET, Row
 from timing import DEVICE, TOLERANCE, Expected, timed
@@ -18,28 +16,25 @@ from torch import Tensor
 from stepline import Pipeline, Stage
 
 OURS = "stepline"
-BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192)
 # The eager loop takes many times longer than all the rest, so it runs only this many batches.
 EAGER_BATCHES = 2
 # stepline's run is repeated, up to three times, while the runs so far have taken less than this.
 REPEAT_SECONDS = 1.5
 
 Work = Callable[[], list[Tensor]]
-chain, token_queries = cache(workloads.chain), cache(workloads.token_queries)
 
 
 class Bench:
-    def __init__(self, row: Row) -> None:
-        self.row, self._runs = row, {}
-        self._queries = token_queries(row.queries, *row.lengths)
+    def __init__(self, row: Row, compiled: CompiledBaseline | None) -> None:
+        self.row, self._runs, self._compiled = row, {}, compiled
+        self._queries = row.token_queries()
         self._steps = sum(query.numel() for query in self._queries)
         self._expected: Expected | None = None
         self.pipes = {name: self._pipeline(**changes) for name, changes in {OURS: {}, **row.variants}.items()}
 
     def load_models(self) -> None:
         """The baselines' copies."""
-        row, dtype = self.row, getattr(torch, self.row.dtype)
-        self._models = [copy.deepcopy(model).to(DEVICE, dtype) for model in chain(row.layers, row.width, row.cell)]
+        self._models = [] if self.row.architecture else baselines.models_of(self.row)
 
     def has_defaults(self, name: str) -> bool:
         return name == OURS and self.row.slots is None
@@ -74,7 +69,7 @@ class Bench:
             "runs": self._runs,
             "speedups": speedups,
         }
-        if ceilings:
+        if ceilings and self._models:
             products = 3 if row.dtype == "float32" and not row.tf32 else 1
             slots = max(stage.slots for stage in self.pipes[OURS].report().stages)
             floor = ceilings.floor(self._models, self._steps, slots, products)
@@ -84,16 +79,18 @@ class Bench:
     def _pipeline(self, placement: str = "processes", **changes: Any) -> Pipeline:
         row = self.row
         settings = {"device": DEVICE, "dtype": row.dtype, "slots": row.slots or "auto", **changes}
-        shape = {"layers": row.layers, "width": row.width, "cell": row.cell}
-        stages = [
-            Stage(f"{workloads.__file__}:link", args={"index": index, **shape}, **settings)
-            for index in range(len(row.layers))
-        ]
+        if settings.get("fuse") != "off":
+            settings["compile"] = "on"  # What the default gives once the cache is warm.
+        factory, arguments = row.models()
+        stages = [Stage(f"{inspect.getfile(factory)}:link", args=args, **settings) for args in arguments]
         return Pipeline(stages, placement=placement, tf32=row.tf32)
 
     def _time_baseline(self, name: str) -> dict[str, Any]:
-        work, facts = self._baseline(name)
-        seconds, outputs = timed(work)
+        if name == "compiled" and self._compiled:
+            seconds, outputs, facts = self._compiled.run(self.row)
+        else:
+            work, facts = self._baseline(name)
+            seconds, outputs = timed(work)
         return {"seconds": seconds, "error": self._check(name, outputs), "facts": facts}
 
     def _baseline(self, name: str) -> tuple[Work, str]:
@@ -103,16 +100,8 @@ class Bench:
         if name == "cudnn":
             baselines.whole_sequences(models, queries, row.slots)  # Leaves every size of buffer in torch's caches.
             return lambda: baselines.whole_sequences(models, queries, row.slots), f"batch {row.slots}"
-        sizes = (
-            [row.slots]
-            if row.slots
-            else [size for size in BATCH_SIZES if size <= max(BATCH_SIZES[0], len(queries) / 2)]
-        )
-        chunks = (32, 64, 128) if name.startswith("cudnn") else (4, 8, 16) if row.lengths[1] < 100 else (16,)
-        overlap = name in ("streams", "cudnn-streams")
-        choices = (baselines.Graphed(models, queries, size, overlap, chunk) for size, chunk in product(sizes, chunks))
-        best = min(choices, key=baselines.Graphed.estimate)
-        return best.prepare(), f"batch {best.size}, chunk {best.chunk}"
+        chunks = (32, 64, 128) if name.startswith("cudnn") else None
+        return baselines.best_graphs(models, queries, row, name in ("streams", "cudnn-streams"), chunks)
 
     def _time_eager(self) -> dict[str, Any]:
         size = self.row.slots
@@ -137,6 +126,7 @@ class Bench:
         stages = ", ".join(f"{stage.slots} x {stage.chunk} at {stage.occupancy:.0%}" for stage in report.stages)
         facts = f"runs {' '.join(f'{seconds:.2f}' for seconds in times)}; MPS {report.mps}; slots x chunk {stages}"
         facts += f"; {' + '.join(str(stage.memory_bytes >> 20) for stage in report.stages)} MiB in torch"
+        facts += f"; compiled {', '.join(stage.compiled for stage in report.stages)}"
         return {"seconds": statistics.median(times), "error": error, "facts": facts}
 
     def _check(self, name: str, outputs: list[Tensor], count: int | None = None) -> float | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
+from stepline.workers.checks.tolerance import LARGE_ROW, coarsest, row_distances, tolerance
 from stepline.workers.checks.tracing import OperationLog, RoundingNoise, eagerly
 from stepline.workers.errors import ModelError, RowsMixError, is_device_fault
 from stepline.workers.models.kinds import Call, Model
@@ -65,7 +65,7 @@ class Comparer:
         return logs[0] == logs[1]
 
     def _run(self, call: Call, rows: Sequence[int], kept: Sequence[int]) -> State:
-        """The results of a batch of these rows, in the `kept` places, on the CPU."""
+        """The results of a batch of these rows, in the `kept` places."""
         found = self._results(self._seeded(call.rows(rows)))
         for name, tensor in found.items():
             if tensor.shape[:1] != (len(rows),):
@@ -73,7 +73,10 @@ class Comparer:
                     f"{name} has shape {list(tensor.shape)} in a batch of {len(rows)}, which must come first. "
                     "Look for a squeeze() without a dimension"
                 )
-        return {name: tensor[list(kept)].cpu() for name, tensor in found.items()}
+        return {
+            name: part[list(kept)].to(part.device if part[0].numel() >= LARGE_ROW else "cpu")
+            for name, part in found.items()
+        }
 
     def _seeded(self, call: Call) -> Call:
         if self._draws_globally:

@@ -21,6 +21,7 @@ from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.adapters import StateOnSelf
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import Call, Model, StepModel
+from stepline.workers.models.kv import PAGE, page_bytes
 from stepline.workers.values import layout_of, tensors
 
 _QUERY_LENGTHS = (16, 256, 4096)
@@ -109,6 +110,8 @@ class Prober:
             uses_rng=model.uses_rng,
             operations=trial.operations,
             state_bytes=sum(leaf[0].nbytes for leaf in trial.fresh.values()),
+            kv_step_bytes=page_bytes(model.attention or ()) // PAGE,
+            most_steps=trial.most_steps,
         )
         return ProbedSteps(spec, notes, draws_globally, trial, rows, idle)
 

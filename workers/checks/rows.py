@@ -31,6 +31,7 @@ from stepline.workers.values import State, tensors
 _ADVICE = (
     "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a position "
     "that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
+    "A transformer can take a parameter kv, which has a position and a cache for each row. "
     "A model of whole sequences needs per: query"
 )
 _MOST_PLACES = 32

@@ -8,6 +8,9 @@ from torch import Tensor
 # Kernels differ with the batch size, and their rounding with them. A step may amplify that this much.
 _ULPS = {torch.float64: 1e6, torch.float32: 2e3, torch.float16: 16, torch.bfloat16: 8}
 
+LARGE_ROW = 2**16
+"""Rows of this many values are compared where they lie. For smaller ones, a GPU would only have kernels to load."""
+
 
 def tolerance(dtype: torch.dtype) -> float:
     """The relative difference that rounding in `dtype` explains."""
@@ -31,12 +34,15 @@ def row_distances(first: Sequence[Tensor], second: Sequence[Tensor], floor: floa
     for a, b in zip(first, second, strict=True):
         if not a.numel():
             continue
-        a, b = (tensor.cpu().reshape(len(tensor), -1) for tensor in (a, b))
+        device = a.device if a.device == b.device and a[0].numel() >= LARGE_ROW else torch.device("cpu")
+        a, b = (tensor.to(device).reshape(len(tensor), -1) for tensor in (a, b))
+        if torch.equal(a, b):
+            continue
         same = (a == b) | (a.isnan() & b.isnan())
         distance = (~same).any(1).double()
         if a.is_floating_point() or a.is_complex():
             finite = a.isfinite() & b.isfinite()
             gap, size = (values.abs().double().where(finite, 0).amax(1) for values in (a - b, a.abs().maximum(b.abs())))
             distance = (gap / size.clamp(min=floor)).maximum((~same & ~finite).any(1).double())
-        worst = worst.maximum(distance)
+        worst = worst.maximum(distance.cpu())
     return worst

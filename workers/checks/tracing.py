@@ -47,7 +47,8 @@ class Tracer(TorchFunctionMode):
         """The half-open range of valid values, by the input's number."""
         self.has_scalars = False
         """Some result is a single number, which may be a reduction over the batch or a branch on a value."""
-        self._traced = [(x, version(x), i) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
+        self._traced = [(x, version(x), i, 0) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
+        """Each tensor that holds an input's values, with its version, the input's number, and what was added."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -58,19 +59,25 @@ class Tracer(TorchFunctionMode):
             self._bound(args[0], 0, len(args[1]))
         elif func is functional.one_hot and (classes := (*args[1:], *(kwargs or {}).values(), -1)[0]) > 0:
             self._bound(args[0], 0, classes)
-        elif name == "__getitem__" and isinstance(args[1], Tensor):
-            self._bound(args[1], -len(args[0]), len(args[0]))
+        elif name == "__getitem__" and isinstance(
+            index := args[1][0] if type(args[1]) is tuple and args[1] else args[1], Tensor
+        ):
+            self._bound(index, -len(args[0]), len(args[0]))
+        elif name == "index_select" and len(args) == 3:
+            self._bound(args[2], 0, args[0].shape[args[1]])
+        elif name in ("add", "__add__", "__radd__") and len(args) == 2 and type(args[1]) is int and not kwargs:
+            self._traced += [(result, version(result), i, added + args[1]) for i, added in self._sources(args[0])]
         elif name in _KEEPS_VALUES and args and isinstance(result, Tensor) and result.numel() == args[0].numel():
-            self._traced += [(result, version(result), i) for i in self._sources(args[0])]
+            self._traced += [(result, version(result), *source) for source in self._sources(args[0])]
         return result
 
-    def _sources(self, tensor: Any) -> list[int]:
-        return [i for traced, then, i in self._traced if traced is tensor and then == version(tensor)]
+    def _sources(self, tensor: Any) -> list[tuple[int, int]]:
+        return [(i, added) for traced, then, i, added in self._traced if traced is tensor and then == version(tensor)]
 
     def _bound(self, index: Any, low: int, high: int) -> None:
-        for i in self._sources(index):
-            known = self.bounds.get(i, (low, high))
-            self.bounds[i] = max(low, known[0]), min(high, known[1])
+        for i, added in self._sources(index):
+            known = self.bounds.get(i, (low - added, high - added))
+            self.bounds[i] = max(low - added, known[0]), min(high - added, known[1])
 
 
 def _is_reduced(args: Any, result: Any) -> bool:

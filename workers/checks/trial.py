@@ -68,7 +68,10 @@ class Trial:
         self.changed: set[str] = set()
         """The state tensors that the model changes in place, and "x" if it so changes its input."""
         self.bounds: dict[int, tuple[int, int]] = {}
+        self.most_steps: int | None = None
+        """The rows of the shortest table that `kv.position` indexes."""
         self.has_scalars = False
+        model.attention = None  # Other casts may have given it other types.
         with model.scope():
             self._take_steps(takes)
             self.gives, self.burst = self._output_type(self.last)
@@ -133,8 +136,9 @@ class Trial:
         arguments = {**given.state, **{f"x{i}": x for i, x in enumerate(tensors(given.x))}}
         originals = dict(zip(arguments, (*call.state.values(), *tensors(call.x)), strict=True))
         versions = {path: version(tensor) for path, tensor in arguments.items()}
+        positions = [given.draws.positions] if given.draws and self._model.uses_kv else []
         stepping = self._model.module if call.lengths is None else None
-        with no_bidirectional_steps(stepping), Tracer(tensors(given.x)) as tracer:
+        with no_bidirectional_steps(stepping), Tracer([*tensors(given.x), *positions]) as tracer:
             result = self._model.run(given)
         # A write through `.data` leaves the version as it was.
         self.changed |= {
@@ -145,6 +149,7 @@ class Trial:
         self.operations = tracer.operations
         self.has_scalars |= tracer.has_scalars
         if not self.results:
+            self.most_steps = tracer.bounds.pop(len(tensors(given.x)), (0, None))[1]
             self.bounds = tracer.bounds
         self._output_type(result)
         self._check_state(result.state)
@@ -166,7 +171,8 @@ class Trial:
             if leaf.shape != self.fresh[path].shape:
                 raise ModelError(
                     f"{path} goes from shape {list(self.fresh[path].shape)} to {list(leaf.shape)}, but state must keep "
-                    "its shape. Allocate its full size in initial_state, and keep a position for each row to write at"
+                    "its shape. For keys and values, give step a parameter kv, and call kv.attend(q, k, v). "
+                    "Otherwise allocate its full size in initial_state, and keep a position for each row to write at"
                 )
 
     def _output_type(self, result: StepResult) -> tuple[Layout, int]:

@@ -38,7 +38,7 @@ class Fuser(TorchFunctionMode):
         super().__init__()
         self.used: set[str] = set()
         self._device, self._tf32, self._neighbours = device, tf32, neighbours
-        self._card = _describe(device)
+        self._card = describe_card(device)
         self._enabled = device.type == "cpu" or self._card is not None
         self._backend: Any = None
         self._idle_uses = 0
@@ -59,21 +59,25 @@ class Fuser(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         result = None
         if call := as_recurrence(func, args, kwargs):
-            result = call.through_layers(self._run)
+            result = call.through_layers(self.cell)
         elif func is torch.nn.functional.linear and not kwargs:
-            result = self._linear(*args)
+            result = self.linear(*args)
         return func(*args, **(kwargs or {})) if result is None else result
 
-    def run_steps(
+    def cell(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
+        """A cell's new state. This method and the next two return None to leave the call to torch."""
+        return self._run(kind, x, state, weights)
+
+    def cell_steps(
         self, kind: Kind, xs: Tensor, state: tuple[Tensor, ...], weights: Weights
     ) -> tuple[Tensor, ...] | None:
-        """A cell's states after each of the steps that lie end to end in `xs`, if a kernel takes them all."""
+        """A cell's states after each of the steps that lie end to end in `xs`."""
         return self._run(kind, xs, state, weights, "run_steps") if self._card else None
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         # The kernels take rows. Only an input that flattens without a copy is worth offering to them.
         if x.dim() == 3 and is_ordinary(x) and (1 in x.shape[:2] or x.is_contiguous()):
-            y = self._linear(x.flatten(0, 1), weight, bias)
+            y = self.linear(x.flatten(0, 1), weight, bias)
             return None if y is None else y.unflatten(0, x.shape[:2])
         outputs = self._run("linear", x, (), Weights(weight, None, bias))
         return outputs[0] if outputs else None
@@ -113,7 +117,7 @@ class Fuser(TorchFunctionMode):
         return GpuLayers(self._card, overlap, self._tf32, self._neighbours)
 
 
-def _describe(device: torch.device) -> Card | None:
+def describe_card(device: torch.device) -> Card | None:
     """The properties of the device, or None unless it is an NVIDIA GPU that Triton supports."""
     if device.type != "cuda" or torch.version.cuda is None:
         return None

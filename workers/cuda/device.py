@@ -80,6 +80,11 @@ class Cpu:
     def under_mps(self) -> bool:
         return False
 
+    def architecture(self) -> str:
+        """What compiled code depends on. That for a GPU has a part for the host."""
+        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
     def describe(self) -> str:
         """What sets this device's speed apart from another's."""
         with open("/proc/cpuinfo") as lines:  # noqa: PTH123
@@ -136,6 +141,9 @@ class Gpu(Cpu):
 
     def under_mps(self) -> bool:
         return driver.under_mps(self._index)
+
+    def architecture(self) -> str:
+        return super().architecture() + self.describe()
 
     def describe(self) -> str:
         card = torch.cuda.get_device_properties(self.torch_device)

@@ -83,13 +83,13 @@ class Engine:
     def step(self) -> bool:
         """Returns whether another step may find more to do at once."""
         self._record()
-        if not self._changed:
+        if not (self._changed or self.scheduler.is_waiting):
             return False
         self.device.activate()
         batch = self._schedule()
         if batch is not None:
             self._run(batch)
-        self._changed = batch is not None
+        self._changed = batch is not None or bool(self.table.failed)
         self.scheduler.sweep()
         self._end_requests()
         self._record()

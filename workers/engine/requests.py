@@ -60,10 +60,17 @@ class RequestTable:
         self.running[request] = False
         self.failed.append((request, reason))
 
+    def most_steps(self, requests: np.ndarray, limit: int | None) -> np.ndarray:
+        """The steps that generating requests may take in all, given the model's `limit`. The last output takes none."""
+        return (self.received[requests] + self.max_steps[requests] - 1).clip(max=limit or 2**62)
+
+    def in_turn(self, requests: np.ndarray) -> np.ndarray:
+        return requests[self._last_run[requests].argsort(kind="stable")]
+
     def choose(self, ready: np.ndarray, limit: int) -> np.ndarray:
         """Up to `limit` of the `ready` requests, those that ran least recently first."""
         if len(ready) > 1:
-            ready = ready[self._last_run[ready].argsort(kind="stable")[:limit]]
+            ready = self.in_turn(ready)[:limit]
             if (solo := self.solo[ready]).any():
                 return ready[solo][:1]
         return ready

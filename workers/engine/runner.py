@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -17,16 +18,18 @@ from stepline.workers.checks.rows import RowMonitor
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
 from stepline.workers.checks.tracing import eagerly
 from stepline.workers.checks.trial import sample
-from stepline.workers.cuda.graphs import Graph, GraphCache
+from stepline.workers.compile.step import TracedStep
+from stepline.workers.cuda.graphs import CaptureError, GraphCache
 from stepline.workers.engine.input_buffer import InputBuffer, WholeBuffer, WindowBuffer
 from stepline.workers.engine.requests import RequestTable
-from stepline.workers.engine.scheduler import Batch, Phase
+from stepline.workers.engine.scheduler import Batch, Mode, Phase
 from stepline.workers.engine.step_loop import (
     COUNT,
     INPUTS,
     KEY,
     LAST_STEP,
     POSITION,
+    REQUEST,
     SOURCE,
     TARGET,
     GenerateLoop,
@@ -36,7 +39,8 @@ from stepline.workers.engine.step_loop import (
 )
 from stepline.workers.errors import ModelError
 from stepline.workers.models.kinds import Call, GenerateModel, StepModel, StepResult
-from stepline.workers.state import dense
+from stepline.workers.state import store
+from stepline.workers.state.paged import PagedCache
 from stepline.workers.values import pack, tensors, unpack
 
 _CAPTURE_AHEAD_SECONDS = 3.0
@@ -64,14 +68,24 @@ class Runner(Protocol):
 class StepRunner:
     """Owns a step model's state store and input buffer, and runs batches over them."""
 
-    def __init__(self, model: StepModel, probed: ProbedSteps, config: EngineConfig, table: RequestTable) -> None:
+    def __init__(
+        self,
+        model: StepModel,
+        probed: ProbedSteps,
+        config: EngineConfig,
+        table: RequestTable,
+        traced: TracedStep | None,
+        cache: PagedCache | None,
+    ) -> None:
         self._model, self._probed, self._config, self._table = model, probed, config, table
         self._device = device = model.device
         self._generates = isinstance(model, GenerateModel)
-        self._loop = (GenerateLoop if self._generates else StepLoop)(model, probed, config.stage, config.checks_tokens)
+        self._loop = (GenerateLoop if self._generates else StepLoop)(model, probed, config, traced)
         link, takes = config.input_link, probed.spec.takes
         own_requests = -(-link.max_requests // len(link.consumers))
-        self.store = self._loop.make_store(model.state_rows(own_requests, config.slots), link.max_requests)
+        self.store = self._loop.make_store(
+            model.state_rows(own_requests, config.slots), config.slots, link.max_requests, cache
+        )
         self._window = None
         if not model.reads_whole_input:
             self._window = WindowBuffer(link, device, pack(sample(takes, 1, 1, device.torch_device), takes, (1, 1)))
@@ -81,9 +95,12 @@ class StepRunner:
         self._eager_step: Step = self._monitor.watch if self._monitor and self._monitor.needs_watching else model.run
         self._graphs: GraphCache[LoopOutput] | None = None
         self._widths: list[int] = []
+        self._is_starting = True
+        self._columns = cache and cache.columns
         self._seconds_lost = defaultdict[tuple[int, int], float](float)
 
     def run(self, batch: Batch) -> Output | None:
+        self._is_starting = False
         if batch.phase is Phase.PREFILL:
             self._prefill(batch)
             return None
@@ -91,26 +108,37 @@ class StepRunner:
         if batch.phase is Phase.FINISH:
             block, report = self._loop.finish(self._device.upload(self.store.rows[requests]))
         else:
+            self._drop_void_graphs()
             plan = self._plan(batch)
             if (new := plan[POSITION] == 0).any():
                 self._start(plan, requests, new)
             if self._monitor and self._monitor.is_due(n):
                 self._check_rows(self._monitor, plan)
-            block, report = self.execute(plan, batch.masked)
+            block, report = self.execute(plan, batch.mode)
         columns = 0 if block is None else len(block) // n
         if report is None:
             return Output(batch.counts if columns else 0 * batch.counts, block, columns)
         return Output(np.full(n, columns), block, columns, self._device.download(report))
 
-    def execute(self, plan: np.ndarray, masked: bool = False) -> LoopOutput:
+    def execute(self, plan: np.ndarray, mode: Mode = Mode.PLAIN) -> LoopOutput:
         """Replay the narrowest graph that fits the plan, or run it eagerly."""
         if self._graphs is None:
-            return self._loop.run(self._device.upload(plan), self._window, masked, self._eager_step, fused=True)
+            return self._loop.run(self._device.upload(plan), self._window, mode, self._eager_step)
         n = plan.shape[1]
         width = self._width_for(n)
-        block, report = output = self._graph(width, len(plan) - INPUTS, masked).replay(self._padded(plan, width))
+        if graph := self._graphs.get(key := (width, len(plan) - INPUTS, mode)):
+            block, report = graph.replay(self._padded(plan, width))
+        else:
+            # A graph's first batch runs eagerly, which also compiles and loads its kernels. Capturing runs nothing.
+            work = partial(self._loop.run, inputs=self._window, mode=mode, step=self._model.run)
+            block, report = work(given := self._device.upload(self._padded(plan, width)))
+            try:
+                self._graphs.capture(key, work, given.clone())
+            except CaptureError:
+                if self._is_starting:  # Later, the batch has run, and must not fail.
+                    raise
         if n == width:
-            return output
+            return LoopOutput(block, report)
         return LoopOutput(None if block is None else block[: len(block) // width * n], _first(report, n))
 
     def steps_for(self, counts: np.ndarray) -> int:
@@ -134,7 +162,7 @@ class StepRunner:
     def idle_plan(self, width: int, steps: int) -> np.ndarray:
         """A plan that reads and writes no request's data."""
         plan = np.zeros((INPUTS + steps, width), np.int64)
-        plan[SOURCE], plan[TARGET] = dense.IDLE, dense.TRASH
+        plan[SOURCE], plan[TARGET] = store.IDLE, store.TRASH
         plan[INPUTS:] = 0 if self._window is None else self._window.idle_index
         return plan
 
@@ -142,6 +170,8 @@ class StepRunner:
         """From now on, pad each batch to the next of these widths and replay a graph. With None, run eagerly."""
         stream = self._device.stream
         self._graphs, self._widths = (GraphCache(stream), widths) if widths and stream else (None, [])
+        if large := self.store.large:
+            large.is_shared, large.width_for = (True, self._width_for) if self._widths else (False, int)
 
     def capture_ahead(self) -> None:
         """Capture the usual graphs, widest first, while that stays quick, and compare one with the eager loop."""
@@ -149,7 +179,8 @@ class StepRunner:
         self.use_graphs(_ladder(self._config.slots))
         deadline = None
         for width in reversed(self._widths):
-            self._graph(width, self._config.chunk, False)
+            if (width, self._config.chunk, Mode.PLAIN) not in (self._graphs or ()):
+                self.execute(self.idle_plan(width, self._config.chunk))
             deadline = deadline or time.monotonic() + _CAPTURE_AHEAD_SECONDS
             if time.monotonic() > deadline:
                 break
@@ -163,21 +194,23 @@ class StepRunner:
     def _sample_step(self) -> list[Tensor]:
         plan = self.idle_plan(1, self._config.chunk)
         # One real step only: the idle state is known to be good for one, and more could run a counter off its table.
-        plan[TARGET], plan[COUNT] = dense.SPARE, 1
-        block, _ = self.execute(plan)
-        state = self.store.gather(self._device.upload(plan[TARGET]))
+        plan[TARGET], plan[COUNT] = store.SPARE, 1
+        with self.store.cache.pages_for_a_trial() if self.store.cache else nullcontext():
+            for _ in range(1 if self._graphs is None else 2):  # A graph's first batch is no replay.
+                self.store.reset(self._config.slots)
+                block, _ = self.execute(plan)
+        state = self.store.gather(self._device.upload(plan[TARGET]), copy=True)
         outputs = [] if block is None else tensors(unpack(block.clone(), self._probed.spec.gives, (1, len(block))))
         return [*outputs, *(state[path] for path in self._probed.idle.state)]
 
-    def _graph(self, width: int, steps: int, masked: bool) -> Graph[LoopOutput]:
-        assert self._graphs is not None
-        if (key := (width, steps, masked)) not in self._graphs:
-            work = partial(self._loop.run, inputs=self._window, masked=masked, step=self._model.run, fused=True)
-            plan = torch.from_numpy(self.idle_plan(width, steps)).to(self._device.torch_device)
-            # Warming up compiles kernels. One step meets every shape, unless the steps are folded into a batch.
-            work(plan if self._loop.folds(width, masked) else plan[: INPUTS + 1])
-            self._graphs.capture(key, work, plan)
-        return self._graphs[key]
+    def _drop_void_graphs(self) -> None:
+        """Graphs are captured anew once kernels have been compiled, or the page table has moved."""
+        cache, traced = self.store.cache, self._loop.traced
+        if (traced and traced.poll()) or (cache and cache.columns != self._columns):
+            self._columns = cache and cache.columns
+            if self._device.stream is not None:
+                self._device.stream.synchronize()  # The old graphs may still be running.
+            self.use_graphs(self._widths)
 
     def _width_for(self, rows: int) -> int:
         return next(width for width in self._widths if width >= rows)
@@ -191,17 +224,19 @@ class StepRunner:
         plan = np.zeros((INPUTS + batch.steps, len(requests)), np.int64)
         plan[SOURCE] = plan[TARGET] = self.store.rows[requests]
         plan[COUNT], plan[KEY], plan[POSITION] = batch.counts, table.key[requests], table.position[requests]
+        plan[REQUEST] = requests
         if self._generates:
-            plan[LAST_STEP] = table.received[requests] + table.max_steps[requests] - 1 - plan[POSITION]
+            plan[LAST_STEP] = table.most_steps(requests, self._probed.spec.most_steps) - plan[POSITION]
         if self._window is not None:
             plan[INPUTS:] = self._window.indices(requests, batch.counts, batch.steps)
         return plan
 
     def _start(self, plan: np.ndarray, requests: np.ndarray, new: np.ndarray) -> None:
         if self._model.settings.context or self._probed.draws_globally:
-            self._loop.start(self._device.upload(plan[TARGET, new]), self._context(requests[new]))
+            rows, places = self._device.upload(np.stack([plan[TARGET, new], new.nonzero()[0]]))
+            self._loop.start(rows, places, self._context(requests[new]))
         else:
-            plan[SOURCE, new] = dense.FRESH
+            plan[SOURCE, new] = store.FRESH
 
     def _prefill(self, batch: Batch) -> None:
         assert isinstance(self._loop, GenerateLoop) and isinstance(self.inputs, WholeBuffer)
@@ -216,7 +251,7 @@ class StepRunner:
     def _check_rows(self, monitor: RowMonitor, plan: np.ndarray) -> None:
         """Take the plan's first step once more, under the row check, and throw the results away."""
         trial = plan[: INPUTS + 1, : monitor.most_rows].copy()
-        live, trial[TARGET] = trial.shape[1], dense.TRASH
+        live = trial.shape[1]
         if self._graphs is not None:  # Start-up has run this width eagerly. At another, CUDA would first load kernels.
             trial = self._padded(trial, monitor.most_rows)
 
@@ -225,7 +260,7 @@ class StepRunner:
             return self._model.run(call)
 
         with monitor.timed(), eagerly():
-            self._loop.run(self._device.upload(trial), self._window, False, step, fused=False)
+            self._loop.run(self._device.upload(trial), self._window, Mode.PLAIN, step, is_trial=True)
 
     def _timed_check(self, monitor: RowMonitor, live: int, call: Call) -> StepResult:
         with monitor.timed():
@@ -233,7 +268,7 @@ class StepRunner:
         return self._model.run(call)
 
     def _context(self, requests: np.ndarray) -> dict[str, Tensor]:
-        context = self._model.row_context(self.store.rows[requests] - dense.FIRST)
+        context = self._model.row_context(self.store.rows[requests] - store.FIRST)
         for name, text in self._model.settings.context.items():
             values = (self._table.params[request].context[self._config.stage][name] for request in requests.tolist())
             rows = self._device.upload(np.frombuffer(bytearray().join(values), np.uint8).reshape(len(requests), -1))

@@ -11,9 +11,13 @@ from stepline.ipc.link import Sender
 from stepline.workers.engine.input_buffer import InputBuffer
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.models.kinds import GenerateModel, StepModel
-from stepline.workers.state.dense import StateStore
+from stepline.workers.models.kv import PAGE
+from stepline.workers.state.store import StateStore
 
 BAD_TOKEN = "a token id in its input is outside the model's vocabulary"
+_TOO_LONG = (
+    "it needs keys and values for {} steps, and the whole cache holds {}; raise kv_bytes, or give attend a window"
+)
 _PREFILL_STEPS = 16384
 
 
@@ -26,6 +30,16 @@ class Phase(Enum):
     """A batch model's call on whole inputs."""
     SEND = auto()
     """Handing on part of what such a call gave."""
+
+
+class Mode(Enum):
+    """How a batch takes its steps."""
+
+    PLAIN = auto()
+    MASKED = auto()
+    """Some request idles and will go on later, so its state must be kept as it was."""
+    PROMPT = auto()
+    """Every request reads a whole chunk of its prompt, so no output feeds back."""
 
 
 class Status(IntEnum):
@@ -44,8 +58,7 @@ class Batch(NamedTuple):
     """The input steps that each request takes."""
     steps: int = 0
     """The steps that the batch takes. A request with a smaller count idles through the rest."""
-    masked: bool = False
-    """Some request that idles will go on later, so its state must be kept as it was."""
+    mode: Mode = Mode.PLAIN
 
 
 class Scheduler:
@@ -56,6 +69,8 @@ class Scheduler:
         self.steps = 0
         self.slot_steps = 0
         """The steps that full batches would have taken."""
+        self.is_waiting = False
+        """Requests are waiting for state, which an idle one may give up in a while, with no message to say so."""
         self.staggers = False
         """Requests join one a step, so that their ages differ as in a long job. `verify` sets it."""
 
@@ -95,13 +110,14 @@ class StepScheduler(Scheduler):
         """`steps_for` says how many steps to take with rows that have so many steps of input."""
         super().__init__(table, inputs)
         self._model, self._store, self._steps_for = model, store, steps_for
-        self._slots, self._chunk = config.slots, config.chunk
+        self._slots, self._chunk, self._spec = config.slots, config.chunk, spec
         keeps_last = model.settings.keep == "last"
         self._finishes = keeps_last or model.has_flush
         self._room_to_step = 0 if keeps_last else config.chunk * spec.burst
         self._room_to_finish = 1 if keeps_last else spec.flush_width
 
     def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+        self.is_waiting = False
         return self._finish(sender) or self._step(sender, busy)
 
     def advance(self, batch: Batch) -> None:
@@ -137,20 +153,49 @@ class StepScheduler(Scheduler):
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
         counts = np.minimum(self._inputs.available[requests], most_steps)
         steps = self._steps_for(counts)
-        counts = np.minimum(counts, steps)
         short = counts < steps
         masked = short.any() and (self._model.has_flush or not self._table.ended[requests[short]].all())
-        return Batch(Phase.STEP, requests, counts, steps, bool(masked))
+        if masked and self._store.large:  # Masking would copy all of the state at every step.
+            steps, masked = 1, False
+        return Batch(Phase.STEP, requests, np.minimum(counts, steps), steps, Mode.MASKED if masked else Mode.PLAIN)
 
     def _steps_taken(self, batch: Batch) -> np.ndarray | int:
         return batch.counts
 
-    def _reserve(self, requests: np.ndarray) -> np.ndarray:
+    def _ends(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        """The steps that the requests will have taken after a batch."""
+        return self._table.position[requests] + np.minimum(self._inputs.available[requests], most_steps)
+
+    def _admit(self, ready: np.ndarray) -> np.ndarray:
+        if not self._store.is_scarce or not len(ready):
+            return ready
+        ready = self._table.in_turn(ready)
+        admitted = self._store.admit(ready, self._table.position[ready] + self._chunk)
+        self.is_waiting |= len(admitted) < len(ready)
+        return admitted
+
+    def _reserve(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        """The requests that have state for their next steps, in the order in which they must stand in the batch."""
+        if cache := self._store.cache:
+            ends = self._ends(requests, most_steps)
+            starts = np.minimum(self._table.position[requests], ends)
+            fits = ~cache.too_long(starts, ends)
+            for request, steps in zip(requests[~fits].tolist(), ends[~fits].tolist(), strict=True):
+                self._table.fail(request, _TOO_LONG.format(steps, cache.capacity * PAGE))
+            requests = (
+                requests[fits][cache.reserve(requests[fits], starts[fits], ends[fits])]
+                if fits.any()
+                else requests[fits]
+            )
         return self._store.reserve(requests)
+
+    def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        """Those of the chosen requests that should run now."""
+        return requests
 
     def _step(self, sender: Sender, busy: bool) -> Batch | None:
         table = self._table
-        ready = (table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0]
+        ready = self._admit((table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0])
         if not len(ready):
             return None
         # A thin batch costs nearly as much as a full one, so it waits while more rows are sure to follow.
@@ -162,7 +207,7 @@ class StepScheduler(Scheduler):
         if self.staggers and (table.running & (table.position == 0) & (table.received > 0)).any():
             new = table.position[requests] == 0
             requests, most_steps = requests[~new | (new.cumsum() == 1)], 1
-        requests = self._reserve(requests)
+        requests = self._reserve(self._narrowed(requests, most_steps), most_steps)
         return self._batch(requests, most_steps) if len(requests) else None
 
     def _finish(self, sender: Sender) -> Batch | None:
@@ -170,6 +215,8 @@ class StepScheduler(Scheduler):
             return None
         ready = (self._exhausted() & (self._table.position > 0) & (sender.room >= self._room_to_finish)).nonzero()[0]
         requests = self._table.choose(ready, self._slots)
+        if self._model.has_flush:
+            requests = self._store.reserve(requests)
         return Batch(Phase.FINISH, requests, np.zeros_like(requests)) if len(requests) else None
 
 
@@ -184,6 +231,7 @@ class GenerateScheduler(StepScheduler):
         self._steps_are_due = False
 
     def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+        self.is_waiting = False
         # Prompts and steps take turns, so that neither starves the other.
         batch = self._finish(sender) or (None if self._steps_are_due else self._prefill())
         batch = batch or self._step(sender, busy) or self._prefill()
@@ -221,26 +269,37 @@ class GenerateScheduler(StepScheduler):
         return self._table.running & self._stopped
 
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
-        return Batch(Phase.STEP, requests, np.minimum(self._inputs.available[requests], most_steps), most_steps)
+        counts = np.minimum(self._inputs.available[requests], most_steps)
+        is_prompt = self._spec.is_layerwise and most_steps > 1 and (counts == most_steps).all()
+        return Batch(Phase.STEP, requests, counts, most_steps, Mode.PROMPT if is_prompt else Mode.PLAIN)
+
+    def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        """Prompts get a batch of their own where its steps would fill one step of this one. Else they go along."""
+        reading = requests[self._inputs.available[requests] >= most_steps]
+        return reading if self._spec.is_layerwise and len(reading) * most_steps >= len(requests) else requests
+
+    def _ends(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        return np.minimum(
+            self._table.position[requests] + most_steps, self._table.most_steps(requests, self._spec.most_steps)
+        )
 
     def _steps_taken(self, batch: Batch) -> np.ndarray | int:
         return batch.steps or batch.counts
 
-    def _reserve(self, requests: np.ndarray) -> np.ndarray:
-        table, requests = self._table, super()._reserve(requests)
-        most = self._model.settings.max_steps or 1
+    def _reserve(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        table, most = self._table, self._model.settings.max_steps or 1
         for request in requests[table.position[requests] == 0].tolist():
             params, left = table.params.get(request), self._model.steps_left(table.received.item(request))
             table.max_steps[request] = min(most, left, (params and params.max_steps) or most)
-        return requests
+        return super()._reserve(requests, most_steps)
 
     def _prefill(self) -> Batch | None:
         table = self._table
         if not self._model.reads_whole_input:
             return None
         waiting = (table.running & table.ended & (table.position == 0) & (table.received > 0)).nonzero()[0]
-        if not len(requests := table.choose(waiting, 1 if self.staggers else self._slots)):
+        if not len(requests := table.choose(self._admit(waiting), 1 if self.staggers else self._slots)):
             return None
         count = max(1, np.count_nonzero(self._model.prefill_steps(table.received[requests]) <= _PREFILL_STEPS))
-        requests = self._reserve(requests[:count])
+        requests = self._reserve(requests[:count], 0)
         return Batch(Phase.PREFILL, requests, table.received[requests]) if len(requests) else None

@@ -4,20 +4,23 @@ It takes tensors, gives tensors and reads no value on the host, so that a CUDA g
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepline.ipc.control import EngineConfig
 from stepline.workers.checks.probe import ProbedSteps
 from stepline.workers.checks.trial import sample_context
-from stepline.workers.compile.fold import foldable_rows, take_folded
+from stepline.workers.compile.step import TracedStep
 from stepline.workers.engine.input_buffer import WindowBuffer
-from stepline.workers.engine.scheduler import Status
-from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult
+from stepline.workers.engine.scheduler import Mode, Status
+from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult, is_counter, parked
 from stepline.workers.models.rng import stage_keys
-from stepline.workers.state.dense import StateStore
-from stepline.workers.values import State, Value, assemble, each, flatten, pack, tensors, unflatten, unpack
+from stepline.workers.state.paged import PagedCache
+from stepline.workers.state.store import StateStore
+from stepline.workers.values import State, Value, assemble, each, flatten, pack, tensors, unflatten, unpack, where_rows
 
 # A batch's plan is int64[INPUTS + steps, n], a column for each request. Its lines hold:
 SOURCE = 0  # the row of the state store to read
@@ -26,10 +29,8 @@ COUNT = 2  # the steps of input that the request has
 KEY = 3  # the seed of its random draws
 POSITION = 4  # the steps that it has taken before
 LAST_STEP = 5  # the step of this batch at which it reaches max_steps
-INPUTS = 6  # from here on, each step's row of the input buffer
-
-# Folding saves launches and reading weights, which a wider batch does not wait on.
-_WIDEST_FOLDED = 64
+REQUEST = 6  # its index, which is its row of the page table
+INPUTS = 7  # from here on, each step's row of the input buffer
 
 Step = Callable[[Call], StepResult]
 
@@ -58,52 +59,55 @@ class StepLoop:
     Under `keep: last`, a row also holds its newest output, packed, as `last` and `has_last`.
     """
 
-    def __init__(self, model: StepModel, probed: ProbedSteps, stage: int, checks_tokens: bool) -> None:
-        self._model, self._spec, self._stage = model, probed.spec, stage
+    def __init__(self, model: StepModel, probed: ProbedSteps, config: EngineConfig, traced: TracedStep | None) -> None:
+        self._model, self._spec, self._stage, self.traced = model, probed.spec, config.stage, traced
         self._trial, self._idle = probed.trial, probed.idle
-        self._counters = {
-            path for path, leaf in self._idle.state.items() if not leaf.is_floating_point() or leaf.numel() == 1
-        }
-        self._bounds = probed.spec.bounds if checks_tokens else {}
+        self._needs_active = model.uses_kv or probed.spec.has_emit or any(map(is_counter, self._idle.state.values()))
+        self._bounds = probed.spec.bounds if config.checks_tokens else {}
         self._copies_outputs = bool(probed.trial.changed) or model.device.stream is None
-        self._foldable = foldable_rows(model, probed.trial) if model.fuser and model.device.stream is not None else 0
         self._keeps_last = model.settings.keep == "last"
 
-    def make_store(self, rows: int, max_requests: int) -> StateStore:
+    def make_store(self, rows: int, slots: int, max_requests: int, cache: PagedCache | None) -> StateStore:
         with self._model.scope():
-            fresh = self._model.initial_state(1, sample_context(self._model, 1))
+            fresh = self._model.initial_state(1, sample_context(self._model, 1)) | self._extras(1, Status.RUNNING)
         idle = self._idle.state | self._extras(1, Status.DONE)
-        self._store = StateStore(fresh | self._extras(1, Status.RUNNING), idle, rows, max_requests)
+        self._store = StateStore(fresh, idle, self._model.device, rows, slots, max_requests, cache)
         return self._store
 
-    def start(self, rows: Tensor, context: dict[str, Tensor]) -> None:
-        """Give these rows a fresh state of their own."""
+    def start(self, rows: Tensor, places: Tensor, context: dict[str, Tensor]) -> None:
+        """Give these rows, which stand at `places` in the batch, a fresh state of their own."""
         with self._model.scope():
             state = self._model.initial_state(len(rows), context)
-        self._store.scatter(rows, state | self._extras(len(rows), Status.RUNNING))
+        self._store.scatter(rows, state | self._extras(len(rows), Status.RUNNING), places)
 
-    def run(self, plan: Tensor, inputs: WindowBuffer | None, masked: bool, step: Step, fused: bool) -> LoopOutput:
-        """Take the plan's steps. Only with `masked` is the state right in rows that stop short of them."""
+    def run(
+        self, plan: Tensor, inputs: WindowBuffer | None, mode: Mode, step: Step, is_trial: bool = False
+    ) -> LoopOutput:
+        """Take the plan's steps, with the traced step if there is one, and else with `step`.
+
+        A trial always calls `step`, without fused kernels, and changes no request's state.
+        """
         steps, n = len(plan) - INPUTS, plan.shape[1]
-        state = self._store.gather(plan[SOURCE])
+        state = self._store.gather(plan[SOURCE], copy=is_trial)
         xs, bad = None, None
         if inputs is not None:
             xs, bad = self._checked(unpack(inputs.gather(plan[INPUTS:].flatten()), self._spec.takes, (steps, n)))
-
-        with self._model.scope(fused):
-            outputs = self._take_steps(plan, xs, state, masked, step)
+        chunk, is_traced = self._chunk(plan, xs, is_trial), self.traced is not None and not is_trial
+        with nullcontext() if is_traced else self._model.scope(fused=not is_trial):
+            result = self._take_steps(plan, chunk, state, mode, None if is_traced else step)
 
         status = state.get("status")
         if bad is not None:
             status = bad.new_zeros(n, dtype=torch.uint8) if status is None else status
             status = status.masked_fill(bad.any(0), Status.BAD_TOKEN)
-        block, real = self._pack(outputs, n)
-        if real is None and (self._keeps_last or status is not None):
+        block, real = (None, None) if result is None else self._pack(result)
+        if block is not None and real is None and (self._keeps_last or status is not None):
             real = _has_input(plan).T
-        if self._keeps_last and real is not None:
+        if self._keeps_last and block is not None and real is not None:
             _remember_last(state, block, real)
-        self._store.scatter(plan[TARGET], state)
-        if self._keeps_last:
+        if not is_trial:
+            self._store.scatter(plan[TARGET], state)
+        if self._keeps_last or block is None:
             return LoopOutput(None, None if status is None else status[:, None])
         return LoopOutput(block, None if real is None else _report(real, status))
 
@@ -112,41 +116,63 @@ class StepLoop:
         state = self._store.gather(rows)
         if self._model.has_flush:
             with self._model.scope():
-                block, real = self._pack([self._model.flush(state)], len(rows))
+                block, real = self._pack(
+                    _stacked([self._model.flush({path: leaf.clone() for path, leaf in state.items()})])
+                )
             assert real is not None
             if not self._keeps_last:
                 return LoopOutput(block, _report(real, None))
             _remember_last(state, block, real)
         return LoopOutput(state["last"].contiguous(), _report(state["has_last"][:, None], None))
 
-    def folds(self, n: int, masked: bool) -> bool:
-        """Whether a batch of `n` rows takes many steps in one call. A stage without graphs has lost its fuser."""
-        return self._model.fuser is not None and not masked and n <= min(_WIDEST_FOLDED, self._foldable // 2)
+    def _chunk(self, plan: Tensor, xs: Any, is_trial: bool) -> Call:
+        """What all steps are given, each `[steps, n, ...]`, but for the state and which rows are active."""
+        model, cache, chunk = self._model, self._store.cache, Call(xs, {})
+        if model.uses_rng or model.uses_kv:
+            keys = stage_keys(plan[KEY], self._stage) if model.uses_rng else plan[KEY]
+            positions = plan[POSITION] + torch.arange(len(plan) - INPUTS, device=plan.device)[:, None]
+            chunk = chunk._replace(draws=Draws(keys, positions))
+        if cache and not is_trial:
+            requests = plan[REQUEST]
+            chunk = chunk._replace(attend=lambda layer, q, k, v, at: cache.pages.attend(layer, [q, k, v], at, requests))
+        return chunk
 
-    def _take_steps(self, plan: Tensor, xs: Any, state: State, masked: bool, step: Step) -> list[StepResult]:
-        """Each step's output. `state` is updated."""
-        steps, n, outputs = len(plan) - INPUTS, plan.shape[1], []
-        if steps > 1 and self.folds(n, masked):
-            return self._take_folded(xs, state, steps, span=self._foldable // n)
-        has_input = _has_input(plan) if masked or self._spec.has_emit or self._counters else None
-        for t, draws in enumerate(self._draws(plan, steps)):
-            given = state if has_input is None else self._parked(state, has_input[t], whole=masked)
-            y, new, emit = step(Call(each(lambda x, t=t: x[t], xs), self._own(given), draws))
-            if has_input is not None:
-                emit = None if emit is None else _where(has_input[t], emit, emit.new_zeros(()))
-                new = {path: _where(has_input[t], leaf, state[path]) for path, leaf in new.items()} if masked else new
+    def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
+        """The outputs, as `[n, steps, ...]`. `state` is updated. Without `step`, the traced one runs."""
+        is_masked = mode is Mode.MASKED and bool(self._idle.state)
+        chunk = self._only(chunk, _has_input(plan) if is_masked or self._needs_active else None)
+        if step is None and not is_masked:
+            assert self.traced is not None
+            y, new, emit = self.traced.run(chunk._replace(state=state), fused=True)
             state.update(new)
-            outputs.append(self._output(y, emit))
-        return outputs
+            result = StepResult(each(_rows_first, y), {}, None if emit is None else _rows_first(emit))
+        else:
+            outputs = []
+            for t in range(len(plan) - INPUTS):
+                call = _step_of(chunk, t)
+                given = parked(state, self._idle.state, call.active, whole=True) if is_masked else state
+                y, new, emit = self._step(call._replace(state=given), step)
+                if is_masked and call.active is not None:
+                    new = {path: where_rows(call.active, leaf, state[path]) for path, leaf in new.items()}
+                state.update(new)
+                outputs.append(self._output(y, emit))
+            result = _stacked(outputs)
+        if result.emit is None or chunk.active is None:
+            return result
+        return result._replace(emit=where_rows(chunk.active.T, result.emit, result.emit.new_zeros(())))
 
-    def _take_folded(self, xs: Any, state: State, steps: int, span: int) -> list[StepResult]:
-        outputs = []
-        for start in range(0, steps, span):
-            some = each(lambda x, start=start: x[start : start + span], xs)
-            ys, new = take_folded(self._model, self._trial, some, state, fused=True)
-            state.update(new)
-            outputs += [StepResult(each(lambda y, t=t: y[t], ys), {}) for t in range(min(span, steps - start))]
-        return outputs
+    def _only(self, call: Call, active: Tensor | None) -> Call:
+        """Let only some rows be active. The others stand at position 0, which any table of positions has."""
+        if active is not None and call.draws and self._model.uses_kv:
+            call = call._replace(draws=call.draws._replace(positions=call.draws.positions * active))
+        return call._replace(active=active)
+
+    def _step(self, call: Call, step: Step | None) -> StepResult:
+        if step is not None:
+            return step(call._replace(state=parked(call.state, self._idle.state, call.active)))
+        assert self.traced is not None
+        y, new, emit = self.traced.run(_step_of(call, None), fused=True)
+        return StepResult(each(lambda part: part[0], y), new, None if emit is None else emit[0])
 
     def _checked(self, xs: Value) -> tuple[Value, Tensor | None]:
         """The input as the model takes it, and where it had a token id out of range."""
@@ -156,32 +182,15 @@ class StepLoop:
             xs = assemble(self._spec.takes, parts)
         return self._model.precision.convert_input(xs), bad
 
-    def _own(self, state: State) -> State:
-        return {path: state[path] for path in self._idle.state}
-
-    def _parked(self, state: State, busy: Tensor, whole: bool) -> State:
-        """A row with no work keeps stepping, and a counter left to run on would index past its table."""
-        return {
-            path: _where(busy, state[path], idle) if whole or path in self._counters else state[path]
-            for path, idle in self._idle.state.items()
-        }
-
     def _output(self, y: Value, emit: Tensor | None) -> StepResult:
         """The next step may overwrite `y`, if the model changes its arguments or answers in a buffer of its own."""
         return StepResult(each(torch.clone, y) if self._copies_outputs else y, {}, emit)
 
-    def _draws(self, plan: Tensor, steps: int) -> list[Any]:
-        if not self._model.uses_rng:
-            return [None] * steps
-        keys = stage_keys(plan[KEY], self._stage)
-        return [Draws(keys, row) for row in plan[POSITION] + torch.arange(steps, device=plan.device)[:, None]]
-
-    def _pack(self, outputs: list[StepResult], n: int) -> tuple[Tensor, Tensor | None]:
-        ys = each(lambda *steps: torch.stack(steps, 1), *(output.y for output in outputs))  # [n, steps, (burst,) ...]
-        if outputs[0].emit is None:
-            return pack(ys, self._spec.gives, (n, len(outputs))), None
-        emit = torch.stack([output.emit for output in outputs if output.emit is not None], 1)
-        return pack(ys, self._spec.gives, tuple(emit.shape)), emit.view(n, -1)
+    def _pack(self, result: StepResult) -> tuple[Tensor, Tensor | None]:
+        """From `[n, steps, (burst,) ...]`."""
+        if result.emit is None:
+            return pack(result.y, self._spec.gives, tuple(tensors(result.y)[0].shape[:2])), None
+        return pack(result.y, self._spec.gives, tuple(result.emit.shape)), result.emit.flatten(1)
 
     def _extras(self, n: int, status: Status) -> State:
         """What the loop keeps in a row, beside the model's state."""
@@ -202,35 +211,46 @@ class GenerateLoop(StepLoop):
         if bad is not None:
             extras["status"] = bad.any(1).byte() * Status.BAD_TOKEN
         with model.scope():
-            y, state, _ = step(Call(xs, model.initial_state(n, context), self._draws(plan, 1)[0], lengths))
+            draws = Draws(stage_keys(plan[KEY], self._stage), plan[POSITION]) if model.uses_rng else None
+            y, state, _ = step(Call(xs, model.initial_state(n, context), draws, lengths))
         self._store.scatter(plan[TARGET], extras | state | flatten(y, "y"))
 
-    def _take_steps(self, plan: Tensor, xs: Any, state: State, masked: bool, step: Step) -> list[StepResult]:
+    def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
         """Each step hands on the output of the step before, and feeds it back unless the row has a prompt to read."""
+        if mode is Mode.PROMPT:
+            result = super()._take_steps(plan, chunk, state, mode, step)
+            assert result is not None
+            state.update(flatten(each(lambda y: y[:, -1], result.y), "y"))
+            return None
         model, steps, outputs = self._model, len(plan) - INPUTS, []
         past_prompt = ~_has_input(plan)
         at_limit = torch.arange(steps, device=plan.device)[:, None] >= plan[LAST_STEP]
         limit_status = at_limit.byte() * Status.TRUNCATED
         y, status = unflatten(self._trial.last.y, state, "y"), state["status"]
         running = status == Status.RUNNING
-        for t, draws in enumerate(self._draws(plan, steps)):
+        for t in range(steps):
             fed = model.feedback(y)
             emit = active = running & past_prompt[t]
             for token in model.stop_tokens:
                 emit = emit & (fed.flatten() != token)
-            goes_on = emit & ~model.done(y, state).flatten() if model.has_done else emit
+            goes_on = emit
+            if model.has_done:
+                with model.scope() if step is None else nullcontext():
+                    goes_on = emit & ~model.done(y, state).flatten()
             status = torch.where(active, torch.where(goes_on, limit_status[t], Status.DONE), status)
             running = status == Status.RUNNING
             outputs.append(self._output(y, emit))
 
             fed = model.precision.convert_input(fed)
-            x = each(lambda own, idle, running=running: _where(running, own, idle), fed, self._idle.x)
-            if xs is not None:
-                x = each(lambda own, prompt, t=t: _where(past_prompt[t], own, prompt[t]), x, xs)
-            y, new, _ = step(Call(x, self._parked(state, running, whole=False), draws))
+            x = each(lambda own, idle, running=running: where_rows(running, own, idle), fed, self._idle.x)
+            if (xs := chunk.x) is not None:
+                x = each(lambda own, prompt, t=t: where_rows(past_prompt[t], own, prompt[t]), x, xs)
+            y, new, _ = self._step(
+                self._only(_step_of(chunk._replace(x=None), t), running)._replace(x=x, state=state), step
+            )
             state.update(new)
         state.update(flatten(y, "y"), status=status)
-        return outputs
+        return _stacked(outputs)
 
     def _extras(self, n: int, status: Status) -> State:
         extras = flatten(each(lambda y: y[:1].expand(n, *y.shape[1:]), self._trial.last.y), "y")
@@ -238,9 +258,23 @@ class GenerateLoop(StepLoop):
         return extras | super()._extras(n, status)
 
 
-def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """Rows are selected, never multiplied by a mask: that would keep a NaN."""
-    return torch.where(mask.view(*mask.shape, *[1] * (max(chosen.dim(), other.dim()) - mask.dim())), chosen, other)
+def _step_of(call: Call, t: int | None) -> Call:
+    """One step of a chunk. With None, the reverse: a step as a chunk of one."""
+    return call._replace(
+        x=None if call.x is None else each(lambda x: x[t], call.x),
+        draws=call.draws and call.draws._replace(positions=call.draws.positions[t]),
+        active=None if call.active is None else call.active[t],
+    )
+
+
+def _stacked(outputs: list[StepResult]) -> StepResult:
+    emits = [output.emit for output in outputs if output.emit is not None]
+    ys = each(lambda *steps: torch.stack(steps, 1), *(output.y for output in outputs))
+    return StepResult(ys, {}, torch.stack(emits, 1) if emits else None)
+
+
+def _rows_first(steps: Tensor) -> Tensor:
+    return steps.transpose(0, 1)
 
 
 def _has_input(plan: Tensor) -> Tensor:
@@ -252,7 +286,7 @@ def _remember_last(state: State, block: Tensor, real: Tensor) -> None:
     found = real.any(1)
     newest = (real * torch.arange(columns, device=real.device)).amax(1)
     rows = block.view(n, columns, -1)[torch.arange(n, device=real.device), newest]
-    state.update(last=_where(found, rows, state["last"]), has_last=state["has_last"] | found)
+    state.update(last=where_rows(found, rows, state["last"]), has_last=state["has_last"] | found)
 
 
 def _report(real: Tensor, status: Tensor | None) -> Tensor:

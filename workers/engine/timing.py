@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import resource
 import tempfile
 import time
@@ -18,11 +17,10 @@ from pydantic import Field, TypeAdapter
 from torch import nn
 
 from stepline.ipc.costs import Timing
+from stepline.workers.disk_cache import cache_folder
 from stepline.workers.engine.runner import StepRunner
 from stepline.workers.models.kinds import Model
 from stepline.workers.torch_internals import spin_gpu
-
-FOLDER_VARIABLE = "STEPLINE_CACHE"
 
 _Seconds = Annotated[float, Field(ge=0, lt=3600)]
 _FILE = TypeAdapter(dict[int, tuple[_Seconds, Annotated[_Seconds, Field(gt=0)]]])
@@ -59,6 +57,7 @@ class Stopwatch:
         self._runner, self._chunk, self._stream, self._turns = runner, chunk, stream, turns
 
     def timing(self, width: int) -> Timing:
+        self._runner.store.reset(width)
         self._runner.use_graphs([width])
         one = self._seconds(self._runner.idle_plan(width, 1))
         if one > self._chunk * _SLOW_STEP_SECONDS:
@@ -73,7 +72,7 @@ class Stopwatch:
         if self._stream is None:
             times = [_on_host(runner, plan), _on_host(runner, plan)]
             return min(times if times[-1] > _SLOW_STEP_SECONDS else [*times, _on_host(runner, plan)])
-        runner.execute(plan)  # Compiles and captures, which needs no turn.
+        runner.execute(plan)  # It compiles and captures, which needs no turn.
         self._stream.synchronize()
         with self._turns.open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -108,7 +107,7 @@ class TimingCache:
     def __init__(self, model: Model, *circumstances: Any) -> None:
         """`circumstances` is whatever else, beside the model and its device, affects a step's time."""
         name = hashlib.sha256(repr((_describe(model), circumstances)).encode()).hexdigest()[:32]
-        self._path = _folder() / f"{name}.json"
+        self._path = cache_folder() / f"{name}.json"
         self._known: dict[int, tuple[float, float]] = {}
         with suppress(OSError, ValueError):
             self._known = _FILE.validate_json(self._path.read_bytes())
@@ -129,14 +128,6 @@ class TimingCache:
                 Path(file.name).replace(self._path)
             finally:
                 Path(file.name).unlink(missing_ok=True)
-
-
-def _folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen)
-    # For a user without a home, as in some containers, Path.home raises. This leaves "~", which must not be relative.
-    home = Path("/", os.path.expanduser("~"))  # noqa: PTH111
-    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "stepline")
 
 
 def _describe(model: Model) -> tuple[Any, ...]:

@@ -41,12 +41,18 @@ def has(model: Any, member: str) -> bool:
     return callable(getattr(model, member, None))
 
 
+def takes_kv(model: Any) -> bool:
+    """Whether the step asks for a key-value cache. Right after `x` and beside `initial_state`, `kv` names the state."""
+    names = list(inspect.signature(model.step).parameters) if has(model, "step") else []
+    return "kv" in names[2 if has(model, "initial_state") else 1 :]
+
+
 class ExplicitState:
     """A model with `step(x, state)` and `initial_state(n)`, which needs no adapting."""
 
     @staticmethod
     def accepts(model: Any, settings: StageSettings) -> bool:
-        return not (settings.per or settings.state) and has(model, "step") and _takes_state(model.step)
+        return not (settings.per or settings.state) and has(model, "step") and _takes_state(model)
 
     def __init__(self, model: Any, settings: StageSettings) -> None:
         if not has(model, "initial_state"):
@@ -189,8 +195,9 @@ ADAPTERS: list[Any] = [ExplicitState, StateOnSelf, StockRnn, StockCell, Stateles
 _STATE_NAMES = {"h", "hx", "h0", "hc", "hidden", "hidden_state", "state", "states"}
 
 
-def _takes_state(step: Callable[..., Any]) -> bool:
-    parameters = [p for p in inspect.signature(step).parameters.values() if p.name != "rng"]
+def _takes_state(model: Any) -> bool:
+    given_by_name = ("rng", "kv") if takes_kv(model) else ("rng",)
+    parameters = [p for p in inspect.signature(model.step).parameters.values() if p.name not in given_by_name]
     return any(p.default is p.empty or p.name in _STATE_NAMES for p in parameters[1:])
 
 

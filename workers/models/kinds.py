@@ -14,14 +14,15 @@ from stepline.ipc.layout import Field, Layout
 from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.models.adapters import MEMBERS, adapt, has
+from stepline.workers.models.adapters import MEMBERS, adapt, has, takes_kv
+from stepline.workers.models.kv import Attend, AttentionLayer, StepKV, attend_without_past
 from stepline.workers.models.precision import Precision, place, weights
 from stepline.workers.models.rng import Rng
-from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten
+from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten, where_rows
 
 
 class Draws(NamedTuple):
-    """What fixes each row's random numbers in one call."""
+    """What fixes each row's random numbers in one call. `positions` is also `kv.position`."""
 
     keys: Tensor
     positions: Tensor
@@ -34,13 +35,17 @@ class Call(NamedTuple):
     state: State
     draws: Draws | None = None
     lengths: list[int] | None = None
+    active: Tensor | None = None
+    """Which rows take a real step. None means all."""
+    attend: Attend = attend_without_past
+    """What `kv.attend` calls."""
 
     @property
     def size(self) -> int:
         return len(self.x if isinstance(self.x, Tensor) else next(iter(self.x.values())))
 
     def rows(self, index: Sequence[int]) -> "Call":
-        """A copy of these rows, since a step may change its arguments."""
+        """A copy of these rows, since a step may change its arguments. It is cut off from any key-value cache."""
         rows = list(index)
         return Call(
             each(lambda x: x[rows], self.x),
@@ -90,8 +95,13 @@ class Model:
 
         Launching a fused kernel costs the host more than the plain one, so on a GPU it pays only in a graph.
         """
-        fuser: AbstractContextManager[Any] = self.fuser if fused and self.fuser else nullcontext()
-        with self.device.factories(), fuser, self.precision.scope():
+        with self.scope_with(self.fuser if fused and self.fuser else nullcontext()):
+            yield
+
+    @contextmanager
+    def scope_with(self, mode: AbstractContextManager[Any]) -> Iterator[None]:
+        """`mode` sees the model's operations after any cast."""
+        with self.device.factories(), mode, self.precision.scope():
             yield
 
 
@@ -113,6 +123,9 @@ class StepModel(Model):
         }
         self.has_flush = "flush" in self._parameters
         self.uses_rng = any("rng" in parameters for parameters in self._parameters.values())
+        self.uses_kv = not settings.per and takes_kv(module)
+        self.attention: list[AttentionLayer] | None = None
+        """The calls of `kv.attend` in a step, once one has run."""
         self._nest: Any = None
         self._refuse_unused_members()
 
@@ -122,7 +135,16 @@ class StepModel(Model):
         return self.precision.convert_state(state, is_fresh=True)
 
     def run(self, call: Call) -> StepResult:
-        return self._result("step", self._call("step", call.x, state=call.state, draws=call.draws))
+        if not (self.uses_kv and call.draws):
+            return self._result("step", self._call("step", call.x, state=call.state, draws=call.draws))
+        kv = StepKV(call.draws.positions, call.active, call.attend)
+        result = self._result("step", self._call("step", call.x, state=call.state, draws=call.draws, kv=kv))
+        if self.attention not in (None, kv.layers):
+            raise ModelError(
+                "its calls of kv.attend differ between steps; keep their number, shapes, types and options"
+            )
+        self.attention = kv.layers
+        return result
 
     def flush(self, state: State) -> StepResult:
         result = self._call("flush", state=state)
@@ -181,6 +203,10 @@ class GenerateModel(StepModel):
     def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
         super().__init__(module, settings, device)
         self.reads_whole_input = "prefill" in self._parameters
+        if self.uses_kv and self.reads_whole_input:
+            raise ModelError(
+                "prefill cannot fill kv. Remove it, or set prefill = None: step then reads a prompt, many steps at once"
+            )
         self.has_done = "done" in self._parameters
         self._generate = generate = settings.generate or Generate()
         self.stop_tokens: list[int] = [generate.stop] if isinstance(generate.stop, int) else generate.stop or []
@@ -214,6 +240,23 @@ class GenerateModel(StepModel):
     def steps_left(self, prompt: int) -> float:
         """The most steps that the model can generate after a prompt of this length."""
         return math.inf
+
+
+def parked(state: State, idle: State, active: Tensor | None, whole: bool = False) -> State:
+    """The model's own state, with the `idle` one in rows that are not active: its counters, or the `whole` of it.
+
+    A row with no work keeps stepping, and a counter left to run on would index past its table.
+    """
+    return {
+        path: where_rows(active, state[path], leaf)
+        if active is not None and (whole or is_counter(leaf))
+        else state[path]
+        for path, leaf in idle.items()
+    }
+
+
+def is_counter(row: Tensor) -> bool:
+    return not row.is_floating_point() or row.numel() == 1
 
 
 def _unwrapped(method: Any) -> Any:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import Generate, StageSettings
-from stepline.workers.models.adapters import has
+from stepline.workers.models.adapters import has, takes_kv
+from stepline.workers.models.kv import KV
 from stepline.workers.models.rng import Rng, stage_keys
 from stepline.workers.values import Value, assemble, each, tensors
 
@@ -43,6 +44,7 @@ class PlainLoop:
             self._has_state = has(self._model, "initial_state") and not settings.state and not settings.per
             given = {name: context[name][None].clone() for name in settings.context}
             state = self._model.initial_state(1, **given) if self._has_state else None
+            self._kv = {"kv": KV(1)} if takes_kv(self._model) and not settings.per else {}
             limit = settings.max_steps
             ys = self._generate(xs, state, min(limit, max_steps or limit)) if limit else self._steps(xs, state)
         yield from deque(ys, maxlen=1) if settings.keep == "last" else ys
@@ -96,7 +98,9 @@ class PlainLoop:
     def _step(self, x: Any, state: Any, position: int) -> Any:
         model = self._model
         if has(model, "step") and not self._settings.per:
-            result = self._call("step", x, state=state, position=position)
+            result = self._call("step", x, state=state, position=position, **self._kv)
+            for kv in self._kv.values():
+                kv.advance()
             if self._has_state:
                 return result
             y, *emit = result if isinstance(result, tuple) else (result,)
@@ -109,10 +113,10 @@ class PlainLoop:
             return state[0] if isinstance(state, tuple) else state, state
         return model(x), None
 
-    def _call(self, name: str, *args: Any, state: Any, position: int = 0) -> Any:
+    def _call(self, name: str, *args: Any, state: Any, position: int = 0, **extra: Any) -> Any:
         method = getattr(self._model, name)
         rng = Rng(self._key, torch.tensor([position]))
-        extra = {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
+        extra |= {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
         return method(*args, *([state] if self._has_state else []), **extra)
 
 

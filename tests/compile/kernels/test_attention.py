@@ -1,0 +1,55 @@
+"""The paged attention kernel against `KV`, on a GPU or in Triton's interpreter."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
+
+from stepline import KV
+from stepline.workers.cuda.device import Cpu, Gpu
+from stepline.workers.models.kv import AttentionLayer, page_bytes
+from stepline.workers.state import paged, pages
+
+SHAPES = [(4, 2, 24, None, torch.float32), (3, 3, 16, 20, torch.float16), (5, 1, 8, 40, torch.float32)]
+ONLY_ON_A_GPU = [(12, 12, 64, None, torch.bfloat16), (8, 2, 256, None, torch.float32), (2, 1, 128, 50, torch.bfloat16)]
+
+
+@on_a_gpu_or_interpreted
+@pytest.mark.parametrize(("heads", "key_heads", "width", "window", "dtype"), SHAPES + ONLY_ON_A_GPU * (not INTERPRETED))
+def test_chunks_of_any_length_equal_the_plain_cache(monkeypatch, heads, key_heads, width, window, dtype):
+    layers = [
+        AttentionLayer(1, 1, 3, torch.float32, 1.0, None),
+        AttentionLayer(heads, key_heads, width, dtype, 0.3, window),
+    ]
+    monkeypatch.setattr(paged, "pages_for", lambda layers, device, capacity: pages.TritonPages(layers, device))
+    monkeypatch.setattr(pages, "_SLAB_BYTES", 2 * page_bytes(layers) + 128)
+    cache = paged.PagedCache(layers, Cpu() if INTERPRETED else Gpu(), 2**26, max_requests=5)
+    chance, requests, starts = random.Random(0), np.array([3, 0, 4]), np.zeros(3, np.int64)
+    plain = [KV(1) for _ in requests]
+    torch.manual_seed(0)
+    for steps in (1, 35, 1, 16, 19, 2):
+        counts = np.array([steps, chance.randint(0, steps), chance.randint(1, steps)])
+        assert cache.reserve(requests, starts, starts + counts).all()
+        positions = np.where(np.arange(steps)[:, None] < counts, starts + np.arange(steps)[:, None], -1).ravel()
+        qkv = torch.randn(3 * steps, heads + 2 * key_heads, width).to(dtype)
+        qkv[positions < 0] = torch.nan
+        if window and steps == 35:
+            qkv[3 * 4, -key_heads:] = torch.nan
+        parts = list(qkv.to(DEVICE).split([heads, key_heads, key_heads], 1))
+        found = cache.pages.attend(1, parts, *(torch.tensor(each, device=DEVICE) for each in (positions, requests)))
+        for token in (positions >= 0).nonzero()[0].tolist():
+            kv = plain[token % 3]
+            wanted = kv.attend(*(part[token, None].cpu().double() for part in parts), 0.3, window)[0]
+            kv.advance()
+            limit = 1e-5 if dtype == torch.float32 else 3e-2
+            torch.testing.assert_close(found[token].cpu().double(), wanted, atol=limit, rtol=limit, equal_nan=True)
+        starts += counts
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is that run")
+def test_the_kernel_passes_in_the_interpreter():
+    result = run_interpreted(__file__)
+    assert result.returncode == 0, result.stdout
+    assert f"{len(SHAPES)} passed" in result.stdout

@@ -1,0 +1,116 @@
+"""A Triton kernel that stores new keys and values in a paged cache, and attends over it, for one step or a chunk."""
+
+# Triton reads annotations as its own types.
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepline.workers.models.kv import AttentionLayer
+
+UNIT_BYTES = 128
+"""Places in the cache count in these, which tells the compiler that they are aligned."""
+_SMALLEST_DOT = 16
+
+
+def attend(
+    layer: AttentionLayer,
+    qkv: list[Tensor],
+    positions: Tensor,
+    pool: Tensor,
+    offset: int,
+    table: Tensor,
+    requests: Tensor,
+    page: int,
+) -> Tensor:
+    """`qkv` and `positions` hold the steps of `requests` end to end. A row's real steps come first, then any of -1.
+
+    `table[request, page number % columns]` is where a page lies from `pool`, and `offset` where this layer's
+    `[2, key heads, page, width]` lies in a page.
+    """
+    q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in qkv)
+    out, group, steps = q.new_empty(q.shape), layer.heads // layer.key_heads, len(q) // len(requests)
+    padded = max(_SMALLEST_DOT, triton.next_power_of_2(layer.width))
+    is_small = q.element_size() * padded <= 256
+    lanes = min(64 if is_small else 32, max(_SMALLEST_DOT, triton.next_power_of_2(steps * group)))
+    _attend[len(requests), layer.key_heads, triton.cdiv(steps * group, lanes)](
+        q, k, v, out, pool.view(torch.uint8).view(q.dtype), table, requests, positions.contiguous(),
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], steps,
+        table.shape[1], offset, layer.scale, layer.window or 2**30,
+        layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(),
+        padded, lanes, 64 if is_small else 32 if q.element_size() * padded <= 512 else 16, _SMALLEST_DOT,
+        num_warps=4, num_stages=3 if is_small else 2,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["steps", "columns", "offset", "window"], do_not_specialize_on_alignment=["requests", "positions"]
+)
+def _attend(
+    q, k, v, out, pool, table, requests, positions,
+    q_row, q_head, k_row, k_head, v_row, v_head, steps, columns, offset, scale, window,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr,
+    PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, NEW: tl.constexpr,
+):  # fmt: skip
+    """One key head of one row. Each lane is one step's query head, and the lanes share their reads of the cache."""
+    row, head, batch = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
+    lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    tokens, heads, is_lane = lanes // GROUP * batch + row, head * GROUP + lanes % GROUP, lanes < steps * GROUP
+    sees = tl.load(positions + tokens, is_lane, -1).to(tl.int32)[:, None]
+    query = tl.load(q + (tokens * q_row + heads * q_head)[:, None] + dims, is_lane[:, None] & (dims < WIDTH), 0.0)
+    pages, to_values = table + tl.load(requests + row) * columns, KEY_HEADS * PAGE * WIDTH
+    best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+    mixed = tl.zeros([LANES, PADDED], tl.float32)
+
+    first_new = tl.load(positions + row).to(tl.int32)
+    for start in range(tl.maximum(first_new - window + 1, 0), first_new, KEYS):
+        at = start + tl.arange(0, KEYS)
+        is_stored = at < first_new
+        spots = _spots(pages, at, is_stored, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
+        keys = tl.load(pool + spots, is_stored[:, None] & (dims < WIDTH), 0.0)
+        values = tl.load(pool + spots + to_values, is_stored[:, None] & (dims < WIDTH), 0.0)
+        is_seen = is_stored[None, :] & (at[None, :] > sees - window)
+        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
+
+    # The chunk's own steps come from the arguments, so no program reads what another stores.
+    for start in range(0, steps, NEW):
+        step = start + tl.arange(0, NEW)
+        at = tl.load(positions + step * batch + row, step < steps, -1).to(tl.int32)
+        is_real = (at >= 0)[:, None] & (dims < WIDTH)
+        keys = tl.load(k + ((step * batch + row) * k_row + head * k_head)[:, None] + dims, is_real, 0.0)
+        values = tl.load(v + ((step * batch + row) * v_row + head * v_head)[:, None] + dims, is_real, 0.0)
+        # A weight of 0 would not hide a NaN value from the steps that must not see it. A mask does hide a NaN key.
+        is_bad = tl.max(tl.where(tl.abs(values.to(tl.float32)) < float("inf"), 0, 1), 1)[:, None] > 0
+        keys = tl.where(is_bad, float("nan"), keys.to(tl.float32)).to(keys.dtype)
+        values = tl.where(is_bad, 0.0, values.to(tl.float32)).to(values.dtype)
+        if tl.program_id(2) == 0:
+            places = _spots(pages, at, at >= 0, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
+            tl.store(pool + places, keys, is_real)
+            tl.store(pool + places + to_values, values, is_real)
+        is_seen = (at[None, :] >= 0) & (at[None, :] <= sees) & (at[None, :] > sees - window)
+        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
+
+    mixed = tl.where(sees >= 0, mixed / tl.where(sees >= 0, total[:, None], 1.0), 0.0)
+    tl.store(
+        out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, mixed, is_lane[:, None] & (dims < WIDTH)
+    )
+
+
+@triton.jit
+def _spots(pages, at, is_wanted, columns, offset, head, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr):
+    """Where the keys of these positions start in the pool. `columns` is a power of two."""
+    page = tl.load(pages + (at // PAGE & (columns - 1)), is_wanted, 0)
+    return (page + offset) * UNIT + (head * PAGE + at % PAGE) * WIDTH
+
+
+@triton.jit
+def _mix(query, keys, values, is_seen, scale, best, total, mixed):
+    """One more block of keys in a running softmax."""
+    scores = tl.where(is_seen, tl.dot(query, tl.trans(keys), input_precision="ieee") * scale, float("-inf"))
+    new_best = tl.maximum(best, tl.max(scores, 1))
+    weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return new_best, total * fade + tl.sum(weights, 1), mixed

@@ -1,0 +1,154 @@
+"""A paged key-value cache's memory, and attention over it. A page holds `PAGE` steps of one query, in all layers."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepline.workers.compile.fuse import describe_card
+from stepline.workers.cuda.device import Device
+from stepline.workers.models.kv import PAGE, AttentionLayer, page_bytes
+
+_SLAB_BYTES = 2**28
+_WIDEST_HEAD = 256
+# Gathered keys and values are read at once, so they should still be in the CPU's cache.
+_GATHERED_BYTES = 2**22
+
+
+class TritonPages:
+    """Pages on a GPU, in slabs that are allocated as they are needed. A page's id is its distance from the first slab.
+
+    The kernel finds pages by that distance, so a CUDA graph stays valid when a slab is added.
+    """
+
+    def __init__(self, layers: Sequence[AttentionLayer], device: Device) -> None:
+        from stepline.workers.compile.kernels import attention  # This imports Triton, which may be absent.
+
+        self._kernel, self._layers, self._device = attention, layers, device
+        self._offsets = list(accumulate((-(-page_bytes([each]) // attention.UNIT_BYTES) for each in layers), initial=0))
+        self._slabs = [self._allocate(1)]
+        self._table = torch.empty(0)
+
+    def grow(self, most: int) -> list[int]:
+        """The ids of at least one more page, and at most `most`."""
+        units = self._offsets[-1]
+        count = min(most, max(1, _SLAB_BYTES // (units * self._kernel.UNIT_BYTES)))
+        self._slabs.append(slab := self._allocate(count * units))
+        return list(range(first := self._id_of(slab), first + count * units, units))
+
+    def set_table(self, table: np.ndarray) -> None:
+        self._table = self._device.upload(table).clone()
+
+    def update_table(self, places: np.ndarray, pages: np.ndarray) -> None:
+        both = self._device.upload(np.stack([places, pages]))
+        self._table.view(-1).index_copy_(0, both[0], both[1])
+
+    def parts(self, page: int) -> list[Tensor]:
+        slab = next(each for each in self._slabs if 0 <= page - self._id_of(each) < len(each))
+        return [slab[page - self._id_of(slab) :][: self._offsets[-1]]]
+
+    def attend(self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor) -> Tensor:
+        pool, offset = self._slabs[0], self._offsets[layer]
+        return self._kernel.attend(self._layers[layer], qkv, positions, pool, offset, self._table, requests, PAGE)
+
+    def _allocate(self, units: int) -> Tensor:
+        return torch.empty(units, self._kernel.UNIT_BYTES, dtype=torch.uint8, device=self._device.torch_device)
+
+    def _id_of(self, slab: Tensor) -> int:
+        return (slab.data_ptr() - self._slabs[0].data_ptr()) // self._kernel.UNIT_BYTES
+
+
+class PlainPages:
+    """Pages in one tensor for each layer, read with torch's operations. A CPU commits memory when it is first used."""
+
+    def __init__(self, layers: Sequence[AttentionLayer], device: Device, capacity: int) -> None:
+        self._layers, self._device, self._grown = layers, device, 0
+        self._pools = [
+            torch.empty(capacity, 2, each.key_heads, PAGE, each.width, dtype=each.dtype, device=device.torch_device)
+            for each in layers
+        ]
+        self._table = np.zeros((0, 0), np.int64)
+        self._plan: tuple[Any, ...] = (None,)
+
+    def grow(self, most: int) -> list[int]:
+        self._grown += 1
+        return [self._grown - 1]
+
+    def set_table(self, table: np.ndarray) -> None:
+        self._table = table
+
+    def update_table(self, places: np.ndarray, pages: np.ndarray) -> None:
+        self._table.flat[places] = pages
+        for pool in self._pools:  # What an earlier query left may be NaN, which no mask hides.
+            pool.index_fill_(0, self._device.upload(pages), 0)
+
+    def parts(self, page: int) -> list[Tensor]:
+        return [pool[page] for pool in self._pools]
+
+    def attend(self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor) -> Tensor:
+        shape, pool, n = self._layers[layer], self._pools[layer], len(requests)
+        if self._plan[0] is not positions:  # The layers of one step share their plans.
+            self._plan = positions, positions.cpu().numpy().reshape(-1, n).T, self._table[requests.cpu().numpy()], {}
+        _, at, table, groups = self._plan
+        if shape not in groups:
+            groups[shape] = self._stores(at, table), list(self._groups(shape, at, table))
+        (tokens, pages, places), reads = groups[shape]
+        pool[pages, 0, :, places], pool[pages, 1, :, places] = qkv[1][tokens], qkv[2][tokens]
+
+        queries = qkv[0].unflatten(0, (-1, n)).permute(1, 2, 0, 3)  # [n, heads, steps, width]
+        out = queries.new_zeros(queries.shape[2], n, shape.heads, shape.width)
+        for rows, blocks, is_seen in reads:
+            gathered = pool.view(-1, PAGE * shape.width).index_select(0, blocks)
+            keys, values = gathered.view(2, len(rows), shape.key_heads, -1, shape.width)
+            out[:, rows] = _attention(queries[rows], keys, values, is_seen, shape.scale).permute(2, 0, 1, 3)
+        return out.flatten(0, 1)
+
+    def _stores(self, at: np.ndarray, table: np.ndarray) -> list[Tensor]:
+        rows, steps = (at >= 0).nonzero()
+        real = at[rows, steps]
+        return [
+            *map(self._device.upload, (steps * len(at) + rows, table[rows, real // PAGE % table.shape[1]], real % PAGE))
+        ]
+
+    def _groups(self, shape: AttentionLayer, at: np.ndarray, table: np.ndarray) -> Any:
+        """Rows of like length, with the blocks of the pool that they read, and what each of their steps sees."""
+        window = shape.window or 2**62
+        firsts = np.maximum(at[:, 0] - window + 1, 0) // PAGE
+        counts = (at.max(1) // PAGE + 1 - firsts) * (at[:, 0] >= 0)
+        order = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
+        while len(order):
+            count = counts[order[0]]
+            rows, order = np.split(order, [max(1, _GATHERED_BYTES // (count * page_bytes([shape])))])
+            # A shorter row reads its last page again, behind the mask.
+            numbers = firsts[rows, None] + np.minimum(np.arange(count), counts[rows, None] - 1)
+            pages = table[rows[:, None], numbers % table.shape[1]]  # [rows, count]
+            halves, heads = np.arange(2)[:, None, None, None], np.arange(shape.key_heads)[:, None]
+            blocks = (2 * pages[:, None] + halves) * shape.key_heads + heads  # [2, rows, key heads, count]
+            held = (firsts[rows, None] * PAGE + np.arange(count * PAGE))[:, None]
+            sees = np.where(at[rows] >= 0, at[rows], at[rows, :1])[:, :, None]
+            is_seen = (held <= sees) & (held > sees - window)  # [rows, steps, count * PAGE]
+            yield tuple(map(self._device.upload, (rows, blocks.ravel(), is_seen[:, None])))
+
+
+def pages_for(layers: Sequence[AttentionLayer], device: Device, capacity: int) -> TritonPages | PlainPages:
+    fits_kernel = all(layer.dtype != torch.float64 and layer.width <= _WIDEST_HEAD for layer in layers)
+    if fits_kernel and describe_card(device.torch_device) and find_spec("triton"):
+        return TritonPages(layers, device)
+    return PlainPages(layers, device, capacity)
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float) -> Tensor:
+    out = functional.scaled_dot_product_attention(queries, keys, values, is_seen, scale=scale, enable_gqa=True)
+    if not out.sum().isfinite():
+        # A NaN gets through the mask to the steps that must not see it, so give each step only its own keys.
+        for row, step in (~out.isfinite().all(3).all(1)).nonzero().tolist():
+            k, v = (each[row][:, is_seen[row, 0, step]] for each in (keys, values))
+            out[row, :, step, None] = functional.scaled_dot_product_attention(
+                queries[row, :, step, None], k, v, scale=scale, enable_gqa=True
+            )
+    return out
