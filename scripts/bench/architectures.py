@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-TOKENS, BETWEEN, FEATURES, POSITIONS = 256, 256, 32, 1024
+TOKENS, BETWEEN, FEATURES = 256, 256, 32
 
 
 class StockCell(nn.Module):
@@ -103,7 +103,7 @@ class Transformer(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        self.cache_shape, self.shapes = (width // 64, POSITIONS, 64), []
+        self.key_heads, self.shapes = width // 64, []
 
     def forward(self, x: Tensor, state: list[Tensor], memory: Any) -> tuple[Tensor, list[Tensor]]:
         q, k, v = self.qkv(self.norm(x)).view(len(x), 3, -1, 64).unbind(1)
@@ -120,7 +120,7 @@ class Llama(nn.Module):
         self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
         self.qkv, self.out = nn.Linear(width, 64 * sum(self.heads), bias=False), nn.Linear(width, width, bias=False)
         self.up, self.down = nn.Linear(width, 6 * width, bias=False), nn.Linear(3 * width, width, bias=False)
-        self.cache_shape, self.shapes = (self.heads[1], POSITIONS, 64), []
+        self.key_heads, self.shapes = self.heads[1], []
 
     def forward(self, x: Tensor, state: list[Tensor], memory: Any) -> tuple[Tensor, list[Tensor]]:
         q, k, v = self.qkv(self.norms[0](x)).view(len(x), -1, 64).split(self.heads, 1)
@@ -135,13 +135,13 @@ class Llama(nn.Module):
 class Layers(nn.Module):
     """A stack of blocks between two linear layers. With `feedback`, its last output is added to its next input."""
 
-    def __init__(self, blocks: list[nn.Module], width: int, is_first: bool, feedback: bool) -> None:
+    def __init__(self, blocks: list[nn.Module], width: int, is_first: bool, feedback: bool, positions: int) -> None:
         super().__init__()
-        gives = BETWEEN if is_first else FEATURES
+        self.positions, gives = positions, BETWEEN if is_first else FEATURES
         self.front = nn.Embedding(TOKENS, width) if is_first else nn.Linear(BETWEEN, width)
         self.blocks, self.head = nn.ModuleList(blocks), nn.Linear(width, gives)
         self.back = nn.Linear(gives, width) if feedback else None
-        self.place = nn.Embedding(POSITIONS, width) if isinstance(blocks[0], Transformer) else None
+        self.place = nn.Embedding(positions, width) if isinstance(blocks[0], Transformer) else None
 
     def initial_state(self, n: int) -> dict[str, Any]:
         zeros = self.head.weight.new_zeros
@@ -174,11 +174,11 @@ class OnBuffers(Layers):
 
     def initial_state(self, n: int) -> dict[str, Any]:
         zeros = self.head.weight.new_zeros
-        caches = [[zeros(n, *block.cache_shape) for _ in range(2)] for block in self.blocks]
+        caches = [[zeros(n, block.key_heads, self.positions, 64) for _ in range(2)] for block in self.blocks]
         return super().initial_state(n) | {"position": zeros(n, dtype=torch.long), "caches": caches}
 
     def step(self, x: Tensor, state: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        buffers = Buffers(state["position"].clamp(max=POSITIONS - 1), state["caches"])
+        buffers = Buffers(state["position"].clamp(max=self.positions - 1), state["caches"])
         y, new = self.through_blocks(x, state, buffers)
         return y, new | {"position": buffers.position + 1, "caches": state["caches"]}
 
@@ -187,7 +187,7 @@ class Buffers:
     def __init__(self, position: Tensor, caches: list[list[Tensor]]) -> None:
         self.position, self.caches, self.layer = position, caches, 0
         self.rows = torch.arange(len(position), device=position.device)
-        self.is_seen = (torch.arange(POSITIONS, device=position.device) <= position[:, None])[:, None, None]
+        self.is_seen = (torch.arange(caches[0][0].shape[2], device=position.device) <= position[:, None])[:, None, None]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (keys, values), self.layer = self.caches[self.layer], self.layer + 1
@@ -211,14 +211,16 @@ KINDS: dict[str, list[tuple[Any, int, int]]] = {
 }
 
 
-def link(index: int, kind: str, feedback: bool = False, buffers: bool = False, shrink: int = 1) -> nn.Module:
+def link(
+    index: int, kind: str, feedback: bool = False, buffers: bool = False, shrink: int = 1, positions: int = 1024
+) -> nn.Module:
     """The first or the second model of a pair, with the same weights in any process, on `kv` or on `buffers`."""
     torch.manual_seed(index)
     block, width, depth = KINDS[kind][index]
     width, depth = max(64, width // shrink // 64 * 64), max(1, depth // shrink)
     blocks = [block(width) for _ in range(depth)]
-    form = Layers if not hasattr(blocks[0], "cache_shape") else OnBuffers if buffers else OnKv
-    return form(blocks, width, index == 0, feedback).eval().requires_grad_(False)
+    form = Layers if not hasattr(blocks[0], "key_heads") else OnBuffers if buffers else OnKv
+    return form(blocks, width, index == 0, feedback, positions).eval().requires_grad_(False)
 
 
 def token_queries(count: int, longest: int = 1000) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import architectures
 import baselines
 import click
 import torch
@@ -23,7 +24,7 @@ CHAINS = {
 }
 BATCH_SIZES = (64, 256)
 CORES = 2
-OVER_PADDED, OVER_SORTED, OVER_OTHER_HAND_OFFS = 2.0, 1.2, 2.0
+OVER_PADDED, OVER_SORTED, OWN_OVER_SORTED, OVER_OTHER_HAND_OFFS = 2.0, 1.2, 3.0, 2.0
 # One step of the hand-off is 64 queries of 1,024 floats: 256 KB.
 ROWS, WIDTH, STEPS = 64, 1024, 4000
 
@@ -49,6 +50,32 @@ def chains(small: bool) -> None:
         check(name, outputs, expected, "float32")
         ratios = f"{verdict(padded / seconds, OVER_PADDED)} | {verdict(by_length / seconds, OVER_SORTED)}"
         print(f"| {name} | {padded:.2f} | {by_length:.2f} | {seconds:.2f} | {ratios} |", flush=True)
+
+
+def own_models(small: bool) -> None:
+    """The baseline's transformer has fixed buffers as long as the longest query, and stepline's has `kv`."""
+    queries, cores = (
+        architectures.token_queries(8 if small else 256, 20 if small else 256),
+        len(os.sched_getaffinity(0)),
+    )
+    print("| Models | Sorted, s | stepline, s | x sorted |\n|---|---|---|---|")
+    for kind in ("mamba", "transformer"):
+        shape = {"kind": kind, "shrink": 12 if small else 3}
+        plain = [architectures.link(index, **shape, buffers=True, positions=256) for index in range(2)]
+        torch.set_num_threads(cores)
+        runs = (timed(lambda n=n, m=plain: baselines.eager(m, queries, n, by_length=True)) for n in (16, 64))
+        by_length, expected = min(runs, key=lambda run: run[0])
+        torch.set_num_threads(1)
+        models = [architectures.link(index, **shape, positions=256) for index in range(2)]
+        with Pipeline([Stage(model, device="cpu", compile="off" if small else "on") for model in models]) as pipe:
+            list(pipe.map(queries[:32]))
+            seconds, outputs = timed(lambda pipe=pipe: list(pipe.map(queries)))
+            sizes = [(stage.slots, stage.chunk) for stage in pipe.report().stages]
+        check(kind, outputs, expected, "float32")
+        print(
+            f"| {kind} {sizes} | {by_length:.2f} | {seconds:.2f} | {verdict(by_length / seconds, OWN_OVER_SORTED)} |",
+            flush=True,
+        )
 
 
 class Spread(nn.Module):
@@ -146,7 +173,7 @@ def hand_off(small: bool) -> None:
     print(f"against the faster of the others: {verdict(min(times.values()) / ours, OVER_OTHER_HAND_OFFS)}")
 
 
-CASES = {"chains": chains, "hand-off": hand_off}
+CASES = {"chains": chains, "own": own_models, "hand-off": hand_off}
 
 
 @click.command(help=__doc__)

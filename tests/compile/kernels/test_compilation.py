@@ -15,8 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from stepline.workers.compile.kernels import eviction, gpu, product, split
+from stepline.workers.compile.kernels import attention, eviction, gpu, product, split
 from stepline.workers.compile.kernels.tiles import Card
+from stepline.workers.models.kv import PAGE, AttentionLayer
 
 CARDS = {
     80: Card(108, 163 * 1024, 40 * 2**20, 8),
@@ -27,6 +28,15 @@ CARDS = {
 }
 
 
+def pretend_card(monkeypatch, capability):
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+
+
 @pytest.fixture
 def compile_for(monkeypatch):
     """Runs a case's launches as compilations only, and returns the kernels. They may use `room` shared memory."""
@@ -34,12 +44,7 @@ def compile_for(monkeypatch):
     def compile_case(capability, case, steps=0, room=None):
         card, kernels = CARDS[capability], []
         room = room or card.shared_bytes
-        driver = SimpleNamespace(
-            get_current_device=lambda: f"sm{capability}",
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        pretend_card(monkeypatch, capability)
         for kernel in (product.layer, split.join_and_split):
 
             def compile_only(*args, kernel=kernel, warmup, **options):
@@ -112,3 +117,28 @@ def test_only_weights_carry_the_eviction_hint(compile_for):
 
 def test_unrecognised_ptx_is_left_alone():
     assert eviction.with_weight_policy("ld.param.b64 %rd1, [layer_param_0];") is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "width", "dtype", "steps"),
+    [
+        (90, 64, torch.bfloat16, 1),
+        (89, 128, torch.float16, 16),
+        (89, 256, torch.float32, 16),
+        (89, 64, torch.float32, 16),
+    ],
+)
+def test_attention_fits_the_card_and_reads_its_pages_ahead(monkeypatch, capability, width, dtype, steps):
+    pretend_card(monkeypatch, capability)
+    kernel, compiled = attention._attend, []
+    monkeypatch.setattr(
+        kernel,
+        "run",
+        lambda *args, warmup, **options: compiled.append(triton.JITFunction.run(kernel, *args, warmup=True, **options)),
+    )
+    qkv = list(torch.zeros(3 * steps, 12, width, dtype=dtype).split([8, 2, 2], 1))
+    positions, requests, table = (torch.zeros(shape, dtype=torch.int64) for shape in (3 * steps, 3, (3, 128)))
+    layer = AttentionLayer(8, 2, width, dtype, 1.0, None)
+    attention.attend(layer, qkv, positions, torch.zeros(1, 128, dtype=torch.uint8), 0, table, requests, PAGE)
+    assert compiled[0].metadata.shared <= CARDS[capability].shared_bytes
+    assert "cp.async.cg" in compiled[0].asm["ptx"]
