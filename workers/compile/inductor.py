@@ -66,7 +66,9 @@ def _build(piece: Piece, library: Path, device: torch.device) -> None:
         shapes = [_dynamic_sizes(node, steps, rows) for node, steps in piece.input_types()]
         arguments = tuple(_sample(piece, tuned, device))
         exported = torch.export.export(_Module(piece), arguments, dynamic_shapes=(tuple(shapes),), strict=False)
-        built = compile_ahead(exported.module(), arguments, folder / library.name, _OPTIONS)
+        # Left to itself, Inductor would try each of the CPU's instruction sets in a new process, for half a minute.
+        options = _OPTIONS | {"cpp.vec_isa_ok": device.type == "cpu"}
+        built = compile_ahead(exported.module(), arguments, folder / library.name, options)
         piece.load(built, device)
         _check(piece, device)
         with built.open("rb") as file:
