@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stepline.ipc.settings import Generate, StageSettings
+from stepline.workers.checks.tolerance import logits_tolerance
 from stepline.workers.errors import ModelError
 from stepline.workers.hf import layers, sampling
 from stepline.workers.hf.checkpoint import limits, load_config, load_model
@@ -119,10 +120,8 @@ class LanguageModel(nn.Module):
 def _check_parity(logits: Tensor, expected: Tensor, settings: StageSettings) -> None:
     if not expected.isfinite().all():
         raise ModelError(f"{settings.model} gives NaN or infinity in {expected.dtype}; check its weights and dtype")
-    # Well above what rounding does in a deep model, TF32's included.
-    tolerance = 0.25 if expected.element_size() == 2 else 0.02 if expected.is_cuda else 0.002
     differences = (logits.float() - expected).norm(dim=1) / expected.float().norm(dim=1).mean()
-    if not (difference := torch.maximum(differences[:-1].mean(), differences[-1])) <= tolerance:
+    if not (difference := torch.maximum(differences[:-1].mean(), differences[-1])) <= logits_tolerance(expected):
         raise ModelError(
             f"{settings.model} differs from its own forward by {difference:.1%} when run step by step, so it has a "
             "feature that hf: stages lack; write a model file with step() for it"

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepline.workers.checks.tolerance import SMALLEST_SCALE, row_scales, value_distances
 from stepline.workers.models.plain_loop import join
 from stepline.workers.values import Value
-
-_SMALLEST_SCALE = 1e-3
 
 
 class Difference:
@@ -89,15 +88,9 @@ def _named(value: Value) -> dict[str, Tensor]:
 
 def _gaps(actual: Tensor, expected: Tensor) -> Tensor:
     """`[T, ...]` twice gives `float64[T, values in a step]`."""
-    a, b = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
-    if not (a.is_floating_point() or a.is_complex()):
-        return (a != b).double()
-    a, b = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b))
-    finite = a.isfinite() & b.isfinite()
-    sizes = b.abs().where(finite, 0).amax(1, keepdim=True)
+    scales = row_scales(expected)
     # A value that passes through zero keeps the rounding of the terms that cancelled there.
-    scale = sizes.maximum(sizes.median()).clamp(min=_SMALLEST_SCALE)
-    return torch.where(finite, (a - b).abs() / scale, ~((a == b) | (a.isnan() & b.isnan())))
+    return value_distances(actual, expected, scales.maximum(scales.median()).clamp(min=SMALLEST_SCALE))
 
 
 def _show(value: Any) -> str:
