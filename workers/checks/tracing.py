@@ -1,8 +1,9 @@
 """Modes that watch a model's operations, for the checks."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +12,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from stepline.workers.checks.tolerance import coarsest, tolerance
-from stepline.workers.errors import ModelError
-from stepline.workers.models.adapters import BIDIRECTIONAL
 from stepline.workers.torch_internals import (
     DispatchMode,
     is_dynamo_imported,
@@ -28,10 +27,28 @@ _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
 _SELECTIONS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
 _MOST_SCALARS = 16
 
+_eager_lock, _eager_stances = threading.Lock(), ExitStack()
+_eager_scopes = 0
 
-def eagerly() -> AbstractContextManager[Any]:
-    """Inside, code under `torch.compile` runs as written. A check must see its operations, and not compile anew."""
-    return torch.compiler.set_stance("force_eager") if is_dynamo_imported() else nullcontext()
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Inside, code under `torch.compile` runs as written. A check must see its operations, and not compile anew.
+
+    The setting is global, so it is restored only when the last thread leaves.
+    """
+    global _eager_scopes
+    with _eager_lock:
+        if is_dynamo_imported():
+            _eager_stances.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_scopes += 1
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _eager_scopes -= 1
+            if not _eager_scopes:
+                _eager_stances.close()
 
 
 class Tracer(TorchFunctionMode):
@@ -130,9 +147,9 @@ class OperationLog(DispatchMode):
 class RoundingNoise(DispatchMode):
     """Moves each operation's result by more than another kernel's rounding would. It shows what rounding can do."""
 
-    def __init__(self, device: torch.device, seed: int) -> None:
+    def __init__(self, device: torch.device, seed: int, least_precision: torch.dtype | None) -> None:
         super().__init__()
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator, self._least_precision = torch.Generator(device).manual_seed(seed), least_precision
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -148,20 +165,4 @@ class RoundingNoise(DispatchMode):
         size = y.abs().where(y.isfinite(), 0).double()
         size = size + size.mean() if is_product else size.where(y != y.round(), 0)
         signed = torch.rand(y.shape, generator=self._generator, dtype=torch.float64, device=y.device) * 2 - 1
-        return y + (signed * size * tolerance(coarsest(y.dtype)) / 8).to(y.dtype)
-
-
-@contextmanager
-def no_bidirectional_steps(model: Any) -> Iterator[None]:
-    """A bidirectional RNN is fine over a prompt or over frequencies, but not over a sequence of one."""
-
-    def refuse(rnn: nn.Module, args: tuple[Any, ...]) -> None:
-        x = args[0] if args else None
-        if isinstance(x, Tensor) and (x.dim() == 2 or x.shape[1 if rnn.batch_first else 0] == 1):
-            raise ModelError(BIDIRECTIONAL)
-
-    with ExitStack() as hooks:
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            if isinstance(module, nn.RNNBase) and module.bidirectional:
-                hooks.callback(module.register_forward_pre_hook(refuse).remove)
-        yield
+        return y + (signed * size * tolerance(coarsest(y.dtype, self._least_precision)) / 8).to(y.dtype)

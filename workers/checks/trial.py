@@ -1,16 +1,18 @@
 """A few steps on made-up inputs, which show a step model's types and give the other checks their material."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from stepline.ipc.layout import Layout
-from stepline.workers.checks.tracing import Tracer, no_bidirectional_steps
+from stepline.workers.checks.tracing import Tracer
 from stepline.workers.errors import ModelError
+from stepline.workers.models.adapters import BIDIRECTIONAL
 from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult
 from stepline.workers.torch_internals import version
 from stepline.workers.values import State, Value, assemble, each, layout_of, tensors
@@ -134,7 +136,7 @@ class Trial:
         originals = dict(zip(arguments, (*call.state.values(), *tensors(call.x)), strict=True))
         versions = {path: version(tensor) for path, tensor in arguments.items()}
         stepping = self._model.module if call.lengths is None else None
-        with no_bidirectional_steps(stepping), Tracer(tensors(given.x)) as tracer:
+        with _no_bidirectional_steps(stepping), Tracer(tensors(given.x)) as tracer:
             result = self._model.run(given)
         # A write through `.data` leaves the version as it was.
         self.changed |= {
@@ -222,3 +224,19 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return first.itemsize != second.itemsize or bool(
         marks.as_strided(second.shape, second.stride(), second.storage_offset()).any()
     )
+
+
+@contextmanager
+def _no_bidirectional_steps(model: Any) -> Iterator[None]:
+    """A bidirectional RNN is fine over a prompt or over frequencies, but not over a sequence of one."""
+
+    def refuse(rnn: nn.Module, args: tuple[Any, ...]) -> None:
+        x = args[0] if args else None
+        if isinstance(x, Tensor) and (x.dim() == 2 or x.shape[1 if rnn.batch_first else 0] == 1):
+            raise ModelError(BIDIRECTIONAL)
+
+    with ExitStack() as hooks:
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, nn.RNNBase) and module.bidirectional:
+                hooks.callback(module.register_forward_pre_hook(refuse).remove)
+        yield
