@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_ulonglong, c_void_p
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepline.ipc import driver
+from stepline.workers import torch_internals
 from stepline.workers.cuda.device import sendable
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ _RELAXED = 2  # The capture mode that forbids nothing to other threads, or to a 
 _ACTIVE = 1
 
 _one_at_a_time = threading.Lock()
-_spoiled: list[torch.cuda.CUDAGraph] = []
+_failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class CaptureError(Exception):
@@ -43,13 +44,13 @@ def capture(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any = None) 
         try:
             result = _fork(work, origin, stream)
         except BaseException:
-            # torch cannot end a voided capture, and leaves its generator and allocator wedged. Give it a sound one.
+            # torch cannot end an invalidated capture, and its generator and allocator stay stuck. Give it a valid one.
             _abandon(origin)
             _begin(origin)
             with suppress(RuntimeError):
                 torch.zeros(1, device=stream.device)
             if pool is not None:
-                _spoiled.append(graph)  # A pool that has lost its last graph cannot be used again.
+                _failed_graphs.append(graph)  # A pool that has lost its last graph cannot be used again.
             raise
         finally:
             graph.capture_end()
@@ -57,37 +58,49 @@ def capture(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any = None) 
     return graph, result
 
 
+class Replayable(Protocol):
+    def replay(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Graph(Generic[T]):
-    """A captured function of one tensor."""
+    """A captured function, with the memory that it reads and writes."""
 
-    graph: torch.cuda.CUDAGraph
-    input: Tensor
+    graph: Replayable
+    input: Any
     output: T
 
     def replay(self, data: np.ndarray | Tensor) -> T:
-        """The output is valid until the next replay of any graph in the same cache."""
+        """Run a function of one tensor. The output is valid until the next replay of any graph in the same cache."""
         self.input.copy_(data if isinstance(data, Tensor) else sendable(data), non_blocking=True)
         self.graph.replay()
         return self.output
 
 
-class GraphCache(dict[Hashable, Graph[T]]):
-    """Graphs of one model at several sizes. They run one at a time, so they share their memory."""
+class GraphCache(dict[Any, Graph[T]]):
+    """Graphs of one model at several sizes. They run one at a time, so they share their memory.
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
+    Capture the largest first, so that the others fit in its memory.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream, record: Callable[..., tuple[Replayable, T]] = capture) -> None:
+        """`record` is `capture` or `capture_without_draws`."""
         super().__init__()
-        self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
+        self._stream, self._pool, self._record = stream, torch.cuda.graph_pool_handle(), record
 
-    def capture(self, key: Hashable, work: Callable[[Tensor], T], example: Tensor) -> Graph[T]:
+    def capture(self, key: Hashable, work: Callable[[Any], T], example: Any) -> Graph[T]:
         """`work` must have run once before, on this stream. The graph keeps `example` as its input."""
-        graph, output = capture(lambda: work(example), self._stream, self._pool)
+        graph, output = self._record(lambda: work(example), self._stream, self._pool)
         self[key] = Graph(graph, example, output)
         return self[key]
 
+    def fitting(self, size: int) -> Graph[T]:
+        """The smallest graph that holds `size`, in a cache whose keys are sizes."""
+        return self[min(key for key in self if key >= size)]
+
 
 class DriverGraph:
-    """A graph that the driver captured by itself. Replay it while its device is the current one."""
+    """A graph captured through the CUDA driver, not through torch. Replay it while its device is the current one."""
 
     def __init__(self, device: int, pool: Any) -> None:
         self._device = device
@@ -95,7 +108,7 @@ class DriverGraph:
         weakref.finalize(self, _destroy, self.handle, device, pool).atexit = False
 
     def replay(self) -> None:
-        driver.call("cuGraphLaunch", self.handle, c_void_p(torch._C._cuda_getCurrentRawStream(self._device)))
+        driver.call("cuGraphLaunch", self.handle, c_void_p(torch_internals.current_stream_handle(self._device)))
 
 
 def capture_without_draws(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any = None) -> tuple[DriverGraph, T]:
@@ -104,7 +117,12 @@ def capture_without_draws(work: Callable[[], T], stream: torch.cuda.Stream, pool
     While torch 2.11 captures, a draw on the GPU raises in every other thread. This leaves the generator alone.
     """
     device, pool = stream.device_index, pool or torch.cuda.graph_pool_handle()
-    with _one_at_a_time, _failures(), torch.cuda.stream(origin := _origin(stream.device)), _allocating(device, pool):
+    with (
+        _one_at_a_time,
+        _failures(),
+        torch.cuda.stream(origin := _origin(stream.device)),
+        _allocating(device, pool),
+    ):
         graph = DriverGraph(device, pool)
         _begin(origin)
         try:
@@ -123,7 +141,7 @@ def capture_without_draws(work: Callable[[], T], stream: torch.cuda.Stream, pool
 def private_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that lasts as long as the process, and that nobody else holds.
 
-    `torch.cuda.Stream()` deals out the same 32 in turn, so another thread's work could end up in a capture.
+    `torch.cuda.Stream()` hands out the same 32 in turn, so another thread's work could end up in a capture.
     """
     with torch.cuda.device(device):
         torch.cuda.current_stream().query()  # Gives this thread the device's context.
@@ -159,7 +177,7 @@ def _fork(work: Callable[[], T], origin: torch.cuda.Stream, stream: torch.cuda.S
         with torch.cuda.stream(stream):
             result = work()
     finally:
-        with suppress(RuntimeError):  # In a voided capture this fails too, and would hide the cause.
+        with suppress(RuntimeError):  # In an invalidated capture this fails too, and would hide the cause.
             origin.wait_stream(stream)
     status = c_int()
     driver.call("cuStreamIsCapturing", c_void_p(origin.cuda_stream), byref(status))
@@ -179,28 +197,29 @@ def _end(origin: torch.cuda.Stream) -> c_void_p:
 
 
 def _abandon(origin: torch.cuda.Stream) -> None:
-    with suppress(driver.DriverError):  # A voided capture ends with an error and no graph.
+    with suppress(driver.DriverError):  # An invalidated capture ends with an error and no graph.
         driver.call("cuGraphDestroy", _end(origin))
 
 
 def _destroy(handle: c_void_p, device: int, pool: Any) -> None:
     if handle:
         driver.call("cuGraphExecDestroy", handle)
-    torch._C._cuda_releasePool(device, pool)
+    torch_internals.release_pool(device, pool)
 
 
 @contextmanager
 def _allocating(device: int, pool: Any) -> Iterator[None]:
-    """Take this thread's memory from `pool`, which gains one holder."""
-    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    """Allocate this thread's memory from `pool`, whose reference count rises by one."""
+    torch_internals.begin_allocating_to_pool(device, pool)
     try:
         yield
     finally:
-        torch._C._cuda_endAllocateToPool(device, pool)
+        torch_internals.end_allocating_to_pool(device, pool)
 
 
 @contextmanager
 def _failures() -> Iterator[None]:
+    """Turn the error of a failed capture into a `CaptureError` of one line."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,11 +1,9 @@
 """Prompts packed end to end, and CUDA graphs for batches so small that launching them costs more than running them."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from stepline.workers.cuda.graphs import capture
+from stepline.workers.cuda.graphs import GraphCache
 from stepline.workers.hf.decoder import Decoder
 from stepline.workers.hf.layers import Places
 
@@ -35,18 +33,18 @@ class PrefillGraphs:
         self._inputs = torch.zeros(3, self.most_tokens, dtype=torch.int64, device=cache.device)
         self._hidden = cache.new_empty(self.most_tokens, decoder.embedding.shape[1])
 
-        def run(size: int) -> None:
-            tokens, rows, positions = (column[:size] for column in self._inputs)
-            self._hidden[:size] = decoder.hidden(tokens, Places(rows, positions, prompts=True), cache)
+        def run(inputs: Tensor) -> None:
+            tokens, rows, positions = inputs
+            self._hidden[: len(tokens)] = decoder.hidden(tokens, Places(rows, positions, prompts=True), cache)
 
         caller = torch.cuda.current_stream(cache.device)
-        stream, pool = torch.cuda.Stream(cache.device), torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(cache.device)
         stream.wait_stream(caller)
-        self._graphs = {}
-        for size in reversed(sizes):  # the smaller ones then fit in the largest one's memory
+        self._graphs = GraphCache[None](stream)
+        for size in reversed(sizes):
             with torch.cuda.stream(stream):
-                run(size)
-            self._graphs[size], _ = capture(partial(run, size), stream, pool)
+                run(self._inputs[:, :size])
+            self._graphs.capture(size, run, self._inputs[:, :size])
         caller.wait_stream(stream)
 
     def hidden(self, tokens: Tensor, places: Places) -> Tensor:
@@ -54,5 +52,5 @@ class PrefillGraphs:
         count = len(tokens)
         self._inputs.zero_()
         self._inputs[:, :count] = torch.stack([tokens, places.rows, places.positions])
-        self._graphs[min(size for size in self._graphs if size >= count)].replay()
+        self._graphs.fitting(count).graph.replay()
         return self._hidden[:count]
