@@ -1,6 +1,7 @@
 """A model that would run wrongly is refused at start, with the cause and the fix."""
 
 import random
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -44,6 +45,16 @@ def appends(self, x, state):
     return x, state
 
 
+@dataclass(slots=True)
+class Counter:
+    value: int = 0
+
+
+def counts_in_a_slot(self, x, state):
+    self.counter.value += 1
+    return x, state
+
+
 def bumps_buffer(self, x, state):
     return x + self.total.add_(1), state
 
@@ -63,6 +74,7 @@ REFUSED = {
     "structure changes": stepper(lambda _, x, s: (x, x), lambda n: None),
     "is a Python int": stepper(lambda _, x, s: (x, s + 1), lambda n: 0),
     "changes self.count": stepper(counts, count=0),
+    "changes self.counter.value": stepper(counts_in_a_slot, counter=Counter()),
     "changes self.first": stepper(remembers_first_call, first=True),
     "changes self.seen": stepper(appends, seen=[]),
     "changes self.total": stepper(bumps_buffer, total=torch.zeros(1)),

@@ -7,7 +7,7 @@ from nn.taped_gpu import TapedStreams
 
 from stepline.nn import gpu
 from stepline.nn.branches import cache
-from stepline.nn.shared import server
+from stepline.nn.shared import dispatcher
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,8 @@ def graphed(request, monkeypatch):
     if request.param == "taped":
         streams = TapedStreams(torch.device("cpu"))
         monkeypatch.setattr(gpu, "streams_on", TapedStreams)
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
         monkeypatch.setattr(cache, "_streams_on", lambda device: streams)
-        monkeypatch.setattr(server, "_spare_streams", defaultdict(list))
+        monkeypatch.setattr(dispatcher, "_spare_streams", defaultdict(list))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield "cpu" if request.param == "taped" else "cuda"

@@ -1,4 +1,4 @@
-"""A stand-in for the GPU, so that the CPU runs all the code above `stepline.nn.gpu`.
+"""A fake GPU, so that the CPU runs all the code above `stepline.nn.gpu`.
 
 A tape is as unforgiving as a CUDA graph: it repeats the recorded operations on the recorded memory, and no Python.
 """
@@ -7,31 +7,25 @@ import threading
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepline.nn import gpu
-from stepline.nn.audit import _targets, address
-from stepline.workers.cuda.graphs import CaptureError
+from stepline.nn.capture_check import address
+from stepline.workers.cuda.graphs import CaptureError, GraphCache
+from stepline.workers.torch_internals import DispatchMode, tree_leaves, tree_map_only, written_tensors
 
 _local = threading.local()
 
 
-class Tape(TorchDispatchMode):
+class Tape(DispatchMode):
     def __init__(self):
         super().__init__()
         self.steps, self.overwritten = [], []
-
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
             raise CaptureError("it waits for the GPU")
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        self.overwritten += [(pin(x), x.clone()) for x in tree_leaves(_targets(func, named)) if x is not None]
+        self.overwritten += [(pin(x), x.clone()) for x in written_tensors(func, args, kwargs)]
         result = func(*args, **kwargs)
         self.steps.append((func, *tree_map_only(torch.Tensor, pin, (args, kwargs, result))))
         return result
@@ -64,7 +58,7 @@ class TapedStreams(gpu.Streams):
 
     forked = on
 
-    def capture(self, work, *, pure, pool=None):
+    def capture(self, work, *, pure):
         with _capturing(), torch.random.fork_rng([]), Tape() as tape:
             result = work()
         with torch.inference_mode():
@@ -72,16 +66,19 @@ class TapedStreams(gpu.Streams):
                 tensor.copy_(value)
         return tape, result
 
-    def capturing(self):
+    def graph_cache(self):
+        return GraphCache(None, lambda work, stream, pool: self.capture(work, pure=True))
+
+    def is_capturing(self):
         return getattr(_local, "capturing", False)
 
     def generator(self):
         return torch.default_generator
 
-    def prepare(self, *_):
+    def pin_workspaces(self, *_):
         pass
 
-    current = follow = new_pool = wait = hand_over = tidy = prepare
+    current = wait_for = synchronize = record_streams = empty_cache = pin_workspaces
 
     def busy(self, streams):
         return []

@@ -10,9 +10,7 @@ from contextlib import suppress
 import pytest
 
 from stepline.nn.shared import batcher as module
-from stepline.nn.shared import regulars
-from stepline.nn.shared.batcher import Batcher, Closed
-from stepline.nn.shared.call import Call
+from stepline.nn.shared.batcher import Batcher, Call, Closed
 
 
 class Gated:
@@ -27,14 +25,14 @@ class Gated:
             raise SystemExit
         return [f"{1 / value if value == 0 else value}!" for value in inputs]
 
-    def call(self, value, kind="a", rows=1):
-        return self.batcher.submit(Call(kind, rows, value))
+    def call(self, value, signature="a", rows=1):
+        return self.batcher.submit(Call(signature, rows, value))
 
-    def queue(self, *values, kinds="aaaaaaaa", rows=1, behind=0):
+    def queue(self, *values, signatures="aaaaaaaa", rows=1, behind=0):
         """The calls arrive in this order, and all but one that finds the model free wait."""
         futures = []
-        for count, (value, kind) in enumerate(zip(values, kinds, strict=False), behind):
-            futures.append(self.pool.submit(self.call, value, kind, rows))
+        for count, (value, signature) in enumerate(zip(values, signatures, strict=False), behind):
+            futures.append(self.pool.submit(self.call, value, signature, rows))
             while not self.batches or len(self.batcher._queue) < count:
                 time.sleep(0.001)
         return futures
@@ -44,9 +42,9 @@ class Gated:
         return [type(future.exception(20)) if future.exception(20) else future.result() for future in futures]
 
 
-def test_waiting_calls_merge_by_kind_oldest_first():
+def test_waiting_calls_merge_by_signature_oldest_first():
     model = Gated()
-    assert model.results(model.queue(1, 2, 3, 4, 5, kinds="ababa")) == ["1!", "2!", "3!", "4!", "5!"]
+    assert model.results(model.queue(1, 2, 3, 4, 5, signatures="ababa")) == ["1!", "2!", "3!", "4!", "5!"]
     assert model.batches == [[1], [2, 4], [3, 5]]
 
 
@@ -66,13 +64,13 @@ def test_a_model_that_exits_does_so_in_its_callers_thread():
     assert model.results(model.queue(1, "exit", 3)) == ["1!", SystemExit, "3!"]
 
 
-def test_the_relay_passes_by_an_interrupted_caller():
+def test_the_chain_of_wakeups_skips_an_interrupted_caller():
     class Interrupted:
         def get(self):
             raise KeyboardInterrupt
 
     model, call = Gated(), Call("a", 1, 3)
-    before, call.bell = model.queue(1, 2), Interrupted()
+    before, call.wakeup = model.queue(1, 2), Interrupted()
     with pytest.raises(KeyboardInterrupt):
         model.batcher.submit(call)
     assert model.results(before + model.queue(4, 5, behind=3)) == ["1!", "2!", "4!", "5!"]
@@ -102,9 +100,9 @@ def test_closing_wakes_the_waiters_while_a_batch_still_runs():
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(regulars, "LINGER", 1e9)
-    monkeypatch.setattr(regulars, "_LONGEST_LINGER", 60)
-    monkeypatch.setattr(regulars, "_RETURN_SECONDS", 0)
+    monkeypatch.setattr(module, "_LINGER", 1e9)
+    monkeypatch.setattr(module, "_LONGEST_LINGER", 60)
+    monkeypatch.setattr(module, "_RETURN_SECONDS", 0)
 
 
 @pytest.mark.parametrize(("calls_before", "batches"), [(1, [[1], [2, 3, 4]]), (0, [[1], [2, 3], [4]])])
@@ -125,7 +123,7 @@ def test_only_a_caller_that_came_straight_back_before_is_waited_for(patient, cal
 
 @pytest.mark.parametrize(("return_seconds", "size"), [(0, 8), (1, 4)])
 def test_a_crowd_runs_whole_unless_it_is_slow_to_return(patient, monkeypatch, return_seconds, size):
-    monkeypatch.setattr(regulars, "_RETURN_SECONDS", return_seconds)
+    monkeypatch.setattr(module, "_RETURN_SECONDS", return_seconds)
     sizes = []
 
     def run(calls):
@@ -151,7 +149,7 @@ def test_random_crowds_get_their_own_results():
     busy = threading.Lock()
 
     def run(calls):
-        assert len({call.kind for call in calls}) == 1
+        assert len({call.signature for call in calls}) == 1
         assert sum(call.rows for call in calls) <= 6
         assert busy.acquire(blocking=False)
         time.sleep(0.0003)

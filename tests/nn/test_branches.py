@@ -1,6 +1,7 @@
 """Branches equals the loop, whatever the caller does with it."""
 
 import io
+import pickle
 import threading
 from copy import deepcopy
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stepline import Branches
 from stepline.nn import gpu
-from stepline.nn.branches import cache, recording
+from stepline.nn.branches import cache, graphs
 
 
 def test_it_is_a_module_list_and_runs_on_the_cpu():
@@ -67,7 +68,7 @@ def test_outputs_with_nodes_of_their_own_share_one_replay(graphed, monkeypatch):
             loss_of(model(x.exp(), x.sin(), x)).backward()
             yield x.grad
 
-    monkeypatch.setattr(recording, "differentiate", None)  # The eager way round.
+    monkeypatch.setattr(graphs, "_differentiate_eagerly", None)
     compare(mlps(count=1) * 2 + mlps(count=1), graphed, script)
 
 
@@ -213,13 +214,13 @@ def test_a_graph_that_measures_slower_is_not_used(graphed, monkeypatch):
 
 
 def test_a_shape_that_runs_as_the_loop_skips_the_checks_and_leaves_others_their_graphs(graphed, monkeypatch):
-    branches, looks, key = Branches(mlps(), 1).to(graphed), [], cache._key
+    branches, looks, key = Branches(mlps(), 1).to(graphed), [], cache._signature
     small, large = (torch.randn(size, 6, device=graphed) for size in (1, 4))
     with torch.no_grad():
         [branches(large) for _ in range(CALLS)]
         monkeypatch.setattr(gpu.Streams, "seconds", lambda *_: 1.0)
         [branches(small) for _ in range(CALLS)]
-        monkeypatch.setattr(cache, "_key", lambda loop, xs, streams: looks.append(len(xs[0])) or key(loop, xs, streams))
+        monkeypatch.setattr(cache, "_signature", lambda *call: looks.append(len(call[2][0])) or key(*call))
         [branches(x) for x in [small, large] * 9]
     assert looks == [4] * 9
 
@@ -250,6 +251,13 @@ def test_moving_copying_and_saving(graphed):
         yield from training(4, 6)(model, randn)
 
     compare(mlps(), graphed, script, dim=1)
+
+
+def test_a_module_that_release_0_3_saved_still_loads():
+    cache_as_pickled = b"cstepline.nn.branches.cache\nCache\n)R."
+    branches, x = Branches(mlps(), 1), torch.randn(4, 6)
+    vars(branches)["_cache"] = pickle.loads(cache_as_pickled)
+    assert torch.equal(branches(x), Plain(branches, 1)(x))
 
 
 def test_threads_share_one_module(graphed):

@@ -1,6 +1,7 @@
 """A graph runs no Python. Whatever Python would have changed the result must be noticed."""
 
 import random
+from collections import UserDict
 from copy import deepcopy
 from types import SimpleNamespace
 
@@ -13,6 +14,17 @@ from torch import nn
 SCALE = 1.0
 
 
+class Slotted:
+    __slots__ = ("offset",)
+
+
+class Options(Slotted):
+    __slots__ = ("extra",)
+
+    def __init__(self):
+        self.offset, self.extra = 0.0, UserDict(offset=0.0)
+
+
 class Tuned(nn.Module):
     shift = 0.0
 
@@ -20,12 +32,13 @@ class Tuned(nn.Module):
         super().__init__()
         self.layer, self.gain = nn.Linear(6, 3), nn.Parameter(torch.ones(1))
         self.config, self.weights, self.table = SimpleNamespace(power=1), [1.0], np.ones(1)
+        self.options = Options()
 
     def forward(self, x):
         return self.finish(self.layer(x) * self.gain * self.weights[0] * float(self.table[0])) ** self.config.power
 
     def finish(self, y):
-        return y * SCALE + self.shift
+        return y * SCALE + self.shift + self.options.offset + self.options.extra["offset"]
 
 
 CHANGES = {
@@ -34,6 +47,8 @@ CHANGES = {
     "shadowing attribute": lambda model, patch: setattr(model[0], "shift", 1.0),
     "method": lambda model, patch: patch.setattr(Tuned, "finish", lambda self, y: -y),
     "config": lambda model, patch: setattr(model[0].config, "power", 2),
+    "inherited slot": lambda model, patch: setattr(model[0].options, "offset", 1.0),
+    "UserDict": lambda model, patch: model[0].options.extra.update(offset=1.0),
     "list": lambda model, patch: model[0].weights.insert(0, 3.0),
     "array": lambda model, patch: model[0].table.fill(2),
     "equal parameter": lambda model, patch: setattr(model[0], "gain", nn.Parameter(model[0].gain.detach().clone())),
@@ -177,7 +192,7 @@ def test_recurrent_layers(graphed):
             optimizer.step()
             yield first, second
 
-    compare([nn.GRU(6, 4), nn.RNN(6, 4)], graphed, script, runs_as="with gradients")
+    compare([nn.GRU(6, 4), nn.RNN(6, 4)], graphed, script, runs_as="with gradients: one graph")
 
 
 def test_an_error_in_a_branch_reaches_the_caller(graphed):

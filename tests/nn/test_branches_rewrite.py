@@ -6,21 +6,20 @@ import torch.nn.functional as F
 from nn.twins import Net, compare, convs, inference, mlps, training
 from torch import nn
 
-from stepline.nn.branches import planner, rewrite, sites
+from stepline.nn.branches import cache, rewrite
 
-conv_pool = pytest.importorskip("stepline.nn.branches.conv_pool")
-direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
+kernels = pytest.importorskip("stepline.nn.branches.conv_kernels")
 
 
 @pytest.fixture(autouse=True)
 def rewrite_everything(graphed, monkeypatch):
     monkeypatch.setattr(rewrite, "SMALLEST", 0)
-    if graphed == "cpu":  # A tape cannot record Triton. test_conv_pool.py covers the kernels.
-        monkeypatch.setattr(conv_pool, "pool", plain_pool)
-        monkeypatch.setattr(conv_pool, "_is_ordinary", lambda gradient: False)
-        monkeypatch.setattr(conv_pool, "direct_conv_pool", plain_conv_pool)
-        monkeypatch.setattr(direct_conv, "_to_tf32", torch.clone)
-        monkeypatch.setattr(rewrite, "_turn", lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
+    if graphed == "cpu":  # A tape cannot record Triton. test_conv_kernels.py covers the kernels.
+        monkeypatch.setattr(kernels, "pool", plain_pool)
+        monkeypatch.setattr(kernels, "_is_ordinary", lambda gradient: False)
+        monkeypatch.setattr(kernels, "direct_conv_pool", plain_conv_pool)
+        monkeypatch.setattr(kernels, "_to_tf32", torch.clone)
+        monkeypatch.setattr(rewrite, "_to_channels_last", lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
 
 
 def plain_pool(full, bias, window, activation):
@@ -72,7 +71,7 @@ def test_rewritten_branches_follow_the_loop(graphed, case):
 
 
 @pytest.mark.parametrize(("make", "shape"), [(convs, (3, 5, 12)), (lambda: [pooled_image()], (3, 5, 9, 8))])
-def test_an_input_of_many_channels_is_turned_once(graphed, make, shape, monkeypatch):
+def test_an_input_of_many_channels_is_transposed_once(graphed, make, shape, monkeypatch):
     monkeypatch.setattr(rewrite, "MANY_CHANNELS", 5)
     model = compare(make(), graphed, training(*shape), runs_as="channels last")
     assert all(parameter.grad.is_contiguous() for parameter in model.parameters())
@@ -93,14 +92,20 @@ def test_an_input_of_many_channels_is_turned_once(graphed, make, shape, monkeypa
     ids=["used twice", "returned", "not monotonic", "overlapping", "padded", "ceil", "indices"],
 )
 def test_what_cannot_be_fused_is_left_alone(graphed, finish, monkeypatch):
-    monkeypatch.setattr(planner, "agree", lambda *_, **__: True)
+    monkeypatch.setattr(cache, "agree_in_norm", lambda *_, **__: True)
     model = compare([Words(finish)], graphed, inference(3, 5, 12))
     assert model.explain()[0].endswith("one graph")
 
 
 def test_a_rewrite_that_gives_other_results_is_dropped(graphed, monkeypatch):
-    monkeypatch.setitem(sites._ACTIVATIONS, torch.Tensor.neg, "neg")
+    monkeypatch.setitem(rewrite._ACTIVATIONS, torch.Tensor.neg, "neg")
     model = compare([Words(lambda y: F.max_pool1d(y.neg(), 10))], graphed, training(3, 5, 12))
+    assert model.explain()[0].endswith("one graph")
+
+
+def test_a_rewrite_that_gives_nan_is_dropped(graphed, monkeypatch):
+    monkeypatch.setattr(kernels, "conv_pool", lambda *args, fused=kernels.conv_pool: fused(*args) * torch.nan)
+    model = compare([Words(lambda y: F.max_pool1d(y, 10))], graphed, inference(3, 5, 12))
     assert model.explain()[0].endswith("one graph")
 
 

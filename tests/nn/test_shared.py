@@ -12,9 +12,12 @@ from nn.taped_gpu import TapedStreams
 from torch import nn
 
 from stepline import SetupError, Shared
-from stepline.nn.shared import catalogue
+from stepline.nn.shared import dispatcher
+from stepline.nn.shared.batcher import Call
+from stepline.workers.checks.row_comparison import CheckSchedule
+from stepline.workers.checks.tracing import eagerly
 
-SETTLED = catalogue.PATIENCE + 3
+SETTLED = dispatcher.WARMUP_CALLS + 3
 
 
 def small_net(device):
@@ -64,7 +67,7 @@ def test_a_lone_caller_runs_the_model_itself():
 def test_calls_whose_stream_is_busy_come_again(graphed, monkeypatch):
     waits = []
     monkeypatch.setattr(TapedStreams, "current", lambda self: threading.current_thread().name)
-    monkeypatch.setattr(TapedStreams, "wait", lambda self: waits.append(self.current()) or self.current())
+    monkeypatch.setattr(TapedStreams, "synchronize", lambda self: waits.append(self.current()) or self.current())
     monkeypatch.setattr(TapedStreams, "busy", lambda self, streams: [name for name in streams if name.endswith("_1")])
     model = small_net(graphed)
     with Shared(model, max_batch=4) as shared:
@@ -149,15 +152,16 @@ def test_a_bad_call_raises_in_its_own_thread(graphed):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda self, x: x - x.mean(0), "mixes rows"),
-        (lambda self, x: x + 0.01 * x.mean(0), "mixes rows"),
-        (lambda self, x: x / (1 + x.abs().max()), "mixes rows"),
-        (lambda self, x: x.cumsum(0), "mixes rows"),
-        (lambda self, x: x / len(x) + 1, "mixes rows"),
-        (lambda self, x: F.batch_norm(x[:, None], None, None, training=True), "mixes rows"),
-        (lambda self, x: x @ x.T, "depends on the batch"),
-        (lambda self, x: x.sum(), "along the first dimension"),
-        (lambda self, x: x.T, "along the first dimension"),
+        (lambda self, x: x - x.mean(0), "affect each other"),
+        (lambda self, x: x + 0.01 * x.mean(0), "affect each other"),
+        (lambda self, x: x / (1 + x.abs().max()), "affect each other"),
+        (lambda self, x: x.cumsum(0), "affect each other"),
+        (lambda self, x: x / len(x) + 1, "affect each other"),
+        (lambda self, x: F.batch_norm(x[:, None], None, None, training=True), "affect each other"),
+        (lambda self, x: x @ x.T, "affect each other"),
+        (lambda self, x: x.repeat(1, len(x)), "the shape of the output changes"),
+        (lambda self, x: x.sum(), "must be its first dimension"),
+        (lambda self, x: x.T[:1], "must be its first dimension"),
     ],
 )
 @pytest.mark.parametrize("make", [torch.randn, torch.zeros])
@@ -166,12 +170,107 @@ def test_a_model_that_mixes_rows_is_refused(function, cause, make):
         shared(make(1, 4))
 
 
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda self, x: x / (x.abs().max() / 500).clamp(min=1), torch.rand(1, 4)),
+        (lambda self, x: x + (x.roll(1, 0) + 500).clamp(max=0), torch.rand(1, 4)),
+        (lambda self, ids: self.table(ids) * (ids.roll(1, 0) != 8)[..., None], torch.tensor([[1, 2]])),
+        (lambda self, x: x.bfloat16() + 0.03 * x.bfloat16().mean(0), torch.tensor([[1.0, 2, 3, 4]])),
+    ],
+    ids=["loud", "loud and negative", "last token", "within bfloat16's rounding"],
+)
+def test_mixing_that_the_first_call_does_not_show_is_refused(function, x):
+    with Shared(Function(function)) as shared, pytest.raises(SetupError, match="when only other rows do"):
+        shared(x)
+
+
+def merged(shared, *inputs):
+    """Run these inputs as one batch, as the background thread does when their calls meet."""
+    (signature,) = shared._dispatchers[inputs[0].device]._signatures.values()
+    return dispatcher._run_calls([Call(signature, len(x), [x]) for x in inputs])
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [
+        (lambda self, x: x + (torch.arange(len(x), device=x.device) >= 20)[:, None], 17),
+        (lambda self, x: x + ((x - 7).abs() < 0.01).roll(1, 0), 3),
+    ],
+    ids=["in a wide batch", "beside one value"],
+)
+def test_mixing_that_shows_in_a_real_batch_is_refused_from_then_on(graphed, function, rows):
+    with Shared(Function(function, graphed), max_batch=32) as shared:
+        shared(x := torch.rand(1, 4, device=graphed))
+        with pytest.raises(SetupError, match="affect each other"):
+            merged(shared, x + 0.5, *(torch.full_like(x, 7) for _ in range(rows - 1)))
+        with pytest.raises(SetupError, match="Earlier results may be wrong"):
+            shared(x)
+
+
+def test_a_rare_branch_on_the_whole_batch_is_caught_in_the_batch_that_takes_it(monkeypatch):
+    monkeypatch.setattr(CheckSchedule, "is_due", lambda *_: False)
+    with Shared(Function(lambda self, x: -x if (x == 7).any() else x)) as shared:
+        shared(x := torch.rand(1, 4))
+        torch.testing.assert_close(merged(shared, x, x + 1), [x, x + 1])
+        with pytest.raises(SetupError, match="affect each other"):
+            merged(shared, x, torch.full_like(x, 7))
+
+
+def test_a_model_that_keeps_statistics_is_shown_no_extremes():
+    model = Function(lambda self, x: (self.peak.copy_(x.abs().amax(0).maximum(self.peak)), x + 1)[1])
+    model.register_buffer("peak", torch.zeros(4))
+    with Shared(model) as shared:
+        shared(torch.rand(1, 4))
+        assert "merged" in shared.explain()[0]
+    assert model.peak.max() < 1
+
+
+def chaotic(self, x):
+    y = self.layer(x).sigmoid()
+    for _ in range(25):
+        y = 3.9 * y * (1 - y)
+    return y
+
+
+def routed(self, x):
+    y = torch.zeros_like(x)
+    if (chosen := x[:, 0] > 0).any():
+        y[chosen] = self.layer(x[chosen])
+    return y
+
+
+@pytest.mark.parametrize("function", [chaotic, routed, lambda self, x: (1 + 1e-7 * self.layer(x)).argmax(1)])
+def test_a_right_model_is_never_refused(device, function, monkeypatch):
+    monkeypatch.setattr(CheckSchedule, "is_due", lambda *_: True)
+    with Shared(Function(function, device)) as shared:
+        shared(torch.randn(1, 4, device=device))
+        for size in (2, 7, 33, 64):
+            merged(shared, *torch.randn(size, 1, 4, device=device))
+        assert shared.explain()[0].startswith("float32[n, 4]: merged")
+
+
+def test_checks_that_overlap_leave_compilation_on():
+    compiled = torch.compile(lambda: torch.ones(1) * torch.compiler.is_compiling(), backend="eager")
+    first, second = eagerly(), eagerly()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert not compiled()
+    second.__exit__(None, None, None)
+    assert compiled()
+
+
 def test_uniform_ids_are_not_merged_until_another_value_can_test_the_model():
     model = Function(lambda self, ids: self.table(ids).cumsum(0))
     with Shared(model) as shared:
         assert_each_equals(model, [(ids := torch.tensor([3]), shared(ids)) for _ in range(3)])
-        with pytest.raises(SetupError, match="mixes rows"):
+        with pytest.raises(SetupError, match="affect each other"):
             shared(torch.tensor([4]))
+
+
+def test_a_lazy_layer_is_made_by_the_first_call():
+    with Shared(model := nn.LazyLinear(3).eval()) as shared:
+        assert_each_equals(model, [(x := torch.randn(1, 4), shared(x))])
+        assert "merged" in shared.explain()[0]
 
 
 def test_a_model_that_draws_runs_call_by_call():
@@ -215,7 +314,7 @@ def test_each_caller_keeps_its_own_modes(graphed):
 
 
 def test_ever_new_shapes_keep_a_bounded_number_of_graphs(graphed, monkeypatch):
-    monkeypatch.setattr(catalogue, "MOST_LADDERS", 2)
+    monkeypatch.setattr(dispatcher, "MOST_GRAPHED", 2)
     model = small_net(graphed)
     with Shared(model, max_batch=2) as shared:
         for width in range(5, 12):

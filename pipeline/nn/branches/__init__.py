@@ -1,16 +1,17 @@
 """Modules that run side by side."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
 
 from stepline.nn.branches.cache import Cache
-from stepline.nn.branches.loop import Loop, run_loop
+from stepline.nn.branches.context import run_loop
+from stepline.workers.torch_internals import MoveAwareModuleList
 
 
-class Branches(nn.ModuleList):
+class Branches(MoveAwareModuleList):
     """A `ModuleList` that calls its modules in parallel, forward and backward.
 
     `Branches(convs, dim=1)(x)` is `torch.cat([m(x) for m in convs], 1)`. Without `dim` the outputs come as a tuple.
@@ -28,15 +29,15 @@ class Branches(nn.ModuleList):
         self._cache = Cache()
 
     def forward(self, *inputs: Any) -> Any:
-        modules: Any = self._modules.values()
+        modules = tuple(self)
         if len(inputs) not in (1, len(modules)):
             raise TypeError(f"{len(modules)} branches take one input for all or one each; got {len(inputs)} inputs")
-        if is_compiling() or self._cache.is_resting(inputs):
+        if is_compiling() or self._cache.skips_lookup(inputs):
             return run_loop(modules, self.dim, inputs)
-        return self._cache.call(Loop(tuple(modules), self.dim), inputs)
+        return self._cache.call(modules, self.dim, inputs)
 
     def explain(self) -> list[str]:
-        """A line for each kind of call seen often enough: how it runs, and why."""
+        """A line for each signature of call that has come often enough: how it runs, and why."""
         return self._cache.explain()
 
     def extra_repr(self) -> str:
@@ -51,8 +52,6 @@ class Branches(nn.ModuleList):
             item.dim = self.dim
         return item
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+    def _after_move(self) -> None:
         # Graphs hold on to the weights, which `.cpu()` is expected to free. A move to where they are changes nothing.
-        super()._apply(fn, recurse)
         self._cache.drop_stale()
-        return self

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from stepline.nn.shared.batcher import Closed
-from stepline.nn.shared.kind import Arguments, refuse_training
-from stepline.nn.shared.server import Server
+from stepline.nn.shared.dispatcher import Dispatcher
+from stepline.nn.shared.signature import Arguments, refuse_training
 
 
 class Shared:
     """Lets many threads call one model, and merges the calls that meet into one batch.
 
     Call it as you would the model, with tensors whose first dimension is the batch. It is for inference: the model
-    must be in `eval()` mode and treat rows apart. Results are the caller's own, on the model's device.
+    must be in `eval()` mode and treat each row independently. Results are the caller's own, on the model's device.
     """
 
     def __init__(self, model: nn.Module, max_batch: int = 64) -> None:
@@ -27,7 +27,7 @@ class Shared:
         self.model, self._max_batch = model, max_batch
         refuse_training(model)
         self._weight = next(chain(model.parameters(), model.buffers()), None)
-        self._servers: dict[torch.device, Server] = {}
+        self._dispatchers: dict[torch.device, Dispatcher] = {}
         self._lock = threading.Lock()
         self._closed = False
 
@@ -41,22 +41,22 @@ class Shared:
         """Calls that wait, and later ones, raise RuntimeError. A batch that is running finishes."""
         with self._lock:
             self._closed = True
-            servers, self._servers = self._servers, {}
-        for server in servers.values():
-            server.close()
+            dispatchers, self._dispatchers = self._dispatchers, {}
+        for dispatcher in dispatchers.values():
+            dispatcher.close()
 
     def explain(self) -> list[str]:
-        """A line for each kind of call: how it runs, and why."""
-        return [line for server in list(self._servers.values()) for line in server.catalogue.explain()]
+        """A line for each signature of call: how it runs, and why."""
+        return [line for dispatcher in list(self._dispatchers.values()) for line in dispatcher.explain()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = (Arguments(args, kwargs).tensors[0] if self._weight is None else self._weight).device
-        return (self._servers.get(device) or self._open(device)).call(args, kwargs)
+        return (self._dispatchers.get(device) or self._open(device)).call(args, kwargs)
 
-    def _open(self, device: torch.device) -> Server:
+    def _open(self, device: torch.device) -> Dispatcher:
         with self._lock:
             if self._closed:
                 raise Closed
-            if device not in self._servers:
-                self._servers[device] = Server(self.model, device, self._max_batch)
-            return self._servers[device]
+            if device not in self._dispatchers:
+                self._dispatchers[device] = Dispatcher(self.model, device, self._max_batch)
+            return self._dispatchers[device]

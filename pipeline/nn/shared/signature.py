@@ -1,21 +1,22 @@
-"""Which calls can share a batch: those whose arguments differ only in their tensors' rows."""
+"""Which calls can share a batch: those of one *signature*, whose arguments differ only in their tensors' rows."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from stepline.errors import SetupError
 from stepline.nn import gpu
-from stepline.nn.watch import is_plain
+from stepline.workers.checks.mutation import is_plain
+from stepline.workers.checks.tolerance import coarsest
+from stepline.workers.torch_internals import tree_flatten
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
 class Arguments:
-    """One call's arguments, taken apart."""
+    """One call's arguments, flattened."""
 
     __slots__ = ("leaves", "nest", "tensors")
 
@@ -38,41 +39,28 @@ class Arguments:
         return counts.pop() if len(counts) == 1 else 0
 
     def key(self, device: torch.device) -> Hashable:
+        """A value that is equal for calls of one signature."""
         parts = [(x.shape[1:], x.dtype) if isinstance(x, Tensor) else (x, type(x)) for x in self.leaves]
-        return self.nest, gpu.settings(device), *parts
+        return self.nest, gpu.autocast_dtype(device), gpu.backend_settings(), *parts
 
 
-class Kind:
-    """The model as a function of one kind of call's tensors, and what is known about it."""
+class Forward:
+    """The model as a function of a signature's tensors. Any thread may call it, whatever its own modes."""
 
     def __init__(self, model: nn.Module, arguments: Arguments, device: torch.device) -> None:
-        self.model, self.device = model, device
-        self.forget()
-        self.sample: list[Tensor] = []
-        """A row of an earlier call, kept while the probe needs another that differs."""
-        self.title = ", ".join(
-            f"{str(x.dtype).removeprefix('torch.')}[{', '.join(['n', *map(str, x.shape[1:])])}]"
-            for x in arguments.tensors
-        )
+        self.model, self.device, self._autocast = model, device, gpu.autocast_dtype(device)
         self._nest = arguments.nest
-        self._blanks = [... if isinstance(leaf, Tensor) else leaf for leaf in arguments.leaves]
-        self.autocast = gpu.settings(device)[0]
-
-    def forget(self) -> None:
-        """Start again, as when the model has changed."""
-        self.calls = 0
-        self.merges: bool | None = None
-        """Whether its calls may share a batch. None until a probe could tell."""
-        self.wants_graphs = True
-        self.ladder: Any = None
-        self.note = "one by one, until it comes again"
+        self._template = [... if isinstance(leaf, Tensor) else leaf for leaf in arguments.leaves]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        """Any thread may call this, whatever its own modes."""
         given = iter(tensors)
-        args, kwargs = self._nest.unflatten([next(given) if leaf is ... else leaf for leaf in self._blanks])
-        with torch.inference_mode(False), torch.no_grad(), gpu.autocast(self.device, self.autocast):
+        args, kwargs = self._nest.unflatten([next(given) if leaf is ... else leaf for leaf in self._template])
+        with torch.inference_mode(False), torch.no_grad(), gpu.autocast(self.device, self._autocast):
             return self.model(*args, **kwargs)
+
+    def precision(self, tensors: Sequence[Tensor]) -> torch.dtype:
+        """The least precise float type among the weights, autocast and these tensors."""
+        return coarsest(self._autocast, *(tensor.dtype for tensor in (*tensors, *self.model.parameters())))
 
 
 def refuse_training(model: nn.Module) -> None:

@@ -5,18 +5,15 @@ import torch
 import torch.nn.functional as F
 from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
 
-kernels = pytest.importorskip("stepline.nn.branches.conv_pool")
-direct_conv = pytest.importorskip("stepline.nn.branches.direct_conv")
-layout = pytest.importorskip("stepline.nn.branches.layout")
+kernels = pytest.importorskip("stepline.nn.branches.conv_kernels")
 
 
 @pytest.fixture(autouse=True)
 def exact_arithmetic(monkeypatch):
     if INTERPRETED:  # The interpreter's loop bounds are arrays of one element, which NumPy 2.4 will not make ints.
         bound = lambda value: value.handle.data.item() if hasattr(value, "handle") else value  # noqa: E731
-        for module in (kernels, direct_conv):
-            monkeypatch.setattr(module, "range", lambda *values: range(*map(bound, values)), raising=False)
-        monkeypatch.setattr(direct_conv, "_ROWS", 16)
+        monkeypatch.setattr(kernels, "range", lambda *values: range(*map(bound, values)), raising=False)
+        monkeypatch.setattr(kernels, "_ROWS", 16)
         monkeypatch.setattr(kernels, "_PROGRAMS", 4)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
@@ -45,33 +42,33 @@ def test_outputs_and_gradients_equal_the_layers(shape, kernel, padding, window, 
     expected = F.max_pool2d(getattr(torch, activation)(full) if activation else full, window)
     found = kernels.conv_pool(x, weight, bias, padding, window, activation)
     seed = torch.randn_like(expected)
-    turned = kernels.conv_pool(layout.ToChannelsLast.apply(x), weight, bias, padding, window, activation)
-    results = [(y, torch.autograd.grad(y, (x, weight, bias), seed)) for y in (found, turned, expected)]
+    transposed = kernels.conv_pool(kernels.ToChannelsLast.apply(x), weight, bias, padding, window, activation)
+    results = [(y, torch.autograd.grad(y, (x, weight, bias), seed)) for y in (found, transposed, expected)]
     torch.testing.assert_close(results[:2], results[2:] * 2, rtol=1e-4, atol=1e-4)
 
     x, weight, bias = x.detach(), weight.detach(), bias.detach()
-    assert direct_conv.precision_of(x, weight, padding) == "tf32x3"
-    for two in (x[:2], layout.ToChannelsLast.apply(x[:2])):
+    assert kernels.precision_of(x, weight, padding) == "tf32x3"
+    for two in (x[:2], kernels.ToChannelsLast.apply(x[:2])):
         direct = kernels.conv_pool(two, weight, bias, padding, window, activation, "tf32x3")
         torch.testing.assert_close(direct, expected[:2], rtol=1e-5, atol=1e-5)
 
 
 @on_a_gpu_or_interpreted
 @pytest.mark.parametrize("shape", [(2, 70, 130), (3, 5, 9, 8), (2, 1, 4)])
-def test_turning_changes_the_layout_alone(shape):
-    turned = layout.ToChannelsLast.apply(x := torch.randn(shape, device=DEVICE))
-    assert torch.equal(turned, x)
-    assert turned.movedim(1, -1).is_contiguous()
+def test_transposing_changes_the_layout_alone(shape):
+    transposed = kernels.ToChannelsLast.apply(x := torch.randn(shape, device=DEVICE))
+    assert torch.equal(transposed, x)
+    assert transposed.movedim(1, -1).is_contiguous()
 
 
 @on_a_gpu_or_interpreted
 def test_the_direct_kernel_rounds_to_tf32_and_keeps_nan_in_its_own_sample():
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(size, device=DEVICE) for size in ((3, 9, 1, 7), (3, 9, 1, 4), (3,)))
-    rounded = F.conv2d(direct_conv._to_tf32(x), direct_conv._to_tf32(weight), bias)
+    rounded = F.conv2d(kernels._to_tf32(x), kernels._to_tf32(weight), bias)
     expected = F.max_pool2d(rounded.relu(), (1, 4))
     x.view(torch.int32)[1, 0, 0, 0], expected[1] = 0x7FFFFFFF, torch.nan
-    found = direct_conv.direct_conv_pool(x, weight, bias, (1, 4), True, "tf32")
+    found = kernels.direct_conv_pool(x, weight, bias, (1, 4), True, "tf32")
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
