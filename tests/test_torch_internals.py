@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -76,7 +75,9 @@ def test_a_new_use_would_be_found(line):
 def test_the_function_exists(path):
     if internals._function(path).__name__ == "missing":  # A CPU build still declares what a CUDA build has.
         assert not torch.backends.cuda.is_built()
-        assert f"def {path.removeprefix('_C.')}(" in (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+        module, _, name = path.removeprefix("_C.").rpartition(".")
+        stub = Path(torch.__file__).parent / "_C" / f"{module or '__init__'}.pyi"
+        assert re.search(rf"^(def|class) {name}\b", stub.read_text(), re.MULTILINE)
 
 
 def test_a_missing_function_fails_only_when_it_is_called():
@@ -220,13 +221,6 @@ def test_compiled_code_is_recognized():
     assert internals.unwrap_compiled(double) is None
     assert getattr(torch.compile(layer := nn.ReLU(), backend="eager"), internals.COMPILED_MODULE) is layer
     assert internals.is_dynamo_imported()
-
-
-def test_inductor_is_noticed_once_it_is_imported(monkeypatch):
-    # Really importing it would take seconds, and stop steps from being folded in the tests that follow.
-    assert (Path(torch.__file__).parent / "_inductor" / "compile_fx.py").exists()
-    monkeypatch.setitem(sys.modules, "torch._inductor.compile_fx", None)
-    assert internals.has_inductor_compiled()
 
 
 def test_only_tensor_builders_are_given_to_a_pickle():

@@ -10,13 +10,14 @@ from pydantic import BaseModel, model_validator
 
 from stepline.config import Config
 from stepline.runtime.model_files import FileVersion, ModelFiles
+from stepline.workers.hf.checkpoint import FIXED_ARGS
 
 INPUT = "the input"
 
 # These decide how the results are computed, not what they are. Any other setting counts, also one added later.
 _FREE: Any = {
     **dict.fromkeys(("input", "output", "folder", "placement", "mps", "peer_copies"), True),
-    "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "timeout"}},
+    "stages": {"__all__": {"name", "device", "slots", "chunk", "replicas", "fuse", "compile", "kv_bytes", "timeout"}},
 }
 
 
@@ -38,8 +39,6 @@ class Manifest(BaseModel):
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
     rows_are_of_0_3: bool = False
     """The results were saved by version 0.3 or earlier, which divided some tables into other rows."""
-    outdated: tuple[int, int] | None = None
-    """A row and an offset in the journal. Frames before the offset are not valid for that row or any later one."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False
@@ -71,7 +70,10 @@ class Manifest(BaseModel):
     def changes(self, config: Config) -> list[str]:
         """How the job that `config` describes now differs from this one."""
         changes, saved, current = [], self.fingerprint.settings, _settings(config)
-        for key in sorted(saved.keys() | current.keys()):
+        # Version 0.3 ignored these args, and they are refused now. Removing them must not cost a job its results.
+        hf_stages = [i for i, stage in enumerate(config.stages) if stage.hf_name]
+        ignored = tuple(f"stages.{i}.args.{name}" for i in hf_stages for name in FIXED_ARGS)
+        for key in sorted(key for key in saved.keys() | current.keys() if not key.startswith(ignored)):
             before, now = (each.get(key, "unset") for each in (saved, current))
             if before != now:
                 changes.append(f"{key} was {before[:60]} and is now {now[:60]}")

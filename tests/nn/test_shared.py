@@ -14,7 +14,7 @@ from torch import nn
 from stepline import SetupError, Shared
 from stepline.nn.shared import dispatcher
 from stepline.nn.shared.batcher import Call
-from stepline.workers.checks.row_comparison import CheckSchedule
+from stepline.workers.checks.compare import CheckTimer
 from stepline.workers.checks.tracing import eagerly
 
 SETTLED = dispatcher.WARMUP_CALLS + 3
@@ -209,7 +209,7 @@ def test_mixing_that_shows_in_a_real_batch_is_refused_from_then_on(graphed, func
 
 
 def test_a_rare_branch_on_the_whole_batch_is_caught_in_the_batch_that_takes_it(monkeypatch):
-    monkeypatch.setattr(CheckSchedule, "is_due", lambda *_: False)
+    monkeypatch.setattr(CheckTimer, "is_due", lambda *_: False)
     with Shared(Function(lambda self, x: -x if (x == 7).any() else x)) as shared:
         shared(x := torch.rand(1, 4))
         torch.testing.assert_close(merged(shared, x, x + 1), [x, x + 1])
@@ -242,7 +242,7 @@ def routed(self, x):
 
 @pytest.mark.parametrize("function", [chaotic, routed, lambda self, x: (1 + 1e-7 * self.layer(x)).argmax(1)])
 def test_a_right_model_is_never_refused(device, function, monkeypatch):
-    monkeypatch.setattr(CheckSchedule, "is_due", lambda *_: True)
+    monkeypatch.setattr(CheckTimer, "is_due", lambda *_: True)
     with Shared(Function(function, device)) as shared:
         shared(torch.randn(1, 4, device=device))
         for size in (2, 7, 33, 64):

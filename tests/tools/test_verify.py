@@ -11,10 +11,9 @@ from stepline.ipc.settings import StageSettings
 from stepline.runtime import Request
 from stepline.supervisor.placement import StagePlacement
 from stepline.supervisor.sizing import StagePlan
-from stepline.tools.verify.difference import Difference
-from stepline.tools.verify.judge import judge
+from stepline.tools.verify.compare import Difference, compare_stage
 from stepline.tools.verify.plain import PlainStage
-from stepline.tools.verify.ties import Ties
+from stepline.tools.verify.ties import NearTies
 from stepline.workers.models.rng import Rng
 
 ODD = 7
@@ -29,6 +28,7 @@ def test_every_form_matches(stepline, job, device):
         {"model": "zoo:Speaker", "context": {"speaker": "int64[2]"}, "replicas": 2},
         {"model": "zoo:Burster"},
         {"model": "zoo:mirror", "per": "query"},
+        {"model": "zoo:mirror_batch", "per": "batch"},
         {"model": "zoo:Prefilled", "generate": {"max_steps": 9}},
         {"model": "zoo:Dice"},
         {"model": "zoo:OnSelf", "state": ["total", "recent"]},
@@ -80,6 +80,20 @@ def test_steps_that_rounding_makes_meaningless_are_counted_as_not_compared(stepl
     assert "of 81, as rounding alone moves the plain loop as far" in result.stdout
 
 
+def test_queries_join_a_running_batch_and_so_show_a_shared_position(stepline, job):
+    config = job([{"model": "odd_models:SharedPosition", "slots": 4, "chunk": 2}], [[1] * 37 + [ODD] + [1] * 40] * 4)
+    assert stepline("check", config).exit_code == 0
+    result = stepline("verify", config)
+    # Once in a while, the check of a running stage picks that very step, and is the first to find the fault.
+    is_found = "first diverges at its output step 37" in result.stdout or "rows of the batch affect" in result.stderr
+    assert result.exit_code != 0 and is_found, result.output
+
+
+def test_precision_that_dtype_loses_is_reported(stepline, job):
+    config = job([{"model": "odd_models:Elapsed", "dtype": "bfloat16"}], [[[1.0, 3.0], [1000.0, 1001.0]]])
+    assert "output step 1: the pipeline gave 0 and the plain loop 1 in y[0]" in stepline("verify", config).stdout
+
+
 def test_global_random_draws_are_named_as_the_cause(stepline, job):
     result = stepline("verify", job([{"model": "odd_models:Careless"}], [[1.0, 2.0]]))
     assert result.exit_code == 1 and "global generator" in result.stdout
@@ -128,21 +142,21 @@ def test_a_language_model_may_stray_only_at_a_near_tie(tmp_path, generate):
     stage.loop.steer = stray
     strayed = stage.run(prompt, query).steps
     stage.tolerance = 1e-7
-    assert judge(stage, prompt, strayed, query).difference.step == 2
+    assert compare_stage(stage, prompt, strayed, query).difference.step == 2
     stage.tolerance = 1.01 * margins[0]
-    finding = judge(stage, prompt, strayed, query)
-    assert not finding.is_fault and [tie[:6] for tie in finding.ties] == ["step 2"]
+    found = compare_stage(stage, prompt, strayed, query)
+    assert not found.is_fault and [tie[:6] for tie in found.ties] == ["step 2"]
 
 
-def test_a_draw_can_be_tipped_past_classes_with_no_weight():
+def test_a_draw_can_be_flipped_past_classes_with_no_weight():
     def draw():
         return Rng(torch.tensor([1]), torch.tensor([0]))
 
     share = float(draw().uniform()) + 1e-5
     logits = torch.tensor([[share, 0, 0, 0, 1 - share]]).log()
-    with Ties(1e-4, [], []) as ties:
+    with NearTies(1e-4, [], []) as ties:
         assert draw().categorical(logits) == 0
-    with Ties(1e-4, ties.found[:1], []):
+    with NearTies(1e-4, ties.found[:1], []):
         assert draw().categorical(logits) == 4
 
 
@@ -159,4 +173,4 @@ def test_a_draw_can_be_tipped_past_classes_with_no_weight():
 )
 def test_the_first_divergent_step(actual, expected, step):
     difference = Difference(*([torch.tensor([x]) for x in steps] for steps in (actual, expected)), 1e-3)
-    assert difference.step == step and str(difference)
+    assert difference.step == step and difference.text

@@ -1,16 +1,17 @@
 """Checking that the rows of a step model's batch do not affect each other, at start-up and while it runs."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from stepline.workers.checks.row_comparison import (
-    CheckSchedule,
+from stepline.workers.checks.compare import (
+    CheckTimer,
+    Comparer,
     Results,
-    RowComparison,
     one_row,
     skipped_if_it_raises,
     worst,
@@ -19,24 +20,51 @@ from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.checks.tracing import ScalarWatch, eagerly
 from stepline.workers.checks.trial import Trial, all_results, concatenate, sample_context
 from stepline.workers.errors import ModelError, RowsMixError
-from stepline.workers.models.kinds import Call, StepModel, StepResult
+from stepline.workers.models.kinds import Call, Model, StepModel, StepResult
 from stepline.workers.values import each, tensors
 
 _MOST_BYTES = 2**28
 
 
-class RowCheck(RowComparison[Call]):
+class ModelComparer(Comparer[Call]):
+    """The comparisons for a stage's model, of steps or of whole batches."""
+
+    def __init__(self, model: Model, draws_globally: bool, results: Callable[[Call], Results]) -> None:
+        super().__init__(model.dtype, model.device.torch_device, draws_globally)
+        self._model, self._results = model, results
+
+    def results(self, batch: Call) -> Results:
+        if self._draws_globally:
+            torch.manual_seed(0)
+        return self._results(batch)
+
+    def inputs(self, batch: Call) -> list[Tensor]:
+        return tensors(batch.x)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        try:
+            with eagerly(), self._model.scope():
+                yield
+        finally:
+            if self._draws_globally:
+                torch.seed()
+
+
+class RowCheck(ModelComparer):
     """The check of one step model. Its methods raise `RowsMixError`."""
 
     advice = (
         "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a "
         "position that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
+        "A transformer can take a parameter kv, which has a position and a cache for each row. "
         "A model of whole sequences needs per: query"
     )
 
+    _model: StepModel
+
     def __init__(self, model: StepModel, draws_globally: bool) -> None:
-        super().__init__(model.dtype, model.device.torch_device, draws_globally)
-        self._model = model
+        super().__init__(model, draws_globally, partial(all_results, model))
 
     def at_start(self, trial: Trial, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         """Compare rows of different ages, in each place in the batch, and beside neighbours with `extremes`."""
@@ -65,19 +93,8 @@ class RowCheck(RowComparison[Call]):
         with self._scope(), skipped_if_it_raises():
             self.compare(call, rows)
 
-    def results(self, batch: Call) -> Results:
-        if self._draws_globally:
-            torch.manual_seed(0)
-        return all_results(self._model, batch)
-
-    def inputs(self, batch: Call) -> list[Tensor]:
-        return tensors(batch.x)
-
     def _alone(self, batch: Call, row: int) -> Call:
-        """In the plain loop, a prompt has no padding."""
-        one = batch.rows([row])
-        length = one.lengths and one.lengths[0]
-        return one._replace(x=each(lambda x: x[:, :length], one.x)) if length else one
+        return unpadded(batch, row)
 
     def _advanced(self, batch: Call) -> Call:
         return batch._replace(state=self._model.run(batch.copy()).state)
@@ -86,15 +103,6 @@ class RowCheck(RowComparison[Call]):
         if alone.lengths and alone.lengths[0] < tensors(batch.x)[0].shape[1]:
             return RowsMixError(f"prefill reads padding: {what} changes with it. Use lengths to mask it out")
         return super()._differs_alone(what, batch, alone)
-
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        try:
-            with eagerly(), self._model.scope():
-                yield
-        finally:
-            if self._draws_globally:
-                torch.seed()
 
     def _check_initial_state(self, n: int) -> None:
         model = self._model
@@ -107,7 +115,7 @@ class RowCheck(RowComparison[Call]):
                 raise ModelError(f"initial_state gives {name} a value that depends on the row's place in the batch")
 
 
-class RowMonitor(CheckSchedule):
+class RowMonitor(CheckTimer):
     """Checks a running stage now and then, on its real batches."""
 
     def __init__(self, model: StepModel, check: RowCheck, trial: Trial, slots: int) -> None:
@@ -141,6 +149,13 @@ class RowMonitor(CheckSchedule):
             return result
         self.check(saved, saved.size)
         return self._model.run(saved)  # The check may have overwritten a buffer in which the model answers.
+
+
+def unpadded(call: Call, row: int) -> Call:
+    """One row as the plain loop gives it to the model: a prompt has no padding."""
+    one = call.rows([row])
+    length = one.lengths and one.lengths[0]
+    return one._replace(x=each(lambda x: x[:, :length], one.x)) if length else one
 
 
 def most_rows(call: Call) -> int:

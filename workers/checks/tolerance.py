@@ -7,6 +7,8 @@ from torch import Tensor
 
 SMALLEST_SCALE = 1e-3
 """Values that are all smaller than this are measured against it, as they may be nothing but rounding."""
+LARGE_ROW = 2**16
+"""Rows of this many values are compared where they lie. For smaller ones, a GPU would only have kernels to load."""
 
 # Kernels differ with the batch size, and their rounding with them. A step may amplify that this much.
 _ULPS = {torch.float64: 1e6, torch.float32: 2e3, torch.float16: 16, torch.bfloat16: 8}
@@ -59,9 +61,11 @@ def row_distances(first: Sequence[Tensor], second: Sequence[Tensor], floor: floa
         if a.shape != b.shape:
             worst = worst.clamp(min=1)
         elif a.numel():
-            a, b = a.cpu(), b.cpu()
-            scales = row_scales(a).maximum(row_scales(b)).clamp(min=floor)
-            worst = worst.maximum(value_distances(a, b, scales).amax(1))
+            device = a.device if a.device == b.device and a[0].numel() >= LARGE_ROW else torch.device("cpu")
+            a, b = a.to(device), b.to(device)
+            if not torch.equal(a, b):
+                scales = row_scales(a).maximum(row_scales(b)).clamp(min=floor)
+                worst = worst.maximum(value_distances(a, b, scales).amax(1).cpu())
     return worst
 
 

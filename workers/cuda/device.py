@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc import driver
-from stepline.ipc.cuda import CudaWriter, StagedWriter
+from stepline.ipc.cuda import CudaWriter, StagedWriter, UnfencedWriter
 from stepline.ipc.host import HostWriter
 from stepline.ipc.ring import CudaOffer, Writer
 from stepline.workers import cgroups
@@ -80,6 +80,11 @@ class Cpu:
     def under_mps(self) -> bool:
         return False
 
+    def architecture(self) -> str:
+        """What compiled code depends on. That for a GPU has a part for the host."""
+        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
     def describe(self) -> str:
         """What sets this device's speed apart from another's."""
         with open("/proc/cpuinfo") as lines:  # noqa: PTH123
@@ -121,7 +126,9 @@ class Gpu(Cpu):
         return self.stream.record_event()
 
     def writer(self, offer: Any) -> Writer:
-        return CudaWriter(offer) if isinstance(offer, CudaOffer) else StagedWriter(offer)
+        if not isinstance(offer, CudaOffer):
+            return StagedWriter(offer)
+        return CudaWriter(offer) if offer.read else UnfencedWriter(offer)
 
     def rng_state(self) -> Tensor:
         return torch.cat([torch.get_rng_state(), torch.cuda.get_rng_state()])
@@ -134,6 +141,9 @@ class Gpu(Cpu):
 
     def under_mps(self) -> bool:
         return driver.under_mps(self._index)
+
+    def architecture(self) -> str:
+        return super().architecture() + self.describe()
 
     def describe(self) -> str:
         card = torch.cuda.get_device_properties(self.torch_device)

@@ -1,4 +1,4 @@
-"""Building a stage's model from its settings."""
+"""Builds a stage's model from its settings."""
 
 import functools
 import inspect
@@ -13,9 +13,12 @@ import torch
 from torch import nn
 
 from stepline.ipc.settings import Pickled, StageSettings
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models import pickling
+from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.importing import imported
+from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.weights import load_weights
 from stepline.workers.torch_internals import COMPILED_MODULE
 
@@ -43,6 +46,12 @@ def load_model(settings: StageSettings, seed: int) -> Any:
         for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.
             weight.requires_grad_(False)
     return model
+
+
+def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
+    """Move a user's module or function to the device, as the kind of model that the settings ask for."""
+    kind = BatchModel if settings.runs_whole else GenerateModel if settings.generate else StepModel
+    return kind(module, settings, device)
 
 
 @functools.cache
@@ -86,7 +95,7 @@ def _instantiate(target: Any, settings: StageSettings) -> Any:
         return target
     if isinstance(target, nn.Module):
         raise ModelError("args are for a class or a function, and this model is already built; remove them")
-    return lambda x: target(x, **settings.args)
+    return lambda *inputs: target(*inputs, **settings.args)
 
 
 def _is_factory(target: Any, settings: StageSettings) -> bool:

@@ -1,4 +1,4 @@
-"""Finding a model's state dict in a checkpoint, and loading it."""
+"""Finds a model's state dict in a checkpoint, and loads it."""
 
 import os
 from collections import OrderedDict, defaultdict
@@ -43,7 +43,7 @@ def load_weights(model: Any, reference: str) -> None:
 
 
 def _follow(saved: Any, keys: str, file: str) -> Any:
-    """Each key is one of a nested mapping, or a prefix that picks one module's weights from a larger state dict."""
+    """What lies under dotted `keys`. Each is a nested mapping's key, or a module's prefix in a larger state dict."""
     if not keys:
         return saved
     items = {str(key): value for key, value in saved.items()} if isinstance(saved, Mapping) else {}
@@ -59,7 +59,7 @@ def _follow(saved: Any, keys: str, file: str) -> Any:
 def _only_state_dict(saved: Any, model: nn.Module, way: str) -> tuple[Mapping[Any, Any], str]:
     """The one mapping that has names like the model's, and the reference that leads to it.
 
-    A second one may be an average or a teacher. It is never chosen for fitting better: only the user knows.
+    If there are two, as with a model and its moving average, the user must choose, even if only one fits exactly.
     """
     top = way[:-1]
     if not isinstance(saved, Mapping):
@@ -126,7 +126,7 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
 
 
 def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Spelling, Spelling]]:
-    """Ways to spell the file's keys and the model's, the least changed first. None gives two keys one spelling.
+    """Ways to spell the file's keys and the model's, the least changed first. No way makes two keys the same.
 
     One side may lose a prefix that all its keys share. Both may not: `encoder.weight` is no `decoder.weight`.
     """
@@ -170,7 +170,7 @@ def _lies_in(part: Any, whole: Any) -> bool:
 
 
 def _way_out(where: str, saved: Collection[str], own: Collection[str]) -> str:
-    """Where a state dict holds several modules, one of them may be the model."""
+    """The advice for weights that do not fit. If the state dict holds several modules, one may be the model."""
     modules = defaultdict(set)
     for key in saved:
         for prefix in _prefixes(key):

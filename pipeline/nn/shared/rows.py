@@ -14,8 +14,8 @@ from torch import Tensor
 from stepline.errors import SetupError
 from stepline.nn import gpu
 from stepline.nn.shared.signature import Forward
+from stepline.workers.checks.compare import CheckTimer, Comparer, Results, skipped_if_it_raises
 from stepline.workers.checks.mutation import Attributes, is_plain
-from stepline.workers.checks.row_comparison import CheckSchedule, Results, RowComparison, skipped_if_it_raises
 from stepline.workers.checks.tracing import ScalarWatch, Tracer, eagerly
 from stepline.workers.errors import ModelError, RowsMixError, is_device_fault, is_out_of_memory
 from stepline.workers.torch_internals import tree_leaves
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
         return Rows([x[list(index)] for x in self.tensors])
 
 
-class SharedRowCheck(RowComparison[Rows]):
+class SharedRowCheck(Comparer[Rows]):
     """The check of one signature. Its methods raise `SetupError` if the model mixes rows."""
 
     advice = "Shared puts different callers' rows in one batch, so call this model directly"
@@ -44,7 +44,7 @@ class SharedRowCheck(RowComparison[Rows]):
         if forward.device.type == "cuda" and "tf32" in gpu.backend_settings():
             self.least_precision = torch.float16  # TF32 keeps as many bits, and cuDNN uses it by default.
         self._forward, self._max_batch = forward, max_batch
-        self._schedule, self._random = CheckSchedule(), random.Random(0)
+        self._schedule, self._random = CheckTimer(), random.Random(0)
         self._first_row = Rows(tensors).rows([0]).tensors
         self._widest = 0
         self._watch: ScalarWatch | None = None
