@@ -123,6 +123,7 @@ def test_tensors_and_nests():
     internals.foreach_copy([y], internals.foreach_multiply([x], 3))
     assert y.tolist() == [3, 3]
     assert internals.version(y) == internals.version_counter(y) == 1
+    assert internals.UNSAFE_VIEW(x, [1, 2]).shape == (1, 2)
     assert internals.view_base(x[1:]) is x and internals.view_base(x) is None
     leaves, nest = internals.tree_flatten({"a": (x, 1), "b": None})
     assert leaves == internals.tree_leaves(nest.unflatten(leaves)) == [x, 1, None]

@@ -162,6 +162,8 @@ def is_dynamo_imported() -> bool:
 
 Operator = OpOverload
 """The type of `torch.ops.aten.add.Tensor` and its kin."""
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+"""The view that ends a `reshape` which had to copy."""
 
 
 def compile_ahead(module: nn.Module, arguments: tuple[Tensor, ...], library: Path, options: dict[str, Any]) -> Path:

@@ -18,7 +18,7 @@ from stepline.workers.compile.graph import Node, Size
 from stepline.workers.compile.kernels.calls import as_recurrence, run_cell
 from stepline.workers.compile.kernels.layer import Weights
 from stepline.workers.models.kv import attend_without_past
-from stepline.workers.torch_internals import DispatchMode, is_mutating, tensors_in
+from stepline.workers.torch_internals import UNSAFE_VIEW, DispatchMode, is_mutating, tensors_in
 
 aten = torch.ops.aten
 
@@ -197,7 +197,7 @@ class _Builder:
         is_view = op.is_view or name == "_unsafe_view"
         if op.namespace == "stepline":
             node.op = name
-        elif op in (aten.view.default, aten._unsafe_view.default):
+        elif op in (aten.view.default, UNSAFE_VIEW):
             node.op = aten.reshape.default  # Strides will differ from those in the trace.
         is_plain = all(tensor.device == self._device and not tensor.is_complex() for tensor in tensors)
         # A product with a vector, as `einsum` makes of a state-space model's, is a multiplication and a sum.
