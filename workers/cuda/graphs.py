@@ -83,10 +83,10 @@ class GraphCache(dict[Any, Graph[T]]):
     Capture the largest first, so that the others fit in its memory.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, record: Callable[..., tuple[Replayable, T]] = capture) -> None:
-        """`record` is `capture` or `capture_without_draws`."""
+    def __init__(self, stream: torch.cuda.Stream, record: Callable[..., tuple[Replayable, T]] | None = None) -> None:
+        """`record` takes the place of `capture`, as `capture_without_draws` may."""
         super().__init__()
-        self._stream, self._pool, self._record = stream, torch.cuda.graph_pool_handle(), record
+        self._stream, self._pool, self._record = stream, torch.cuda.graph_pool_handle(), record or capture
 
     def capture(self, key: Hashable, work: Callable[[Any], T], example: Any) -> Graph[T]:
         """`work` must have run once before, on this stream. The graph keeps `example` as its input."""
