@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.layout import Layout
-from stepline.workers.checks.compare import EXACT, Comparer, one_row, skipped_if_it_raises, unpadded, worst
+from stepline.workers.checks.compare import EXACT, one_row, skipped_if_it_raises, worst
 from stepline.workers.checks.mutation import Attributes
+from stepline.workers.checks.rows import ModelComparer, unpadded
 from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.checks.tracing import OperationLog
 from stepline.workers.checks.trial import sample
@@ -37,7 +38,7 @@ _PADDING_SCALES = (64.0, -64.0)
 _WIDEST = 64
 
 
-class BatchCheck(Comparer):
+class BatchCheck(ModelComparer):
     """The check of one model. It raises `RowsMixError`, and learns at start-up what the model can be given."""
 
     def __init__(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool) -> None:
