@@ -80,6 +80,8 @@ OPERATIONS = {
     "merged_rows": lambda m, linear, a, b, kv: (a.reshape(-1, 2).cumsum(1) / 2).view(len(b), WIDTH),
     "outer": lambda m, linear, a, b, kv: (a[:, :, None] * m.wide + b[:, :, None]).cos().mean(2),
     "einsum": lambda m, linear, a, b, kv: torch.einsum("bij,bj->bi", (a[:, :, None] * b[:, None]).tanh(), b.tanh() / 8),
+    "residual_cell": lambda m, linear, a, b, kv: linear(a + m.cell(a, b)),
+    "residual_linear": lambda m, linear, a, b, kv: m.cell(linear(a) + b, b),
     "cell": lambda m, linear, a, b, kv: m.cell(a, b),
     "largest": lambda m, linear, a, b, kv: torch.stack([a, b], 2).max(2).values,
     "in_place": in_place,

@@ -65,14 +65,20 @@ class Fuser(TorchFunctionMode):
         return func(*args, **(kwargs or {})) if result is None else result
 
     def cell(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
-        """A cell's new state. This method and the next two return None to leave the call to torch."""
+        """A cell's new state. This method and the next three return None to leave the call to torch."""
         return self._run(kind, x, state, weights)
 
     def cell_steps(
         self, kind: Kind, xs: Tensor, state: tuple[Tensor, ...], weights: Weights
     ) -> tuple[Tensor, ...] | None:
         """A cell's states after each of the steps that lie end to end in `xs`."""
-        return self._run(kind, xs, state, weights, "run_steps") if self._card else None
+        return self._run(kind, xs, state, weights, method="run_steps") if self._card else None
+
+    def with_residual(
+        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, residual: Tensor
+    ) -> tuple[Tensor, ...] | None:
+        """A layer's outputs, and then the first of them plus `residual`, from one kernel."""
+        return self._run(kind, x, state, weights, residual) if self._card else None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         # The kernels take rows. Only an input that flattens without a copy is worth offering to them.
@@ -83,7 +89,7 @@ class Fuser(TorchFunctionMode):
         return outputs[0] if outputs else None
 
     def _run(
-        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, method: str = "run"
+        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, *more: Tensor, method: str = "run"
     ) -> tuple[Tensor, ...] | None:
         device = self._device
         if not self._enabled or torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
@@ -93,7 +99,7 @@ class Fuser(TorchFunctionMode):
         try:
             self._backend = self._backend or self._load_backend()
             with torch.cuda.device(x.device) if self._card else nullcontext():
-                outputs = getattr(self._backend, method)(kind, x, state, weights)
+                outputs = getattr(self._backend, method)(kind, x, state, weights, *more)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         # No one error stands for a compiler that Triton lacks, or for a private operator that torch has changed.

@@ -83,6 +83,11 @@ class Layers(Protocol):
     def cell_steps(self, kind: Any, xs: Tensor, state: Sequence[Tensor], weights: Sequence[Any]) -> Any:
         """A cell's states after each of the steps in `xs`, end to end, or None to have them taken one by one."""
 
+    def with_residual(
+        self, kind: Any, x: Tensor, state: Sequence[Tensor], weights: Sequence[Any], residual: Tensor
+    ) -> Sequence[Tensor]:
+        """The outputs of a cell or a linear layer, and then the first of them plus `residual`."""
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor: ...
 
 

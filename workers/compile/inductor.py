@@ -9,6 +9,7 @@ import os
 import pickle
 import shutil
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def main() -> None:
     torch.set_num_threads(1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        _stand_in_for_a_toolkit(work[0][1].parent.with_name("cuda"))
     # Other processes may want the same pieces. Take those that are free first, and then wait for the rest.
     for flags in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
         for piece, library in work:
@@ -58,8 +60,6 @@ def _build(piece: Piece, library: Path, device: torch.device) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # A compiler that was stopped leaves it behind.
     folder.mkdir()
     try:
-        if device.type == "cuda":
-            _find_cuda(folder)
         largest = max(node.row_bytes for node in piece.nodes)
         tuned = max(8, min(_TUNED_ROWS[device.type], _TUNED_BYTES // largest))
         rows = torch.export.Dim("rows", min=1, max=piece.most_rows)
@@ -141,20 +141,28 @@ def _check(piece: Piece, device: torch.device) -> None:
             raise RuntimeError("the compiled code gave other results")
 
 
-def _find_cuda(folder: Path) -> None:
-    """Without a CUDA toolkit, Triton's copy of its headers will do. The linker wants the driver by its short name."""
+def _stand_in_for_a_toolkit(home: Path) -> None:
+    """AOTInductor wants a CUDA toolkit, which most installations lack, for a few headers and the driver's short name.
+
+    Triton ships those headers. Three of them need more than it ships, and go unused, so empty files hide them.
+    """
     from triton.backends.nvidia import driver
 
-    cpp_extension.CUDA_HOME = cpp_extension.CUDA_HOME or str(Path(driver.__file__).parent)
-    (folder / "libcuda.so").symlink_to(Path(driver.libcuda_dirs()[0], "libcuda.so.1"))
-    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
+    for folder in ("include", "lib64"):
+        (home / folder).mkdir(parents=True, exist_ok=True)
+    for header in ("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h"):
+        (home / "include" / header).open("a").close()
+    (link := home / f"lib64/{os.getpid()}").symlink_to(Path(driver.libcuda_dirs()[0], "libcuda.so.1"))
+    link.replace(home / "lib64/libcuda.so")
+    cpp_extension.CUDA_HOME, os.environ["CPLUS_INCLUDE_PATH"] = (
+        str(home),
+        str(Path(driver.__file__).with_name("include")),
+    )
 
 
 if __name__ == "__main__":
     try:
         main()
     except Exception as error:
-        import traceback
-
         traceback.print_exc()
         sys.exit(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")

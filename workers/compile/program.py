@@ -72,7 +72,7 @@ class Program:
             loop = _Loop([(piece, piece.steps) for piece in unrolled], len(states), len(timed))
             self.launches_per_step += 1 / _UNROLLED_STEPS[0]
         else:
-            body, constants = Body(inputs, self._with_pieces([*nodes], outputs), outputs), []
+            body, constants = Body(inputs, _with_residuals(self._with_pieces([*nodes], outputs)), outputs), []
             loop = (_CellLoop if _is_lone_cell(body, states) else _Loop)([(body, 1)], len(states), len(timed))
             self.launches_per_step += sum(type(part) is Call or _is_operation(part) for part in body.parts)
         first, last = ([ends[state] for state in states] for ends in (self._first, self._last))
@@ -142,6 +142,35 @@ class _CellLoop(_Loop):
             return super().__call__(scope, values)
         results = [parts[node.args[1]] for node in body.outputs]
         return [*(part[-rows:] for part in results[: len(state)]), *results[len(state) :]]
+
+
+def _with_residuals(parts: list[Node | Call]) -> list[Node | Call]:
+    """Join a layer with a lone addition to its output. That would take a kernel, and keep two layers from overlapping."""
+    joined: list[Node | Call] = []
+    for add in parts:
+        start = max((i for i, part in enumerate(joined) if type(part) is Call or _is_operation(part)), default=0)
+        layer, *results = joined[start:] or [Node()]
+        call = isinstance(add, Node) and isinstance(layer, Node) and _plus_residual(layer, results or [layer], add)
+        joined[start if call else len(joined) :] = [call or add]
+    return joined
+
+
+def _plus_residual(layer: Node, results: list[Any], add: Node) -> Call | None:
+    if add.op is not torch.ops.aten.add.Tensor or add.kwargs or len(add.shape or ()) != 2:
+        return None
+    if layer.op == "linear":
+        x, weight, bias = layer.args
+        args: tuple[Any, ...] = "linear", x, [], [weight, None, bias]
+    elif layer.op == "cell" and [each.args[1] for each in results] == list(range(len(layer.args[2]))):
+        args = layer.args
+    else:
+        return None
+    others = [each for each in add.operands if each is not results[0]]
+    is_alike = [(each.shape, each.dtype) for each in add.operands] == [(add.shape, add.dtype)] * 2
+    if len(others) != 1 or not is_alike or set((node := Node("with_residual", (*args, *others))).reads) & set(results):
+        return None
+    body = Body(node.reads, [node], [node])
+    return Call(lambda scope, values: body(scope, values)[0], node.reads, [*results, add])
 
 
 def _is_lone_cell(body: Body, states: list[Node]) -> bool:

@@ -217,6 +217,14 @@ class _Layers:
         arguments = kind, x, tuple(state), Weights(*weights)
         return (self._fuser and self._fuser.cell(*arguments)) or run_cell(*arguments)
 
+    def with_residual(
+        self, kind: Kind, x: Tensor, state: Sequence[Tensor], weights: Sequence[Any], residual: Tensor
+    ) -> Sequence[Tensor]:
+        if self._fuser and (fused := self._fuser.with_residual(kind, x, tuple(state), Weights(*weights), residual)):
+            return fused
+        outputs = [self.linear(x, weights[0], weights[2])] if kind == "linear" else self.cell(kind, x, state, weights)
+        return [*outputs, outputs[0] + residual]
+
     def cell_steps(self, kind: Kind, xs: Tensor, state: Sequence[Tensor], weights: Sequence[Any]) -> Any:
         is_worth_it = self._fuser and len(state[0]) <= _WIDEST_AHEAD and len(xs) > len(state[0])
         return (

@@ -67,6 +67,14 @@ def dtype(request, device):
     return request.param
 
 
+@pytest.mark.parametrize("kind", ["lstm_cell", "gru_cell", "linear"])
+def test_a_residual_is_added_in_the_same_kernel(backend, device, kind):
+    case = Case(kind, 5, 24, 24, torch.float16, device)
+    *outputs, total = backend().run(kind, case.x, case.state, case.weights, case.x)
+    assert error(torch.cat(outputs, 1), case.exact()) < TOLERANCE[torch.float16]
+    assert error(total, case.exact()[:, :24] + case.x) < TOLERANCE[torch.float16]
+
+
 @pytest.mark.parametrize("kind", MODULES)
 @pytest.mark.parametrize(("batch", "inputs", "width", "bias"), [(3, 136, 24, True), (67, 8, 13, False)])
 def test_each_kind_matches_float64(backend, device, dtype, kind, batch, inputs, width, bias):

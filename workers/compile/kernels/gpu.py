@@ -29,14 +29,19 @@ class GpuLayers:
         self._card, self._overlap, self._tf32, self._neighbours = card, overlap, tf32, neighbours
         self._weight_bytes: dict[int, int] = {}
 
-    def run(self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, ...] | None:
-        """The outputs of one call of a layer."""
+    def run(
+        self, kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights, residual: Tensor | None = None
+    ) -> tuple[Tensor, ...] | None:
+        """The outputs of one call of a layer, and then the first of them plus `residual`, if that is given."""
+        if residual is not None and not (x.element_size() == 2 and residual.is_contiguous()):
+            return None
         packed = self._pack(kind, x, weights) if fits(kind, x, state, weights) else None
         if packed is None:
             return None
         self._weight_bytes[packed.matrix.data_ptr()] = packed.matrix.nbytes
-        outputs = tuple(x.new_empty(len(x), len(weights.w_ih) // GATES[kind]) for _ in range(max(1, len(state))))
-        return outputs if self._launch(kind, x, state, packed, outputs) else None
+        count = max(1, len(state)) + (residual is not None)
+        outputs = tuple(x.new_empty(len(x), len(weights.w_ih) // GATES[kind]) for _ in range(count))
+        return outputs if self._launch(kind, x, state, packed, outputs, residual=residual) else None
 
     def run_steps(
         self, kind: Kind, xs: Tensor, state: tuple[Tensor, ...], weights: Weights
@@ -84,6 +89,7 @@ class GpuLayers:
         packed: Packed,
         outputs: tuple[Tensor, ...],
         input_part: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> bool:
         """Launch the kernels that fill `outputs`. Returns False if not even the smallest tile fits this card."""
         card, overlap, (batch, width) = self._card, self._overlap, outputs[0].shape
@@ -120,6 +126,8 @@ class GpuLayers:
                 "num_warps": tile.warps, "num_stages": tile.stages,
                 "maxnreg": max_registers(tile, packed.terms, card), "launch_pdl": overlap is not None,
             }  # fmt: skip
+            if residual is not None:
+                options |= {"Residual": residual, "Sum": outputs[-1]}
             if hint:
                 ptx = product.layer.warmup(*arguments, grid=grid, **options).asm["ptx"]
                 if hinted := eviction.with_weight_policy(ptx):

@@ -35,14 +35,16 @@ def layer(
     PlainX: tl.tensor = None, plain_inputs: int | None = None, plain_x_stride: int | None = None,
     PlainWx: tl.tensor = None, WxRows: tl.tensor = None,
     PlainH: tl.tensor = None, PlainWh: tl.tensor = None, WhRows: tl.tensor = None,
+    Residual: tl.tensor = None, Sum: tl.tensor = None,
 ) -> None:
     # fmt: on
     """Compute one tile of a layer's outputs.
 
     `W`, `X` and `H` are descriptors with `TMA`, and otherwise pointers. `H` is None where `X` holds all the inputs.
     `Carried` is an LSTM's c or a GRU's h. `InputPart`, if given, is the rest of the product, with the bias in it.
+    `Sum`, if given, gets the output plus `Residual`.
 
-    The arguments from `OutputScales` on are for float32, and `split.py` explains them. Those named plain are the
+    The arguments from `OutputScales` to `WhRows` are for float32, and `split.py` explains them. The plain ones are the
     layer's own inputs and weights, which are read only where an output is under its row's threshold.
 
     With `OVERLAP` this starts while the previous kernel still runs. Until it has waited for that kernel it may read
@@ -99,6 +101,7 @@ def layer(
     if OVERLAP:
         gdc_wait()  # The outputs' memory may have been the previous kernel's input.
 
+    residual = None if Sum is None else tl.load(Residual + at, live)
     if TRANSPOSED:
         total = total.T
     if SPLIT:
@@ -111,7 +114,9 @@ def layer(
             large = (tl.abs(total) > limits) | (tl.abs(total + bias) > limits) | (limits == 0)
             inexact = _any(~large, 1)
             any_inexact = _any(inexact)
-    _store_outputs(total + bias, carried, Out, OutCell, at, live, KIND)
+    output = _store_outputs(total + bias, carried, Out, OutCell, at, live, KIND)
+    if Sum is not None:
+        tl.store(Sum + at, output + residual.to(tl.float32), live)
 
     # This comes last, and in small blocks, so that it takes no registers from the code above.
     if SPLIT and any_inexact:
@@ -169,9 +174,9 @@ def _add_plain_product(
 def _store_outputs(
     total: tl.tensor, carried: tl.tensor, Out: tl.tensor, OutCell: tl.tensor, at: tl.tensor, live: tl.tensor,
     KIND: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     # fmt: on
-    """Apply the gates or the activation to a tile of the product, and store the result."""
+    """Apply the gates or the activation to a tile of the product, and store and return the result."""
     ROWS: tl.constexpr = at.shape[0]
     UNITS: tl.constexpr = at.shape[1]
     ROUGH: tl.constexpr = Out.dtype.element_ty == tl.bfloat16
@@ -194,6 +199,7 @@ def _store_outputs(
     elif KIND == "rnn_relu_cell":
         total = tl.where(total < 0, 0.0, total)  # `maximum` would hide a NaN.
     tl.store(Out + at, total, live)
+    return total
 
 
 # fmt: off
