@@ -145,7 +145,7 @@ class _CellLoop(_Loop):
 
 
 def _with_residuals(parts: list[Node | Call]) -> list[Node | Call]:
-    """Join a layer with a lone addition to its output. That would take a kernel, and keep two layers from overlapping."""
+    """Join a layer with a lone addition to its output. That would take a kernel, and stop two layers overlapping."""
     joined: list[Node | Call] = []
     for add in parts:
         start = max((i for i, part in enumerate(joined) if type(part) is Call or _is_operation(part)), default=0)
