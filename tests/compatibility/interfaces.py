@@ -76,17 +76,17 @@ def commands(folder):
     found = {}
     for name, command in {"": main, **main.commands}.items():
         options = [each for each in command.params if isinstance(each, click.Option)]
+        defaults = command.make_context(name, [], resilient_parsing=True).params
         found[f"stepline {name}".strip()] = {
             "required": sum(each.required for each in command.params),
-            **{spelling: _option(each) for each in options for spelling in each.opts},
+            **{spelling: _option(each, defaults.get(each.name)) for each in options for spelling in each.opts},
         }
     return found
 
 
-def _option(option):
+def _option(option, default):
     if option.is_flag:
         return "a flag"
-    default = option.default[0] if isinstance(option.default, list | tuple) and option.default else option.default
     return f"a value, default {default}" if isinstance(default, str | int | Path) else "a value"
 
 
