@@ -149,16 +149,17 @@ def lend_flash_attention(model: Any) -> None:
     model.config._attn_implementation = next(name for name in names if name in ALL_ATTENTION_FUNCTIONS.valid_keys())
 
 
-def measure(run: Run, queries: list[Query], warm_up: list[Query], runs: int) -> tuple[float, list[str]]:
-    """The best run's seconds and outputs."""
+def measure(run: Run, queries: list[Query], warm_up: list[Query], runs: int) -> tuple[float, list[list[str]]]:
+    """The best run's seconds, and its outputs as tokens. Only stepline keeps the space before the first."""
     run(warm_up)
-    seconds, outputs = fastest(lambda: run(queries), runs)
-    if [len(output.split()) for output in outputs] != [query.steps for query in queries]:
+    seconds, texts = fastest(lambda: run(queries), runs)
+    outputs = [text.split() for text in texts]
+    if list(map(len, outputs)) != [query.steps for query in queries]:
         raise RuntimeError("an output has the wrong number of tokens")
     return seconds, outputs
 
 
-def report(results: dict[str, tuple[float, list[str]]], queries: list[Query]) -> None:
+def report(results: dict[str, tuple[float, list[list[str]]]], queries: list[Query]) -> None:
     tokens = 2 * sum(query.steps for query in queries)
     print(f"{hardware()}, transformers {transformers.__version__}")
     print(f"{len(queries)} queries, {tokens} generated tokens")
