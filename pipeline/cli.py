@@ -52,7 +52,7 @@ def command(function: Command) -> click.Command:
                 raise
             from stepline.console import Console
 
-            Console().error(str(error))
+            Console().note(f"Error: {error}", "red")
             sys.exit(EXIT_BAD_SETUP if isinstance(error, SetupError) else EXIT_FAILED)
 
     return main.command()(guarded)
@@ -160,7 +160,7 @@ def init(console: "Console", signals: Signals, folder: Path) -> None:
 @with_input
 def check(config: "Config", console: "Console", signals: Signals) -> None:
     """Load and check the models; print shapes, placement and memory."""
-    from stepline.tools.check import check_config
+    from stepline.tools.session import check_config
 
     check_config(config, console, signals)
 

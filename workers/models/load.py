@@ -1,4 +1,4 @@
-"""Building a stage's model from its settings."""
+"""Builds a stage's model from its settings."""
 
 import functools
 import inspect
@@ -13,10 +13,14 @@ import torch
 from torch import nn
 
 from stepline.ipc.settings import Pickled, StageSettings
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models import pickling
+from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.importing import imported
+from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.weights import load_weights
+from stepline.workers.torch_internals import COMPILED_MODULE
 
 
 def load_model(settings: StageSettings, seed: int) -> Any:
@@ -36,12 +40,18 @@ def load_model(settings: StageSettings, seed: int) -> Any:
     if settings.weights:
         load_weights(model, settings.weights)
     # A stock RNN is recognized by its class and stepped cell by cell, so its compiled forward would never run.
-    if not settings.per and isinstance(inner := getattr(model, "_orig_mod", None), nn.RNNBase | nn.RNNCellBase):
+    if not settings.per and isinstance(inner := getattr(model, COMPILED_MODULE, None), nn.RNNBase | nn.RNNCellBase):
         model = inner
     if isinstance(model, nn.Module):
         for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.
             weight.requires_grad_(False)
     return model
+
+
+def as_model(module: Any, settings: StageSettings, device: Device) -> Model:
+    """Move a user's module or function to the device, as the kind of model that the settings ask for."""
+    kind = BatchModel if settings.runs_whole else GenerateModel if settings.generate else StepModel
+    return kind(module, settings, device)
 
 
 @functools.cache
@@ -85,7 +95,7 @@ def _instantiate(target: Any, settings: StageSettings) -> Any:
         return target
     if isinstance(target, nn.Module):
         raise ModelError("args are for a class or a function, and this model is already built; remove them")
-    return lambda x: target(x, **settings.args)
+    return lambda *inputs: target(*inputs, **settings.args)
 
 
 def _is_factory(target: Any, settings: StageSettings) -> bool:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import Generate, StageSettings
-from stepline.workers.models.adapters import has
+from stepline.workers.models.adapters import has, takes_kv
+from stepline.workers.models.kv import KV
 from stepline.workers.models.rng import Rng, stage_keys
 from stepline.workers.values import Value, assemble, each, tensors
 
@@ -23,7 +24,7 @@ class PlainLoop:
     """One stage. A sequence is a list of steps, each `[1, ...]` or a dict of such."""
 
     def __init__(self, model: Any, settings: StageSettings, index: int, takes: Layout | None = None) -> None:
-        """`takes` shapes the empty input of a `per: query` stage, which has no step to show its type."""
+        """`takes` shapes the empty input of a stage of whole queries, which has no step to show its type."""
         self._original, self._settings, self._index, self._takes = model, settings, index, takes
         self.truncated = False
         """Whether the last query was cut at its limit."""
@@ -37,15 +38,27 @@ class PlainLoop:
         self._model = copy.deepcopy(self._original) if settings.state else self._original
         self._key, self.truncated = stage_keys(torch.tensor([key]), self._index), False
         xs = [each(torch.clone, x) for x in xs]
-        if settings.per == "query":
-            ys = iter(split(self._model(_stack(xs) if xs else self._no_steps())))
+        if settings.runs_whole:
+            ys = iter(self._whole(_stack(xs) if xs else self._no_steps(), len(xs)))
         else:
             self._has_state = has(self._model, "initial_state") and not settings.state and not settings.per
             given = {name: context[name][None].clone() for name in settings.context}
             state = self._model.initial_state(1, **given) if self._has_state else None
+            self._kv = {"kv": KV(1)} if takes_kv(self._model) and not settings.per else {}
             limit = settings.max_steps
             ys = self._generate(xs, state, min(limit, max_steps or limit)) if limit else self._steps(xs, state)
         yield from deque(ys, maxlen=1) if settings.keep == "last" else ys
+
+    def _whole(self, xs: Value, length: int) -> list[Value]:
+        if self._settings.per == "query":
+            return split(self._model(xs))
+        result = self._model(xs, torch.tensor([length]))
+        if not isinstance(result, tuple | list):
+            return [each(torch.clone, result)]
+        ys, count = split(result[0]), result[1].item()
+        if not 0 <= count <= len(ys):
+            raise ValueError(f"the model gave the length {count} for an output of {len(ys)} steps")
+        return ys[:count]
 
     def _no_steps(self) -> Value:
         if self._takes is None:
@@ -85,7 +98,9 @@ class PlainLoop:
     def _step(self, x: Any, state: Any, position: int) -> Any:
         model = self._model
         if has(model, "step") and not self._settings.per:
-            result = self._call("step", x, state=state, position=position)
+            result = self._call("step", x, state=state, position=position, **self._kv)
+            for kv in self._kv.values():
+                kv.advance()
             if self._has_state:
                 return result
             y, *emit = result if isinstance(result, tuple) else (result,)
@@ -98,10 +113,10 @@ class PlainLoop:
             return state[0] if isinstance(state, tuple) else state, state
         return model(x), None
 
-    def _call(self, name: str, *args: Any, state: Any, position: int = 0) -> Any:
+    def _call(self, name: str, *args: Any, state: Any, position: int = 0, **extra: Any) -> Any:
         method = getattr(self._model, name)
         rng = Rng(self._key, torch.tensor([position]))
-        extra = {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
+        extra |= {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
         return method(*args, *([state] if self._has_state else []), **extra)
 
 

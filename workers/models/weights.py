@@ -1,4 +1,4 @@
-"""Finding a model's state dict in a checkpoint, and loading it."""
+"""Finds a model's state dict in a checkpoint, and loads it."""
 
 import os
 from collections import OrderedDict, defaultdict
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.weight_files import SAVE_AGAIN, Unread, read_weights
+from stepline.workers.torch_internals import STATE_DICT_VERSIONS
 
 # The attributes in which torch.compile, DataParallel, DDP, FSDP, activation checkpointing and Lightning hold a module.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
@@ -42,7 +43,7 @@ def load_weights(model: Any, reference: str) -> None:
 
 
 def _follow(saved: Any, keys: str, file: str) -> Any:
-    """Each key is one of a nested mapping, or a prefix that picks one module's weights from a larger state dict."""
+    """What lies under dotted `keys`. Each is a nested mapping's key, or a module's prefix in a larger state dict."""
     if not keys:
         return saved
     items = {str(key): value for key, value in saved.items()} if isinstance(saved, Mapping) else {}
@@ -58,7 +59,7 @@ def _follow(saved: Any, keys: str, file: str) -> Any:
 def _only_state_dict(saved: Any, model: nn.Module, way: str) -> tuple[Mapping[Any, Any], str]:
     """The one mapping that has names like the model's, and the reference that leads to it.
 
-    A second one may be an average or a teacher. It is never chosen for fitting better: only the user knows.
+    If there are two, as with a model and its moving average, the user must choose, even if only one fits exactly.
     """
     top = way[:-1]
     if not isinstance(saved, Mapping):
@@ -107,8 +108,9 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
     own_names = {spell_own(name): name for name in own}
     renamed = OrderedDict((own_names.get(spell_saved(key), spell_saved(key)), value) for key, value in saved.items())
     # A module reads its saved version here, to convert weights that an older version of it wrote.
-    versions = {spell_saved(_as_prefix(name)): each for name, each in getattr(weights, "_metadata", {}).items()}
-    vars(renamed)["_metadata"] = {
+    saved_versions = getattr(weights, STATE_DICT_VERSIONS, {})
+    versions = {spell_saved(_as_prefix(name)): each for name, each in saved_versions.items()}
+    vars(renamed)[STATE_DICT_VERSIONS] = {
         name: versions.get(spell_own(_as_prefix(name)), {}) for name, _ in model.named_modules(remove_duplicate=False)
     }
 
@@ -124,7 +126,7 @@ def _load_renamed(model: nn.Module, weights: Mapping[Any, Any], where: str) -> N
 
 
 def _renamings(saved: Collection[str], own: Collection[str]) -> Iterator[tuple[Spelling, Spelling]]:
-    """Ways to spell the file's keys and the model's, the least changed first. None gives two keys one spelling.
+    """Ways to spell the file's keys and the model's, the least changed first. No way makes two keys the same.
 
     One side may lose a prefix that all its keys share. Both may not: `encoder.weight` is no `decoder.weight`.
     """
@@ -168,7 +170,7 @@ def _lies_in(part: Any, whole: Any) -> bool:
 
 
 def _way_out(where: str, saved: Collection[str], own: Collection[str]) -> str:
-    """Where a state dict holds several modules, one of them may be the model."""
+    """The advice for weights that do not fit. If the state dict holds several modules, one may be the model."""
     modules = defaultdict(set)
     for key in saved:
         for prefix in _prefixes(key):
