@@ -20,6 +20,8 @@ OURS = "stepline"
 EAGER_BATCHES = 2
 # stepline's run is repeated, up to three times, while the runs so far have taken less than this.
 REPEAT_SECONDS = 1.5
+# The matrix also runs against release 0.3.0, which has no compiler.
+COMPILES = hasattr(Stage("any.py:model").settings, "compile")
 
 Work = Callable[[], list[Tensor]]
 
@@ -79,7 +81,7 @@ class Bench:
     def _pipeline(self, placement: str = "processes", **changes: Any) -> Pipeline:
         row = self.row
         settings = {"device": DEVICE, "dtype": row.dtype, "slots": row.slots or "auto", **changes}
-        if settings.get("fuse") != "off":
+        if COMPILES and settings.get("fuse") != "off":
             settings["compile"] = "on"  # What the default gives once the cache is warm.
         factory, arguments = row.models()
         stages = [Stage(f"{inspect.getfile(factory)}:link", args=args, **settings) for args in arguments]
@@ -126,7 +128,8 @@ class Bench:
         stages = ", ".join(f"{stage.slots} x {stage.chunk} at {stage.occupancy:.0%}" for stage in report.stages)
         facts = f"runs {' '.join(f'{seconds:.2f}' for seconds in times)}; MPS {report.mps}; slots x chunk {stages}"
         facts += f"; {' + '.join(str(stage.memory_bytes >> 20) for stage in report.stages)} MiB in torch"
-        facts += f"; compiled {', '.join(stage.compiled for stage in report.stages)}"
+        if COMPILES:
+            facts += f"; compiled {', '.join(stage.compiled for stage in report.stages)}"
         return {"seconds": statistics.median(times), "error": error, "facts": facts}
 
     def _check(self, name: str, outputs: list[Tensor], count: int | None = None) -> float | None:
