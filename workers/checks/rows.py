@@ -1,47 +1,65 @@
-"""Checking that the rows of a batch do not affect each other, on which every result's being right depends.
-
-A row is run in its batch, in a batch of copies of itself, and alone. The first two run the same kernels on the same
-shapes, so any difference is proof, however unstable the model. Alone, or in another place, a row meets other kernels,
-whose rounding may flip a near tie. Such a difference counts only if added noise cannot reproduce it.
-"""
+"""Checking that the rows of a step model's batch do not affect each other, at start-up and while it runs."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from stepline.workers.checks.compare import (
-    EXACT,
-    UNEXPLAINED_TO_REFUSE,
     CheckTimer,
     Comparer,
+    Results,
     one_row,
     skipped_if_it_raises,
-    unpadded,
     worst,
 )
-from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
-from stepline.workers.checks.tracing import OperationLog, ScalarWatch
+from stepline.workers.checks.tolerance import coarsest, tolerance
+from stepline.workers.checks.tracing import ScalarWatch, eagerly
 from stepline.workers.checks.trial import Trial, all_results, concatenate, sample_context
 from stepline.workers.errors import ModelError, RowsMixError
-from stepline.workers.models.kinds import Call, StepModel, StepResult
-from stepline.workers.values import State, tensors
+from stepline.workers.models.kinds import Call, Model, StepModel, StepResult
+from stepline.workers.values import each, tensors
 
-_ADVICE = (
-    "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a position "
-    "that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
-    "A transformer can take a parameter kv, which has a position and a cache for each row. "
-    "A model of whole sequences needs per: query"
-)
-_MOST_PLACES = 32
 _MOST_BYTES = 2**28
-# Large enough to set off a limiter, and still finite in float16.
-_EXTREMES = (3e4, -3e4, 0.0, 1e-4)
 
 
-class RowCheck(Comparer):
-    """The check of one model. Its methods raise `RowsMixError`."""
+class ModelComparer(Comparer[Call]):
+    """The comparisons for a stage's model, of steps or of whole batches."""
+
+    def __init__(self, model: Model, draws_globally: bool, results: Callable[[Call], Results]) -> None:
+        super().__init__(model.dtype, model.device.torch_device, draws_globally)
+        self._model, self._results = model, results
+
+    def results(self, batch: Call) -> Results:
+        if self._draws_globally:
+            torch.manual_seed(0)
+        return self._results(batch)
+
+    def inputs(self, batch: Call) -> list[Tensor]:
+        return tensors(batch.x)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        try:
+            with eagerly(), self._model.scope():
+                yield
+        finally:
+            if self._draws_globally:
+                torch.seed()
+
+
+class RowCheck(ModelComparer):
+    """The check of one step model. Its methods raise `RowsMixError`."""
+
+    advice = (
+        "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a "
+        "position that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
+        "A transformer can take a parameter kv, which has a position and a cache for each row. "
+        "A model of whole sequences needs per: query"
+    )
 
     _model: StepModel
 
@@ -53,47 +71,38 @@ class RowCheck(Comparer):
         mixed, everyone = trial.of_mixed_ages(), range(trial.n)
         with self._scope():
             self._check_initial_state(trial.n)
-            self._check_repeats(mixed)
+            if name := self.unrepeatable(mixed):
+                raise ModelError(
+                    f"{name} differs between two calls with the same arguments, so the model keeps state somewhere "
+                    "else or draws random numbers outside torch. Return all state from step, and draw through its "
+                    "rng parameter"
+                )
             if trial.calls[0].lengths:
-                self._check(trial.calls[0], everyone, everyone)
-            self._check(mixed, everyone, everyone)
-            for call, row in self._among_extremes(mixed, {} if trial.has_scalars else bounds) if extremes else ():
-                with skipped_if_it_raises():
-                    self._check(call, [row], [])
+                self.compare(trial.calls[0], everyone, everyone)
+            self.compare(mixed, everyone, everyone)
+            if extremes:
+                self.compare_among_extremes(mixed, {} if trial.has_scalars else bounds)
 
     def at_full_width(self, trial: Trial, slots: int) -> None:
-        """Some models mix rows only in a wide batch."""
         mixed = trial.of_mixed_ages()
-        n = min(slots, most_rows(mixed))
-        if n > trial.n:
-            places = sorted({*range(0, n, -(-n // _MOST_PLACES)), n - 1})
-            with self._scope(), skipped_if_it_raises():
-                self._check(mixed.rows([row % trial.n for row in range(n)]), [1, n - 1], places)
+        if (n := min(slots, most_rows(mixed))) > trial.n:
+            with self._scope():
+                self.compare_at_width(mixed, n)
 
     def while_running(self, call: Call, rows: Sequence[int]) -> None:
         with self._scope(), skipped_if_it_raises():
-            self._check(call, rows, [])
+            self.compare(call, rows)
 
-    def _check(self, call: Call, rows: Sequence[int], places: Sequence[int]) -> None:
-        """Check these rows where they are, and copies of them in `places`."""
-        n = call.size
-        together = self._run(call, range(n), rows)
-        for number, row in enumerate(rows):
-            here, alone = one_row(together, number), unpadded(call, row)
-            copies = self._run(call, [row] * n, [row, *places])
-            name, distance = worst(here, one_row(copies, 0), floor=1e-300)
-            if distance > EXACT and self._rounds_alike(call, call.rows([row] * n), [row]):
-                raise _mixing(name, "when only other rows do")
-            if self._draws_globally:
-                continue
-            expected = self._run(alone, [0], [0])
-            farthest = int(row_distances([*copies.values()], _like(copies, expected)).argmax())
-            if what := self.differs_beyond_rounding(alone, one_row(copies, farthest), expected):
-                is_padded = call.lengths and alone.lengths and alone.lengths[0] < tensors(call.x)[0].shape[1]
-                padding = RowsMixError(f"prefill reads padding: {what} changes with it. Use lengths to mask it out")
-                self._count(padding if is_padded else _mixing(what, "when a row runs alone"))
-            elif distance > EXACT and (what := self.differs_beyond_rounding(alone, here, expected)):
-                self._count(_mixing(what, "when only other rows do"))
+    def _alone(self, batch: Call, row: int) -> Call:
+        return unpadded(batch, row)
+
+    def _advanced(self, batch: Call) -> Call:
+        return batch._replace(state=self._model.run(batch.copy()).state)
+
+    def _differs_alone(self, what: str, batch: Call, alone: Call) -> RowsMixError:
+        if alone.lengths and alone.lengths[0] < tensors(batch.x)[0].shape[1]:
+            return RowsMixError(f"prefill reads padding: {what} changes with it. Use lengths to mask it out")
+        return super()._differs_alone(what, batch, alone)
 
     def _check_initial_state(self, n: int) -> None:
         model = self._model
@@ -105,40 +114,9 @@ class RowCheck(Comparer):
             if distance > tolerance(coarsest(model.dtype, state[name].dtype)):
                 raise ModelError(f"initial_state gives {name} a value that depends on the row's place in the batch")
 
-    def _check_repeats(self, call: Call) -> None:
-        first, second = (self._run(call, range(call.size), range(call.size)) for _ in range(2))
-        distances = row_distances([*first.values()], [*second.values()])
-        if (distances > tolerance(coarsest(self._model.dtype))).sum() >= UNEXPLAINED_TO_REFUSE:
-            raise ModelError(
-                f"{worst(first, second)[0]} differs between two calls with the same arguments, so the model keeps "
-                "state somewhere else or draws random numbers outside torch. Return all state from step, and draw "
-                "through its rng parameter"
-            )
-
-    def _among_extremes(self, call: Call, bounds: dict[int, tuple[int, int]]) -> Iterator[tuple[Call, int]]:
-        """Batches in which one row, whose place is given, is as it was, and the others have extreme inputs."""
-        if self._model.device.stream is not None:
-            # On a GPU, a bad index or probability is not an exception, but the end of every process that shares it.
-            given = call.copy()
-            with OperationLog() as log:
-                self._model.run(given)
-            if log.makes_indices or self._draws_globally:
-                return
-        for number, extreme in enumerate(_EXTREMES):
-            loud, row = call.copy(), (0, call.size - 1)[number % 2]
-            for i, (x, mild) in enumerate(zip(tensors(loud.x), tensors(call.x), strict=True)):
-                if x.is_floating_point():
-                    x *= extreme
-                elif i in bounds:
-                    x.fill_((bounds[i][1] - 1, bounds[i][1] // 2, 0, 2 % bounds[i][1])[number])
-                x[row] = mild[row]
-            yield loud, row
-            with skipped_if_it_raises():
-                yield loud._replace(state=self._model.run(loud.copy()).state), row
-
 
 class RowMonitor(CheckTimer):
-    """Checks a running stage now and then, on its real batches: start-up cannot foresee every input."""
+    """Checks a running stage now and then, on its real batches."""
 
     def __init__(self, model: StepModel, check: RowCheck, trial: Trial, slots: int) -> None:
         super().__init__()
@@ -173,18 +151,14 @@ class RowMonitor(CheckTimer):
         return self._model.run(saved)  # The check may have overwritten a buffer in which the model answers.
 
 
+def unpadded(call: Call, row: int) -> Call:
+    """One row as the plain loop gives it to the model: a prompt has no padding."""
+    one = call.rows([row])
+    length = one.lengths and one.lengths[0]
+    return one._replace(x=each(lambda x: x[:, :length], one.x)) if length else one
+
+
 def most_rows(call: Call) -> int:
     """The widest batch to check. A check holds several copies of its state."""
     row_bytes = sum(tensor[0].nbytes for tensor in (*tensors(call.x), *call.state.values()))
     return max(2, _MOST_BYTES // row_bytes)
-
-
-def _like(results: State, single: State) -> list[Tensor]:
-    for name, tensor in results.items():
-        if tensor.shape[1:] != single[name].shape[1:]:
-            raise _mixing(f"the shape of {name}", "when a row runs alone")
-    return [single[name].expand_as(tensor) for name, tensor in results.items()]
-
-
-def _mixing(what: str, when: str) -> RowsMixError:
-    return RowsMixError(f"rows of the batch affect each other: {what} changes {when}. {_ADVICE}")
