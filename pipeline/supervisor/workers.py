@@ -90,7 +90,7 @@ class WorkerGroup:
                 if failed := [reply for reply in found.values() if reply.failure]:
                     return failed[:1]
         finally:
-            self._unread = others
+            self._unread += others
         return [found[number] for number in numbers]
 
     def call(self, commands: Mapping[Address, Command[T]], timeout: float = math.inf) -> list[T]:
