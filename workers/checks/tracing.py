@@ -116,7 +116,7 @@ class OperationLog(DispatchMode):
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         given, made = tensors_in((args, kwargs)), tensors_in(result)
-        self.entries.append((func, [tensor.shape for tensor in (*given, *made)]))
+        self.entries.append((func, [tensor.shape for tensor in (*given, *made) if not tensor.is_nested]))
         if func.__name__.partition(".")[0] not in _SELECTIONS and any(x.is_floating_point() for x in given):
             self.makes_indices |= bool(made) and not any(y.is_floating_point() or y.dtype == torch.bool for y in made)
         return result
@@ -137,7 +137,7 @@ class RoundingNoise(DispatchMode):
         return tree_map_only(Tensor, lambda y: self._move(y, is_product), result)
 
     def _move(self, y: Tensor, is_product: bool) -> Tensor:
-        if not y.is_floating_point() or y.device.type != self._generator.device.type or not y.numel():
+        if y.is_nested or not y.is_floating_point() or y.device.type != self._generator.device.type or not y.numel():
             return y
         # A sum's error follows its terms, even where they cancel. Other whole numbers are exact, and may be indices.
         size = y.abs().where(y.isfinite(), 0).double()
