@@ -1,5 +1,6 @@
 """A `per: batch` stage's checks, scheduler and runner in this process, which is quick enough for many models."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,11 +25,19 @@ from stepline.workers.values import each, pack, tensors, unpack
 REQUESTS = 512
 
 
+class _Tape(Tape):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        # Only indexing with a mask waits for the GPU.
+        if func is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1]):
+            func = torch.ops.aten._unsafe_index.Tensor
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def taped_cpu(monkeypatch):
     """A CPU that has graphs. As on a GPU, they replay operations and no Python, and cannot read a value."""
 
     def capture(work, stream, pool):
-        with monkeypatch.context() as patch, Tape() as tape:
+        with monkeypatch.context() as patch, _Tape() as tape:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             return tape, work()
 
@@ -94,8 +103,11 @@ class BatchStage:
         blocks = [outputs.get(i, torch.empty(0, spec.gives.row_bytes, dtype=torch.uint8)) for i in range(len(queries))]
         return [failed.get(i) or unpack(block, spec.gives, (len(block),)) for i, block in enumerate(blocks)]
 
+    @contextmanager
     def _on_its_stream(self):
         if not isinstance(self._device, Gpu):
-            return torch.no_grad()
+            yield
+            return
         torch.cuda.synchronize()
-        return torch.cuda.stream(self._device.stream)
+        with torch.cuda.stream(self._device.stream), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield

@@ -13,6 +13,7 @@ from stepline import SetupError, Stage
 from stepline.workers.errors import ModelError, RowsMixError
 
 FLOATS = "float32[8]"
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
 
 class Layers(nn.Module):
@@ -25,7 +26,7 @@ class Layers(nn.Module):
         self.linear, self.conv, self.table = nn.Linear(8, 8), nn.Conv1d(8, 8, 5), nn.Embedding(50, 8)
         self.rnn = nn.GRU(8, 8, batch_first=True, bidirectional=True)
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+        self.encoder = nn.TransformerEncoder(layer, 3)
 
     def forward(self, xs, lengths):
         xs = xs if xs.is_floating_point() else self.table(xs)
@@ -83,6 +84,7 @@ READS_PADDING = {
     "mean": lambda self, xs, real, lengths: xs.mean(1),
     "divides by the width": lambda self, xs, real, lengths: (xs * real).mean(1),
     "by the longest": lambda self, xs, real, lengths: (xs * real).sum(1) / lengths.max(),
+    "mean after attention": lambda self, xs, real, lengths: self.encoder(xs, None, ~real[..., 0]).mean(1),
     "last step": lambda self, xs, real, lengths: xs[:, -1],
     "backward RNN": lambda self, xs, real, lengths: (self.rnn(xs)[0], lengths),
     "convolution": lambda self, xs, real, lengths: (self.convolve(xs, 2), lengths),

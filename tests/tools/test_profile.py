@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from itertools import pairwise
 from xml.etree import ElementTree
@@ -104,3 +105,10 @@ def test_profile_on_a_gpu(stepline, job, tmp_path, placement):
     assert result.exit_code == 0 and "max(N, M)" in result.stdout, result.output
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["name"] for event in events if event.get("cat") == "busy"} == {"Prefilled", "Tagger"}
+
+
+def test_a_per_batch_stage_is_profiled_with_its_padding(stepline, job, tmp_path):
+    config = job([{"model": "zoo:total", "per": "batch", "slots": 2}], [[1] * 9, [2] * 3])
+    result = stepline("profile", config, "-o", tmp_path / "profile")
+    assert result.exit_code == 0 and re.search(r"total +cpu +2 +1 .* 67%", result.stdout), result.output
+    assert "per: query" not in result.stdout

@@ -40,6 +40,8 @@ _WIDEST = 64
 class BatchCheck(Comparer):
     """The check of one model. It raises `RowsMixError`, and learns at start-up what the model can be given."""
 
+    _model: BatchModel
+
     def __init__(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool) -> None:
         """The model is known to accept inputs of `length` steps."""
         super().__init__(model, draws_globally, partial(_results, model))
@@ -116,8 +118,8 @@ class BatchCheck(Comparer):
 
     def _check_repeats(self, call: Call) -> None:
         """A model may fill a cache on first use, but the same call again must change nothing."""
-        first, module = self._results(call.copy()), self._model.module
-        with Attributes(None if getattr(module, "may_change_attributes", False) else module).unchanged():
+        first, model = self._results(call.copy()), self._model
+        with Attributes(None if model.runs_as_written else model.module).unchanged():
             name, distance = worst(first, self._results(call.copy()))
         self.is_random = distance > tolerance(coarsest(self._model.dtype, first[name].dtype))
         if self.is_random and not self._draws_globally:
@@ -170,13 +172,15 @@ class BatchCheck(Comparer):
 
     def _check_alone(self, call: Call, rows: Sequence[int], together: State) -> None:
         for number, row in enumerate(() if self.is_random else rows):
-            alone = unpadded(call, row)
+            alone, expected = unpadded(call, row), None
             with skipped_if_it_raises():
                 expected = self._run(alone, [0], [0])
-                found = {name: _fit(y, expected[name]) for name, y in one_row(together, number).items()}
-                if what := self.differs_beyond_rounding(alone, found, expected):
-                    is_padded = not self._is_real(call).all()
-                    self._count(_reads_padding(what) if is_padded else _mixes(what, "when a query runs alone"))
+            if expected is None:
+                continue
+            found = {name: _fit(y, expected[name]) for name, y in one_row(together, number).items()}
+            if what := self.differs_beyond_rounding(alone, found, expected):
+                is_padded = not self._is_real(call).all()
+                self._count(_reads_padding(what) if is_padded else _mixes(what, "when a query runs alone"))
 
     def _differs(self, call: Call, other: Call, rows: Sequence[int], first: State, second: State) -> str | None:
         """The name of a result that is proven to differ between two batches of one shape.

@@ -34,7 +34,7 @@ _QUEUED_BATCHES = 2
 # It stands in the place of an output's length.
 _HAS_BAD_TOKEN = -(2**62)
 # On a CPU padding costs as much as real steps do, and a smaller batch costs little.
-_CPU_PADDING = 1 / 16
+_CPU_PADDING = 1 / 64
 
 
 class WholeInputRunner:

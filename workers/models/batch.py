@@ -1,12 +1,14 @@
 """The kind of model that takes whole inputs: padded batches under `per: batch`, and one query under `per: query`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepline.ipc.settings import StageSettings
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.kinds import Model
 from stepline.workers.values import Value, each, tensors
@@ -28,9 +30,13 @@ class BatchResult(NamedTuple):
 class BatchModel(Model):
     """A module or function of whole inputs."""
 
-    @property
-    def takes_batches(self) -> bool:
-        return self.settings.per == "batch"
+    def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
+        super().__init__(module, settings, device)
+        self.takes_batches = settings.per == "batch"
+        self.runs_as_written = getattr(module, "runs_as_written", False) is True
+        """It puts its own tensors on the right device, and may change its attributes. `Feed`'s encoder says so."""
+        if self.runs_as_written:
+            self._factories = nullcontext
 
     def forward(self, xs: Value, lengths: Tensor | None) -> BatchResult:
         """`xs` is `[n, T, ...]`. Under `per: query`, n is 1 and there are no `lengths`."""

@@ -68,6 +68,7 @@ class Model:
         self.has_weights = bool(weights(module, settings.state or ()))
         self.precision = Precision(self.dtype, is_chosen=settings.dtype is not None)
         self.fuser: Any = None
+        self._factories = device.factories
 
     def describe(self, sharers: int) -> ModelInfo:
         """What the supervisor can know before any step. `sharers` is the replicas on this device."""
@@ -91,7 +92,7 @@ class Model:
         Launching a fused kernel costs the host more than the plain one, so on a GPU it pays only in a graph.
         """
         fuser: AbstractContextManager[Any] = self.fuser if fused and self.fuser else nullcontext()
-        with self.device.factories(), fuser, self.precision.scope():
+        with self._factories(), fuser, self.precision.scope():
             yield
 
 
