@@ -240,24 +240,6 @@ class Decode(Command[Any]):
     steps: Steps
 
 
-@dataclass(frozen=True)
-class Host(Command[None]):
-    """Build an object of `Feed`'s, for `CallHosted`."""
-
-    grace_seconds = math.inf
-
-    factory: Any
-    args: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class CallHosted(Command[Any]):
-    grace_seconds = 0
-
-    method: str
-    args: tuple[Any, ...] = ()
-
-
 class CommandMessage(NamedTuple):
     number: int
     to: str

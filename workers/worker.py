@@ -99,10 +99,6 @@ class Worker:
                 self._files.returns_record_files = True
             case None, control.LoadCodec(settings, seed):
                 self._hosted[name] = Codec(settings, seed)
-            case None, control.Host(factory, args):
-                self._hosted[name] = factory(*args)
-            case _, control.CallHosted(method, args):
-                return getattr(hosted, method)(*args)
 
             case None, control.Load():
                 self._hosted[name] = loaded = LoadedStage(command)

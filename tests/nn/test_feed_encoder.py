@@ -1,64 +1,56 @@
-"""The feed's reader, encoder and tray in one process, which is quick enough for many kinds of model."""
+"""The feed's reader, encoder and buffer in one process, which is quick enough for many kinds of model."""
 
+import copy
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from batch_stage import BatchStage, taped_cpu
 from nn.feed_cases import make_encoder, make_items, make_tokenizer, plain
 from torch import nn
 
-from stepline.ipc.ring import RingShape
-from stepline.nn.feed.tray import Tray
+from stepline.nn.feed.features import FeatureBuffer, Options, starts
+from stepline.nn.feed.models import Encoder, Read, Reader
 from stepline.workers.errors import ModelError
-from stepline.workers.feed.encoder import Encoder, EncoderSettings
-from stepline.workers.feed.groups import Grouping
-from stepline.workers.feed.reader import Reader
-from stepline.workers.models import pickling
 
-ITEMS = make_items(300)
+ITEMS = make_items(120)
 TEXTS = [text for text, _ in ITEMS]
 TOKENIZER = make_tokenizer()
 
 
-@pytest.fixture
-def bench(tmp_path, device):
-    """Builds `encode(indices) -> (features, mask, note)` for a model."""
-    closers = []
+class Parts:
+    """A feed's parts, joined by hand. With `cuda` or a taped CPU, the encoder's graphs are not yet turned on."""
 
-    def saved(value):
-        pickling.save(value, file := tmp_path / str(len(list(tmp_path.iterdir()))))
-        return file
+    def __init__(self, model, device="cpu", tokenizer=TOKENIZER, items=ITEMS, pool=None, max_length=256):
+        self._reader, self._items = Reader(items, tokenizer, max_length, makes_keys=False), items
+        encoder = Encoder(copy.deepcopy(model), pool)
+        self._sizes = {name: encoder.table_sizes.get(name) for name in self._reader.encode(None)}
+        self.stage = BatchStage(encoder, dict.fromkeys(self._sizes, "int32"), device, pad="auto", max_input=max_length)
+        place = torch.empty(0, device="cuda" if device == "cuda" else "cpu").device
+        pads_left = tokenizer.padding_side == "left"
+        options = Options(len(items), len(items), max_length, pool, pads_left, place, place, 1, 0, 60)
+        self._buffer = FeatureBuffer(options, self.stage.probed.spec.gives)
 
-    def build(model, tokenizer=TOKENIZER, items=ITEMS, pool=None, cache_rows=0, max_length=256):
-        reader = Reader(saved((items, tokenizer)), max_length)
-        encoder = Encoder(saved(model), EncoderSettings(device == "cuda", False, pool, max_length, 0))
-        width, dtype = encoder.probe(reader.sample())
-        shape = RingShape(1, 20_000, width * dtype.itemsize)
-        place = torch.empty(0, device=device).device
-        tray = Tray(shape, dtype, place, device == "cuda", pool, tokenizer.padding_side == "left")
-        closers.extend([encoder.close, tray.close])
-        encoder.connect(tray.offer())
-        tray.accept()
-        encoder.build(shape.rows, cache_rows)
+    def encode(self):
+        """The features and the mask of all the items, as one batch."""
+        tokens, lengths, _, _ = self._reader.encode(Read(list(range(len(self._items))), 0, self._sizes))
+        texts = torch.from_numpy(tokens).split(lengths.tolist())
+        block = torch.cat(self.stage.run([dict(zip(self._sizes, text.T, strict=True)) for text in texts]))
+        first_rows, _ = self._buffer.assign(1, lengths, [])
+        heights = self._buffer.heights(lengths)
+        rows = np.arange(len(block)) + (first_rows - starts(heights)).repeat(heights)
+        self._buffer.write(rows, [block.view(torch.uint8).numpy()])
+        return tuple(each.cpu() for each in self._buffer.gather(first_rows, lengths))
 
-        def encode(indices=None):
-            tokens, _ = reader.read(list(indices or range(len(items))), 0)
-            note = encoder.fill(0, tokens)
-            return *(each.cpu() for each in tray.take(0, 1, tokens.lengths)), note
 
-        return encode
-
-    with torch.no_grad():
-        yield build
-    for close in closers:
-        close()
-    if device == "cuda":
-        torch.cuda.set_stream(torch.cuda.default_stream())
+@pytest.fixture(params=["taped", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graphed(request, monkeypatch):
+    return taped_cpu(monkeypatch) if request.param == "taped" else "cuda"
 
 
 def assert_each_as_alone(features, mask, model, tokenizer=TOKENIZER):
-    for i in range(0, len(TEXTS), 13):
+    for i in range(0, len(TEXTS), 7):
         expected = plain([TEXTS[i]], tokenizer, model)[0][0]
         torch.testing.assert_close(features[i][mask[i].bool()], expected, atol=2e-4, rtol=2e-4)
     assert not features[~mask.bool()].any()
@@ -77,112 +69,88 @@ def assert_each_as_alone(features, mask, model, tokenizer=TOKENIZER):
         ("llama", {}),
     ],
 )
-def test_each_text_gets_the_features_that_it_has_alone(bench, kind, options):
+def test_each_text_gets_the_features_that_it_has_alone_from_a_graph(graphed, kind, options):
     model = make_encoder(kind, **options)
-    model(torch.ones(1, 2, dtype=torch.int64), output_hidden_states=True)  # This leaves hooks on it.
-    features, mask, note = bench(model)()
-    assert_each_as_alone(features, mask, model)
-    assert note is None or (kind != "bert" and "without CUDA graphs" in note)
+    parts = Parts(model, graphed)
+    assert parts.stage.capture_ahead() and parts.stage.probed.notes == []
+    assert_each_as_alone(*parts.encode(), model)
+    assert len(parts.stage.runner._graphs._graphs) > 1 and not parts.stage.runner._graphs.failures
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["fnet", "convbert"])
-def test_a_model_that_feels_padding_gets_none(bench, kind):
-    model = make_encoder(kind, embedding_size=32)
-    features, mask, note = bench(model)()
-    assert_each_as_alone(features, mask, model)
-    assert "only texts of equal length" in note
+def test_a_model_that_feels_padding_gets_none(device, kind, dtype):
+    if (kind, dtype) == ("fnet", torch.bfloat16):
+        pytest.skip("torch has no FFT in bfloat16")
+    model = make_encoder(kind, embedding_size=32).to(dtype)
+    parts = Parts(model, device)
+    features, mask = parts.encode()
+    assert "only inputs of equal length" in parts.stage.probed.notes[0]
+    assert all(len(set(lengths)) == 1 for lengths in parts.stage.batches)
+    if dtype == torch.float32:
+        assert_each_as_alone(features, mask, model)
 
 
 @pytest.mark.parametrize("pool", [None, "mean", "cls"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_pools_and_types(bench, pool, dtype):
+def test_pools_and_types(graphed, pool, dtype):
     model = make_encoder().to(dtype)
-    features, mask, note = bench(model, pool=pool, max_length=21)()
+    parts = Parts(model, graphed, pool=pool, max_length=21)
+    assert parts.stage.capture_ahead() and parts.stage.probed.notes == []
     near = 1e-4 if dtype == torch.float32 else 0.1
-    expected = plain(TEXTS, TOKENIZER, model, pool, max_length=21)
-    torch.testing.assert_close((features, mask), expected, atol=near, rtol=near)
-    assert note is None
+    torch.testing.assert_close(
+        parts.encode(), plain(TEXTS, TOKENIZER, model, pool, max_length=21), atol=near, rtol=near
+    )
 
 
-def test_pairs_keep_their_token_types(bench):
+def test_pairs_keep_their_token_types_unless_the_encoder_has_only_one(device):
     tokenizer = make_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
     model, pairs = make_encoder(), list(zip(TEXTS[:50], TEXTS[50:100], strict=True))
-    features, mask, _ = bench(model, tokenizer, [(list(pair), 0) for pair in pairs])()
-    torch.testing.assert_close((features, mask), plain(pairs, tokenizer, model), atol=1e-4, rtol=1e-4)
+    items = [(list(pair), 0) for pair in pairs]
+    found = Parts(model, device, tokenizer, items).encode()
+    torch.testing.assert_close(found, plain(pairs, tokenizer, model), atol=1e-4, rtol=1e-4)
+
+    model = make_encoder(type_vocab_size=1)
+    assert_each_as_alone(*Parts(model, device, tokenizer).encode(), model)
+    with pytest.raises(ModelError, match="gave id 1, and the encoder has 1 embeddings for token_type_ids"):
+        Parts(model, device, tokenizer, items).encode()
 
 
-def test_a_tokenizer_that_pads_on_the_left_is_followed(bench):
+def test_a_tokenizer_that_pads_on_the_left_is_followed(device):
     model, tokenizer = make_encoder(), make_tokenizer(padding_side="left")
-    features, mask, _ = bench(model, tokenizer)()
+    features, mask = Parts(model, device, tokenizer).encode()
     assert torch.equal(mask, plain(TEXTS, tokenizer, model)[1])
     assert_each_as_alone(features, mask, model)
 
 
-def test_the_padding_of_a_wrapped_tokenizer_is_not_taken_for_text(bench):
+def test_the_padding_of_a_wrapped_tokenizer_is_not_taken_for_text():
     model, tokenizer = make_encoder(), partial(TOKENIZER, padding=True)
     tokenizer.padding_side = "right"
-    features, mask, _ = bench(model, tokenizer)()
-    torch.testing.assert_close((features, mask), plain(TEXTS, TOKENIZER, model), atol=1e-4, rtol=1e-4)
+    found = Parts(model, tokenizer=tokenizer).encode()
+    torch.testing.assert_close(found, plain(TEXTS, TOKENIZER, model), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("pool", [None, "mean"])
-def test_a_text_without_tokens_gets_zeros(bench, pool):
-    encode = bench(make_encoder(), make_tokenizer(special=False), [("w1 w2", 0), ("", 0)], pool, cache_rows=9)
-    assert encode([0, 0])[0][1].any()
-    features, mask, _ = encode([0, 1])
-    assert mask.tolist() == [[1, 1], [0, 0]]
-    assert not features[1].any()
-    assert encode([1])[1].shape == (1, 0)
+def test_a_tokenizer_that_does_not_truncate_is_refused():
+    with pytest.raises(ModelError, match="it must truncate"):
+        Reader(ITEMS, lambda texts, **_: TOKENIZER(texts), 20, False).encode(Read([*range(50)], 0, {"input_ids": None}))
 
 
 class Table(nn.Embedding):
-    def __init__(self, after=lambda self, x: x):
+    def __init__(self, after):
         super().__init__(100, 8)
         self.after = after
 
     def forward(self, input_ids, attention_mask):
-        return self.after(self, super().forward(input_ids))
-
-
-@pytest.mark.parametrize(("pool", "rows"), [(None, 2000), ("cls", 100)])
-def test_the_cache_skips_the_encoder_for_as_many_texts_as_fit(bench, pool, rows, monkeypatch):
-    computed, cut = [], Grouping.cut
-    monkeypatch.setattr(Grouping, "cut", lambda self, *args: computed.append(args) or cut(self, *args))
-    encode = bench(make_encoder(), pool=pool, cache_rows=rows)
-    first, again = encode()[0], encode(range(299, -1, -1))[0]
-    torch.testing.assert_close(again.flip(0), first, atol=1e-4, rtol=1e-4)
-    before, after = (len(texts) if pool else lengths[texts].sum() for texts, lengths in computed)
-    assert 0.98 * rows <= before - after <= 1.02 * rows
-
-
-def test_a_model_that_cannot_be_captured_runs_plainly(bench, device):
-    model = Table(lambda self, x: x * 2 if x.isfinite().all() else x)
-    features, mask, note = bench(model)()
-    ids = TOKENIZER(TEXTS, padding=True, return_tensors="pt")["input_ids"]
-    torch.testing.assert_close(features, model(ids, mask) * mask[..., None])
-    assert note is None if device == "cpu" else "without CUDA graphs" in note
+        return self.after(super().forward(input_ids))
 
 
 @pytest.mark.parametrize(
     ("after", "message"),
     [
-        (lambda self, x: x + x.mean(0), "with the other texts in its batch"),
-        (lambda self, x: x + torch.randn_like(x), "change from call to call"),
-        (lambda self, x: x[:, 0], r"it gave shape \[1, 8\]; pass the model without its head"),
-        (lambda self, x: 1 / 0, "the encoder failed: ZeroDivisionError"),
+        (lambda x: x[:, 0], r"it gave shape \[3, 8\]; pass the model without its head"),
+        (lambda x: 1 / 0, "(?s)it raised ZeroDivisionError.*in <lambda>"),
     ],
 )
-def test_an_unfit_model_is_refused(bench, after, message):
+def test_an_unfit_model_is_refused(after, message):
     with pytest.raises(ModelError, match=message):
-        bench(Table(after))
-
-
-@pytest.mark.parametrize("grouping", [Grouping(4096, 0.0, 250), Grouping(2048, 0.9), Grouping(64, 1.0)])
-def test_groups_hold_each_text_once_with_little_padding(grouping):
-    lengths = np.random.default_rng(0).lognormal(4, 0.9, 1800).clip(1, 250).astype(np.int64)
-    groups = list(grouping.cut(np.arange(1800), lengths))
-    assert sorted(np.concatenate([group.texts for group in groups])) == list(range(1800))
-    for texts, width in groups:
-        assert lengths[texts].max() <= width <= 250
-        assert len(texts) == 1 or len(texts) * width <= grouping.budget
-    assert sum(len(texts) * width for texts, width in groups) < 1.12 * lengths.sum()
+        Parts(Table(after))

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, IterableDataset
 
-from stepline.errors import PipelineError, SetupError
+from stepline.errors import PipelineError, SetupError, WrongResultsError
 from stepline.nn.feed.epoch import Epoch
-from stepline.nn.feed.staff import Options, Staff
+from stepline.nn.feed.features import Options
+from stepline.nn.feed.workers import FeedWorkers
 from stepline.supervisor.fork_server import Crash
 
 Place = torch.device | str | int | None
@@ -26,7 +27,7 @@ class Feed:
     now, so later changes to them do not reach the feed.
 
     `device` is where the batches arrive: by default the encoder's GPU, or else the current one, or else the CPU.
-    `sampler` takes the place of `shuffle`. `cache_bytes` of the encoder's device keep features for later epochs.
+    `sampler` takes the place of `shuffle`. `cache_bytes` on `device` keep features for later epochs.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Feed:
             batch_size=_count("batch_size", batch_size, 1),
             max_length=_count("max_length", max_length, 1),
             pool=pool,
+            pads_left=getattr(tokenizer, "padding_side", None) == "left",
             device=target,
             encoder_device=_device("encoder_device", encoder_device, home or target),
             workers=None if workers is None else _count("workers", workers, 1),
@@ -71,19 +73,20 @@ class Feed:
         self.epoch = 0
         """The next epoch's number, which with `seed` fixes its order. Set it to resume a run."""
         self._latest: Epoch | None = None
-        self._staff = Staff(dataset, tokenizer, encoder, self._options)
-        self._stop = weakref.finalize(self, self._staff.close)
+        self._workers = FeedWorkers(dataset, tokenizer, encoder, self._options)
+        self._stop = weakref.finalize(self, self._workers.close)
 
     def __len__(self) -> int:
         return len(self._batches(range(self._options.items)))
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Any]]:
         """Start the next epoch, and end any earlier one."""
+        self._check_open()
         draws = np.random.default_rng([self.seed, self.epoch])
         items = self._options.items
         order = map(int, draws.permutation(items)) if self._shuffle else range(items)
         self.epoch += 1
-        self._latest = Epoch(self._staff, iter(self._batches(order)), draws)
+        self._latest = Epoch(self._workers, iter(self._batches(order)), draws)
         return self._serve(self._latest)
 
     def close(self) -> None:
@@ -101,15 +104,18 @@ class Feed:
             order if self._sampler is None else self._sampler, self._options.batch_size, self._drop_last
         )
 
+    def _check_open(self) -> None:
+        if not self._stop.alive:
+            raise PipelineError("this Feed is closed; make a new one")
+
     def _serve(self, epoch: Epoch) -> Iterator[tuple[Tensor, Tensor, Any]]:
         while True:
-            if not self._stop.alive:
-                raise PipelineError("this Feed is closed; make a new one")
+            self._check_open()
             if epoch is not self._latest:
                 raise PipelineError("a newer loop over this Feed has begun; two loops at once need two Feeds")
             try:
                 batch = epoch.next_batch()
-            except Crash as crash:
+            except (Crash, WrongResultsError) as crash:
                 self.close()
                 raise PipelineError(str(crash)) from None
             if batch is None:

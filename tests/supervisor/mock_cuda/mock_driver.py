@@ -100,6 +100,9 @@ class RuntimeThread:
         os.ftruncate(file, size.value)
         address._obj.value = self._map(file, size.value, self.gpus[self.current])
 
+    def cuMemFree_v2(self, address):
+        del self._memory[address.value]
+
     def cuIpcGetMemHandle(self, handle, address):
         _, file, size, gpu = self._memory[address.value]
         ctypes.memmove(handle, HANDLE.pack(os.getpid(), file, size, gpu.encode()), HANDLE.size)

@@ -6,8 +6,11 @@ The real `Gpu` and the real rings of ipc/cuda.py run on it. CUDA graphs and fuse
 import ctypes
 import os
 import uuid
+from contextlib import nullcontext
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from stepline.workers.cuda.device import Gpu
 from stepline.workers.cuda.graphs import CaptureError
@@ -98,3 +101,22 @@ def install(driver):
     )
     Gpu.__init__ = start_gpu
     StepRunner.capture_ahead = WholeInputRunner.capture_ahead = refuse_capture
+
+
+class _OnTheCpu(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def in_the_caller(driver):
+    """For a process that uses a GPU itself, as a training loop does. Inside the returned mode, it may name GPUs."""
+    install(driver)
+    driver.cuInit(0)
+    vars(torch.cuda).update(
+        device_count=lambda: len(driver.gpus),
+        device=lambda device: nullcontext(torch.cuda.set_device(device.index)),
+        synchronize=lambda: None,
+    )
+    Stream.wait_stream = torch.Tensor.record_stream = lambda self, stream: None
+    return _OnTheCpu()

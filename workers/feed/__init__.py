@@ -1,1 +1,0 @@
-"""What runs in a `Feed`'s processes: its tokenizers, and its encoder."""
