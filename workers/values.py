@@ -10,7 +10,6 @@ from torch import Tensor
 
 from stepline.ipc.layout import DTYPES, Field, Layout, Steps
 from stepline.workers.errors import ModelError
-from stepline.workers.torch_internals import tree_leaves
 
 Value = Tensor | dict[str, Tensor]
 """A step's input or output."""
@@ -34,9 +33,9 @@ def named(value: Value) -> Mapping[Any, Tensor]:
     return {None: value} if isinstance(value, Tensor) else value
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    """The tensors in any nest, such as an operation's arguments."""
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+def where_rows(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Rows are selected, never multiplied by a mask: that would keep a NaN."""
+    return torch.where(mask.view(*mask.shape, *[1] * (max(chosen.dim(), other.dim()) - mask.dim())), chosen, other)
 
 
 def flatten(nest: Any, path: str = "state") -> State:

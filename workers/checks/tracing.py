@@ -1,9 +1,9 @@
 """Modes that watch a model's operations, for the checks."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from sys import modules
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,10 +12,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from stepline.workers.checks.tolerance import coarsest, tolerance
-from stepline.workers.errors import ModelError
-from stepline.workers.models.adapters import BIDIRECTIONAL
-from stepline.workers.torch_internals import DispatchMode, tree_map_only, version
-from stepline.workers.values import tensors_in
+from stepline.workers.torch_internals import (
+    DispatchMode,
+    is_dynamo_imported,
+    is_mutating,
+    tensors_in,
+    tree_map_only,
+    version,
+)
 
 _KEEPS_VALUES = {"long", "to", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "__getitem__"}
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
@@ -23,10 +27,28 @@ _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
 _SELECTIONS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
 _MOST_SCALARS = 16
 
+_eager_lock, _eager_stances = threading.Lock(), ExitStack()
+_eager_scopes = 0
 
-def eagerly() -> AbstractContextManager[Any]:
-    """Inside, code under `torch.compile` runs as written. A check must see its operations, and not compile anew."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in modules else nullcontext()
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Inside, code under `torch.compile` runs as written. A check must see its operations, and not compile anew.
+
+    The setting is global, so it is restored only when the last thread leaves.
+    """
+    global _eager_scopes
+    with _eager_lock:
+        if is_dynamo_imported():
+            _eager_stances.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_scopes += 1
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _eager_scopes -= 1
+            if not _eager_scopes:
+                _eager_stances.close()
 
 
 class Tracer(TorchFunctionMode):
@@ -42,7 +64,8 @@ class Tracer(TorchFunctionMode):
         """The half-open range of valid values, by the input's number."""
         self.has_scalars = False
         """Some result is a single number, which may be a reduction over the batch or a branch on a value."""
-        self._traced = [(x, version(x), i) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
+        self._traced = [(x, version(x), i, 0) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
+        """Each tensor that holds an input's values, with its version, the input's number, and what was added."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,19 +76,25 @@ class Tracer(TorchFunctionMode):
             self._bound(args[0], 0, len(args[1]))
         elif func is functional.one_hot and (classes := (*args[1:], *(kwargs or {}).values(), -1)[0]) > 0:
             self._bound(args[0], 0, classes)
-        elif name == "__getitem__" and isinstance(args[1], Tensor):
-            self._bound(args[1], -len(args[0]), len(args[0]))
+        elif name == "__getitem__" and isinstance(
+            index := args[1][0] if type(args[1]) is tuple and args[1] else args[1], Tensor
+        ):
+            self._bound(index, -len(args[0]), len(args[0]))
+        elif name == "index_select" and len(args) == 3:
+            self._bound(args[2], 0, args[0].shape[args[1]])
+        elif name in ("add", "__add__", "__radd__") and len(args) == 2 and type(args[1]) is int and not kwargs:
+            self._traced += [(result, version(result), i, added + args[1]) for i, added in self._sources(args[0])]
         elif name in _KEEPS_VALUES and args and isinstance(result, Tensor) and result.numel() == args[0].numel():
-            self._traced += [(result, version(result), i) for i in self._sources(args[0])]
+            self._traced += [(result, version(result), *source) for source in self._sources(args[0])]
         return result
 
-    def _sources(self, tensor: Any) -> list[int]:
-        return [i for traced, then, i in self._traced if traced is tensor and then == version(tensor)]
+    def _sources(self, tensor: Any) -> list[tuple[int, int]]:
+        return [(i, added) for traced, then, i, added in self._traced if traced is tensor and then == version(tensor)]
 
     def _bound(self, index: Any, low: int, high: int) -> None:
-        for i in self._sources(index):
-            known = self.bounds.get(i, (low, high))
-            self.bounds[i] = max(low, known[0]), min(high, known[1])
+        for i, added in self._sources(index):
+            known = self.bounds.get(i, (low - added, high - added))
+            self.bounds[i] = max(low - added, known[0]), min(high - added, known[1])
 
 
 def _is_reduced(args: Any, result: Any) -> bool:
@@ -125,13 +154,13 @@ class OperationLog(DispatchMode):
 class RoundingNoise(DispatchMode):
     """Moves each operation's result by more than another kernel's rounding would. It shows what rounding can do."""
 
-    def __init__(self, device: torch.device, seed: int) -> None:
+    def __init__(self, device: torch.device, seed: int, least_precision: torch.dtype | None) -> None:
         super().__init__()
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator, self._least_precision = torch.Generator(device).manual_seed(seed), least_precision
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or is_mutating(func):
             return result
         is_product = any(word in func.__name__ for word in _PRODUCTS)
         return tree_map_only(Tensor, lambda y: self._move(y, is_product), result)
@@ -143,20 +172,4 @@ class RoundingNoise(DispatchMode):
         size = y.abs().where(y.isfinite(), 0).double()
         size = size + size.mean() if is_product else size.where(y != y.round(), 0)
         signed = torch.rand(y.shape, generator=self._generator, dtype=torch.float64, device=y.device) * 2 - 1
-        return y + (signed * size * tolerance(coarsest(y.dtype)) / 8).to(y.dtype)
-
-
-@contextmanager
-def no_bidirectional_steps(model: Any) -> Iterator[None]:
-    """A bidirectional RNN is fine over a prompt or over frequencies, but not over a sequence of one."""
-
-    def refuse(rnn: nn.Module, args: tuple[Any, ...]) -> None:
-        x = args[0] if args else None
-        if isinstance(x, Tensor) and (x.dim() == 2 or x.shape[1 if rnn.batch_first else 0] == 1):
-            raise ModelError(BIDIRECTIONAL)
-
-    with ExitStack() as hooks:
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            if isinstance(module, nn.RNNBase) and module.bidirectional:
-                hooks.callback(module.register_forward_pre_hook(refuse).remove)
-        yield
+        return y + (signed * size * tolerance(coarsest(y.dtype, self._least_precision)) / 8).to(y.dtype)

@@ -1,16 +1,18 @@
 """A few steps on made-up inputs, which show a step model's types and give the other checks their material."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from stepline.ipc.layout import Layout
-from stepline.workers.checks.tracing import Tracer, no_bidirectional_steps
+from stepline.workers.checks.tracing import Tracer
 from stepline.workers.errors import ModelError
+from stepline.workers.models.adapters import BIDIRECTIONAL
 from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult
 from stepline.workers.torch_internals import version
 from stepline.workers.values import State, Value, assemble, each, layout_of, tensors
@@ -68,7 +70,10 @@ class Trial:
         self.changed: set[str] = set()
         """The state tensors that the model changes in place, and "x" if it so changes its input."""
         self.bounds: dict[int, tuple[int, int]] = {}
+        self.most_steps: int | None = None
+        """The rows of the shortest table that `kv.position` indexes."""
         self.has_scalars = False
+        model.attention = None  # Other casts may have given it other types.
         with model.scope():
             self._take_steps(takes)
             self.gives, self.burst = self._output_type(self.last)
@@ -133,8 +138,9 @@ class Trial:
         arguments = {**given.state, **{f"x{i}": x for i, x in enumerate(tensors(given.x))}}
         originals = dict(zip(arguments, (*call.state.values(), *tensors(call.x)), strict=True))
         versions = {path: version(tensor) for path, tensor in arguments.items()}
+        positions = [given.draws.positions] if given.draws and self._model.uses_kv else []
         stepping = self._model.module if call.lengths is None else None
-        with no_bidirectional_steps(stepping), Tracer(tensors(given.x)) as tracer:
+        with _no_bidirectional_steps(stepping), Tracer([*tensors(given.x), *positions]) as tracer:
             result = self._model.run(given)
         # A write through `.data` leaves the version as it was.
         self.changed |= {
@@ -145,6 +151,7 @@ class Trial:
         self.operations = tracer.operations
         self.has_scalars |= tracer.has_scalars
         if not self.results:
+            self.most_steps = tracer.bounds.pop(len(tensors(given.x)), (0, None))[1]
             self.bounds = tracer.bounds
         self._output_type(result)
         self._check_state(result.state)
@@ -166,7 +173,8 @@ class Trial:
             if leaf.shape != self.fresh[path].shape:
                 raise ModelError(
                     f"{path} goes from shape {list(self.fresh[path].shape)} to {list(leaf.shape)}, but state must keep "
-                    "its shape. Allocate its full size in initial_state, and keep a position for each row to write at"
+                    "its shape. For keys and values, give step a parameter kv, and call kv.attend(q, k, v). "
+                    "Otherwise allocate its full size in initial_state, and keep a position for each row to write at"
                 )
 
     def _output_type(self, result: StepResult) -> tuple[Layout, int]:
@@ -222,3 +230,19 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return first.itemsize != second.itemsize or bool(
         marks.as_strided(second.shape, second.stride(), second.storage_offset()).any()
     )
+
+
+@contextmanager
+def _no_bidirectional_steps(model: Any) -> Iterator[None]:
+    """A bidirectional RNN is fine over a prompt or over frequencies, but not over a sequence of one."""
+
+    def refuse(rnn: nn.Module, args: tuple[Any, ...]) -> None:
+        x = args[0] if args else None
+        if isinstance(x, Tensor) and (x.dim() == 2 or x.shape[1 if rnn.batch_first else 0] == 1):
+            raise ModelError(BIDIRECTIONAL)
+
+    with ExitStack() as hooks:
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, nn.RNNBase) and module.bidirectional:
+                hooks.callback(module.register_forward_pre_hook(refuse).remove)
+        yield

@@ -1,4 +1,4 @@
-"""Building a stage's model from its settings."""
+"""Builds a stage's model from its settings."""
 
 import functools
 import inspect
@@ -20,6 +20,7 @@ from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.importing import imported
 from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.weights import load_weights
+from stepline.workers.torch_internals import COMPILED_MODULE
 
 
 def load_model(settings: StageSettings, seed: int) -> Any:
@@ -39,7 +40,7 @@ def load_model(settings: StageSettings, seed: int) -> Any:
     if settings.weights:
         load_weights(model, settings.weights)
     # A stock RNN is recognized by its class and stepped cell by cell, so its compiled forward would never run.
-    if not settings.per and isinstance(inner := getattr(model, "_orig_mod", None), nn.RNNBase | nn.RNNCellBase):
+    if not settings.per and isinstance(inner := getattr(model, COMPILED_MODULE, None), nn.RNNBase | nn.RNNCellBase):
         model = inner
     if isinstance(model, nn.Module):
         for weight in model.eval().parameters():  # A TorchScript module has no requires_grad_ of its own.
