@@ -6,8 +6,7 @@ feed   Feed against a DataLoader with the encoder in the loop, in their first an
 """
 
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,6 +15,7 @@ import click
 import numpy as np
 import torch
 import torch.nn.functional as F
+from timing import hardware, timed
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -52,12 +52,6 @@ def make_queries(count: int) -> list[np.ndarray]:
     """About 70 tokens long on average, as paragraphs are."""
     draws = np.random.default_rng(0)
     return [draws.integers(1, WORDS, int(n)) for n in draws.lognormal(3.9, 0.9, count).clip(4, MAX_LENGTH)]
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = work()
-    return time.perf_counter() - start, result
 
 
 def check(found: Tensor, expected: Tensor) -> None:
@@ -127,7 +121,7 @@ def time_feed(encoder: nn.Module, queries: list[np.ndarray], batch_size: int) ->
 @click.option("--model", default="bert", type=click.Choice(list(MODELS)))
 @click.option("--count", default=12_800, help="The queries or texts.")
 def main(rows: tuple[str, ...], model: str, count: int) -> None:
-    print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, torch {torch.__version__}, {model}, {DTYPE}")
+    print(f"{hardware()}, {model}, {DTYPE}")
     sizes, batch_size = MODELS[model]
     with torch.device(DEVICE):
         encoder = AutoModel.from_config(AutoConfig.for_model("bert", **sizes)).to(DTYPE).eval().requires_grad_(False)

@@ -131,13 +131,10 @@ class BatchCheck(ModelComparer):
 
     def _measure(self, call: Call) -> OperationLog:
         """Find `widest_activation`. The weights are the tensors whose shapes do not change with the batch."""
-        shapes = []
-        for rows in (call.rows([0]), call.copy()):
-            with OperationLog() as log:
-                self._results(rows)
-            shapes.append({shape for _, its_shapes in log.entries for shape in its_shapes})
-        self.widest_activation = max(map(math.prod, shapes[1] - shapes[0])) / (call.size * self.longest)
-        return log
+        logs = self._log(call.rows([0])), self._log(call)
+        of_one, of_all = ({shape for _, shapes in log.entries for shape in shapes} for log in logs)
+        self.widest_activation = max(map(math.prod, of_all - of_one)) / (call.size * self.longest)
+        return logs[1]
 
     def _check_padding(self, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         call = self.sample(self.mixed_lengths())
@@ -235,6 +232,7 @@ def _results(model: BatchModel, call: Call) -> State:
 
 def _fit(found: Tensor, like: Tensor) -> Tensor:
     """`found`, cut or padded to as many steps as `like` has. The lengths are compared too, so nothing is lost."""
+    found = found.to(like.device)
     if found.dim() < 2:
         return found
     if found.shape[2:] != like.shape[2:]:
