@@ -109,3 +109,8 @@ def test_an_encoder_that_feels_padding_gets_one_warning(caplog):
     with Feed(ITEMS, tokenize, Bytes(after=lambda x: x.flip(1)), device="cpu") as feed:
         assert_right(feed, ITEMS, after=lambda x: x.flip(1))
     assert caplog.messages == ["Feed: the encoder is changed by padding, so only inputs of equal length run together"]
+
+
+def test_a_buffer_that_cannot_fit_is_refused_with_advice():
+    with pytest.raises(SetupError, match="out of memory; lower batch_size, max_length or cache_bytes"):
+        Feed(ITEMS, tokenize, Bytes(), max_length=10**30, device="cpu")

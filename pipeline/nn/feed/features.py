@@ -53,7 +53,10 @@ class FeatureBuffer:
         (field,) = gives.fields
         size = self._cache_end + min(options.cache_bytes // row_bytes, all_rows), *field.shape
         with torch.inference_mode(False):  # The loop may run outside it.
-            self._rows = torch.empty(size, dtype=getattr(torch, field.dtype), device=self.device)
+            try:
+                self._rows = torch.empty(size, dtype=getattr(torch, field.dtype), device=self.device)
+            except (RuntimeError, TypeError) as error:  # The latter is for a size beyond 64 bits.
+                raise MemoryError(f"{self.device} has no {size[0] * row_bytes:,} bytes for the features") from error
             self._rows[_ZEROS] = 0
         self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 

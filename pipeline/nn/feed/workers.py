@@ -56,8 +56,7 @@ class FeedWorkers:
             self._start(dataset, tokenizer, Encoder(encoder, options.pool))
         except BaseException as error:
             self.close()
-            is_out_of_memory = isinstance(error, Crash) and error.out_of_memory
-            if is_out_of_memory or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            if isinstance(error, MemoryError) or (isinstance(error, Crash) and error.out_of_memory):
                 advice = "lower batch_size, max_length or cache_bytes, or name another encoder_device"
                 raise SetupError(f"Feed: out of memory; {advice}\n{error}") from None
             if isinstance(error, Crash | SetupError):
@@ -87,8 +86,8 @@ class FeedWorkers:
             config = Config(stages=[stage], tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
             placement = self._place(config)
             folder = fork_server.wait_until_ready()
-            for attempt in ("first", "second"):
-                self.group = WorkerGroup(fork_server, folder / attempt, fork_server.fileno(), lambda: None)
+            for attempt in range(2):
+                self.group = WorkerGroup(fork_server, folder / str(attempt), fork_server.fileno(), lambda: None)
                 try:
                     self._bring_up(config, placement, StageSettings(**texts), encoder.table_sizes)
                 except BaseException as error:
