@@ -41,6 +41,8 @@ _WIDEST = 64
 class BatchCheck(ModelComparer):
     """The check of one model. It raises `RowsMixError`, and learns at start-up what the model can be given."""
 
+    _model: BatchModel
+
     def __init__(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool) -> None:
         """The model is known to accept inputs of `length` steps."""
         super().__init__(model, draws_globally, partial(_results, model))
@@ -117,8 +119,8 @@ class BatchCheck(ModelComparer):
 
     def _check_repeats(self, call: Call) -> None:
         """A model may fill a cache on first use, but the same call again must change nothing."""
-        first, module = self._results(call.copy()), self._model.module
-        with Attributes(None if getattr(module, "may_change_attributes", False) else module).unchanged():
+        first, model = self._results(call.copy()), self._model
+        with Attributes(None if model.runs_as_written else model.module).unchanged():
             name, distance = worst(first, self._results(call.copy()))
         self.is_random = distance > tolerance(coarsest(self._model.dtype, first[name].dtype))
         if self.is_random and not self._draws_globally:
@@ -129,13 +131,10 @@ class BatchCheck(ModelComparer):
 
     def _measure(self, call: Call) -> OperationLog:
         """Find `widest_activation`. The weights are the tensors whose shapes do not change with the batch."""
-        shapes = []
-        for rows in (call.rows([0]), call.copy()):
-            with OperationLog() as log:
-                self._results(rows)
-            shapes.append({shape for _, its_shapes in log.entries for shape in its_shapes})
-        self.widest_activation = max(map(math.prod, shapes[1] - shapes[0])) / (call.size * self.longest)
-        return log
+        logs = self._log(call.rows([0])), self._log(call)
+        of_one, of_all = ({shape for _, shapes in log.entries for shape in shapes} for log in logs)
+        self.widest_activation = max(map(math.prod, of_all - of_one)) / (call.size * self.longest)
+        return logs[1]
 
     def _check_padding(self, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         call = self.sample(self.mixed_lengths())
@@ -171,13 +170,15 @@ class BatchCheck(ModelComparer):
 
     def _check_alone(self, call: Call, rows: Sequence[int], together: State) -> None:
         for number, row in enumerate(() if self.is_random else rows):
-            alone = unpadded(call, row)
+            alone, expected = unpadded(call, row), None
             with skipped_if_it_raises():
                 expected = self._run(alone, [0], [0])
-                found = {name: _fit(y, expected[name]) for name, y in one_row(together, number).items()}
-                if what := self.differs_beyond_rounding(alone, found, expected):
-                    is_padded = not self._is_real(call).all()
-                    self._count(_reads_padding(what) if is_padded else _mixes(what, "when a query runs alone"))
+            if expected is None:
+                continue
+            found = {name: _fit(y, expected[name]) for name, y in one_row(together, number).items()}
+            if what := self.differs_beyond_rounding(alone, found, expected):
+                is_padded = not self._is_real(call).all()
+                self._count(_reads_padding(what) if is_padded else _mixes(what, "when a query runs alone"))
 
     def _differs(self, call: Call, other: Call, rows: Sequence[int], first: State, second: State) -> str | None:
         """The name of a result that is proven to differ between two batches of one shape.
@@ -231,6 +232,7 @@ def _results(model: BatchModel, call: Call) -> State:
 
 def _fit(found: Tensor, like: Tensor) -> Tensor:
     """`found`, cut or padded to as many steps as `like` has. The lengths are compared too, so nothing is lost."""
+    found = found.to(like.device)
     if found.dim() < 2:
         return found
     if found.shape[2:] != like.shape[2:]:

@@ -73,6 +73,7 @@ class Model:
         self.has_weights = bool(weights(module, settings.state or ()))
         self.precision = Precision(self.dtype, is_chosen=settings.dtype is not None)
         self.fuser: Any = None
+        self._factories = device.factories
 
     def describe(self, sharers: int) -> ModelInfo:
         """What the supervisor can know before any step. `sharers` is the replicas on this device."""
@@ -101,7 +102,7 @@ class Model:
     @contextmanager
     def scope_with(self, mode: AbstractContextManager[Any]) -> Iterator[None]:
         """`mode` sees the model's operations after any cast."""
-        with self.device.factories(), mode, self.precision.scope():
+        with self._factories(), mode, self.precision.scope():
             yield
 
 
