@@ -97,7 +97,7 @@ class LoadedStage:
         try:
             self.traced = TracedStep(model, probed)
         except TraceError as error:
-            probed.notes.append(f"runs step by step and uncompiled, which is slower, because {error}")
+            probed.notes.append(f"is not traced, and so runs step by step, because {error}")
             return probed
         program = self.traced.program
         spec = replace(

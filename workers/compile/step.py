@@ -24,6 +24,7 @@ from stepline.workers.compile.trace import TraceError
 from stepline.workers.errors import is_device_fault, is_out_of_memory, summary
 from stepline.workers.models.kinds import Call, Draws, StepModel, StepResult, parked
 from stepline.workers.models.kv import Attend
+from stepline.workers.torch_internals import is_dynamo_imported
 from stepline.workers.values import each, flatten, tensors, unflatten
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class TracedStep:
         self._paths = list(self._idle.state)
         if probed.draws_globally:
             raise TraceError("it draws from torch's global generator")
+        if model.settings.compile == "auto" and self._is_under_torch_compile():
+            raise TraceError("it has its own torch.compile; remove that, or set compile: on to trace through it")
         try:
             self.program = self._trace()
             self._check()
@@ -148,6 +151,17 @@ class TracedStep:
     def _give_up(self, reason: object) -> None:
         self._phase = "finished"
         log.warning("%s runs without compiled kernels, which is slower, because %s", self.model.settings.label, reason)
+
+    def _is_under_torch_compile(self) -> bool:
+        """The checks have run it eagerly, so any compiled function in it has yet to compile."""
+        if not is_dynamo_imported():
+            return False
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"), self.model.scope():
+                self.model.run(self._steps[0].copy())
+        except RuntimeError as error:
+            return "fail_on_recompile" in str(error)
+        return False
 
     def _trace(self) -> Program:
         model, last = self.model, self.trial.last

@@ -101,7 +101,8 @@ def layer(
     if OVERLAP:
         gdc_wait()  # The outputs' memory may have been the previous kernel's input.
 
-    residual = None if Sum is None else tl.load(Residual + at, live)
+    if Sum is not None:
+        residual = tl.load(Residual + at, live)
     if TRANSPOSED:
         total = total.T
     if SPLIT:
