@@ -56,7 +56,6 @@ def private_uses(sources):
 def test_no_other_module_uses_a_private_name_of_torch():
     files = [file for folder in ("pipeline", "workers", "ipc") for file in (ROOT / folder).rglob("*.py")]
     found = private_uses({file.relative_to(ROOT): file.read_text() for file in files if file != MODULE})
-    found = {use for use in found if not re.match(r"pipeline/nn/feed/epoch.py:\d+: torch.utils._pytree", use)}
     assert not found, "move these to workers/torch_internals.py"
 
 

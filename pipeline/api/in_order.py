@@ -8,7 +8,7 @@ from typing import Any
 
 from stepline.api.results import outcome_of
 from stepline.api.snapshot import copy_short_tensors
-from stepline.errors import PipelineError, QueryError
+from stepline.errors import PipelineError
 from stepline.runtime.request import Request, Status
 from stepline.runtime.scheduler import length_of
 from stepline.runtime.thread import RuntimeThread
@@ -25,13 +25,20 @@ class InOrder:
     GPU. If a shared request fails, its queries run again alone, and each gets its own output or error.
     """
 
-    def __init__(self, thread: RuntimeThread, copy: Callable[[Any], Any], fields: dict[str, Any]) -> None:
-        """`copy` takes a snapshot of a sequence, or raises `QueryError`."""
+    def __init__(
+        self,
+        thread: RuntimeThread,
+        copy: Callable[[Any], Any],
+        refusal: Callable[[Exception], str],
+        fields: dict[str, Any],
+    ) -> None:
+        """`copy` takes a snapshot of a sequence, and `refusal` words its errors."""
+        self._refusal = refusal
         self._thread, self._scheduler, self._copy, self._fields = thread, thread.runtime.scheduler, copy, fields
         self._pending: deque[Request] = deque()
         self._given = self._taken = self._alone_until = 0
-        self._spare = 0
-        """How many more short queries may join the last request."""
+        self._open_until = 0
+        """Short queries with lower ids than this may join the last request."""
         self._news = threading.Event()
         self._error: Exception | None = None
 
@@ -40,19 +47,11 @@ class InOrder:
         try:
             while self._error is None:
                 try:
-                    group = [next(sequences)]
-                except StopIteration:
-                    break
+                    if not (self._read_stored if is_stored else self._read)(sequences):
+                        break
                 except Exception as error:
                     yield from self._take(leave=0)
                     yield error
-                    continue
-                if is_stored:
-                    group += islice(sequences, self._batch_size() - 1)
-                if is_stored and len(group) > 1 and (copies := copy_short_tensors(group, _SHORT_STEPS)):
-                    self._add(copies)
-                elif not any([self._add_one(sequence) for sequence in group]):  # noqa: C419
-                    continue
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
                 yield from self._take(leave=2 * self._scheduler.capacity)
             yield from self._take(leave=0)
@@ -71,24 +70,37 @@ class InOrder:
         is_batching = self._given >= self._alone_until and not self._thread.runtime.encodes
         return self._scheduler.largest_request if is_batching else 1
 
-    def _add_one(self, sequence: Any) -> bool:
-        """Returns whether it took a new request."""
-        try:
-            value = self._copy(sequence)
-        except QueryError as error:
-            self._add([None], str(error))
-            return True
-        is_short = length_of(value) <= _SHORT_STEPS
-        if is_short and self._spare and self._pending and self._thread.extend(self._pending[-1], value):
-            self._given, self._spare = self._given + 1, self._spare - 1
-            return False
-        self._add([value])
-        self._spare = self._batch_size() - 1 if is_short else 0
-        return True
+    def _read_stored(self, sequences: Iterator[Any]) -> bool:
+        group = list(islice(sequences, self._batch_size()))
+        if len(group) > 1 and (copies := copy_short_tensors(group, _SHORT_STEPS)):
+            self._add(copies)
+        else:
+            rest = iter(group)
+            while self._read(rest):
+                pass
+        return bool(group)
 
-    def _add(self, inputs: list[Any], error: str | None = None) -> None:
+    def _read(self, sequences: Iterator[Any]) -> bool:
+        """Read until a sequence takes a new request. Each leaves at once, since the next may be long in coming."""
+        copy, extend, last = self._copy, self._thread.extend, self._pending[-1] if self._pending else None
+        for sequence in sequences:
+            try:
+                value = copy(sequence)
+            except Exception as error:
+                self._add([None], self._refusal(error))
+                return True
+            is_short = length_of(value) <= _SHORT_STEPS
+            if is_short and last and self._given < self._open_until and extend(last, value):
+                self._given += 1
+                continue
+            self._add([value], spare=is_short * (self._batch_size() - 1))
+            return True
+        return False
+
+    def _add(self, inputs: list[Any], error: str | None = None, spare: int = 0) -> None:
         self._pending.append(request := Request(None, self._given, self._fields, self))
-        request.inputs, self._given, self._spare = inputs, self._given + len(inputs), 0
+        request.inputs, self._given = inputs, self._given + len(inputs)
+        self._open_until = self._given + spare
         if error is None:
             self._submit(request)
         else:
@@ -124,6 +136,6 @@ class InOrder:
         self._alone_until = max(self._alone_until, self._given) + _ALONE_AFTER_FAILURE * len(batch.inputs)
         requests = [Request(value, id, self._fields, self) for value, id in zip(batch.inputs, batch.ids, strict=True)]
         self._pending.extendleft(reversed(requests))
-        self._spare = 0
+        self._open_until = 0
         for request in requests:
             self._submit(request)

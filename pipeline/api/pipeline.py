@@ -13,7 +13,7 @@ from stepline.api.results import Result, Stream, split_tensor
 from stepline.api.snapshot import copy_steps, copy_value
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
-from stepline.errors import PipelineError, QueryError, SetupError
+from stepline.errors import PipelineError, SetupError
 from stepline.runtime import Report, Request, Runtime
 from stepline.runtime.thread import RuntimeThread
 
@@ -81,7 +81,7 @@ class Pipeline:
         thread, fields, is_live = self._started(), self._known(fields), isinstance(sequence, Iterator)
         request = self._request(None if is_live else sequence, self._id(id), fields)
         request.stream, request.live = True, is_live
-        return Stream(thread, request, map(self._copier, sequence) if is_live else None)
+        return Stream(thread, request, map(self._copy, sequence) if is_live else None)
 
     def report(self) -> Report:
         """Devices, MPS, graphs, fusion and the steps run so far."""
@@ -109,7 +109,7 @@ class Pipeline:
                 except BaseException:
                     runtime.close()
                     raise
-                self._copier = copy_value if runtime.encodes else copy_steps
+                self._copy = copy_value if runtime.encodes else copy_steps
                 self._thread = RuntimeThread(runtime)
             return self._thread
 
@@ -129,17 +129,14 @@ class Pipeline:
         """A request with a copy of the input, or a failed one if that cannot be copied."""
         try:
             return Request(self._copy(sequence), id, fields)
-        except QueryError as error:
-            return Request(None, id).fail(str(error))
-
-    def _copy(self, sequence: Any) -> Any:
-        try:
-            return self._copier(sequence)
         except Exception as error:
-            raise QueryError(f"{self._config.stages[0].label}: the input cannot be copied: {error}") from None
+            return Request(None, id).fail(self._refusal(error))
+
+    def _refusal(self, error: Exception) -> str:
+        return f"{self._config.stages[0].label}: the input cannot be copied: {error}"
 
     def _outcomes(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
-        ordered = InOrder(self._started(), self._copy, self._known(fields))
+        ordered = InOrder(self._started(), self._copy, self._refusal, self._known(fields))
         # Default ids count every sequence, so a later `submit` draws other numbers.
         counted = map(itemgetter(0), zip(sequences, self._ids, strict=False))
         yield from ordered.outcomes(counted, is_stored=type(sequences) in (list, tuple))

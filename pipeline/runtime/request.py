@@ -44,8 +44,11 @@ class Request:
     ) -> None:
         self.inputs = [input]
         """Each is nested lists, an array, a dict of those, or any value that the first stage's `encode` takes."""
-        self.outputs: list[Any] = [None]
-        """Each is `decode`'s JSON value, or else `[T, ...]` (no T under `keep: last`), or a dict of such arrays."""
+        self.outputs: Any = [None]
+        """Each is `decode`'s JSON value, or else `[T, ...]` (no T under `keep: last`), or a dict of such arrays.
+
+        Those of a batch can be read only once.
+        """
         self.id = id
         """With the job's seed, it fixes the random draws. Ids may repeat. Those of a batch count up from it."""
         self.fields = fields

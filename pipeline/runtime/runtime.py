@@ -215,7 +215,8 @@ class Runtime:
         self._send()
 
     def _send(self) -> None:
-        if admitted := self.scheduler.schedule(len(self.routers[0].free)):
+        early = sum(router.finished_early for router in self.routers)
+        if admitted := self.scheduler.schedule(len(self.routers[0].free), early):
             self.routers[0].add(admitted)
             if self.scheduler.waiting:
                 self.wake()  # More may fit, or a refusal may leave room, and no message would say so.

@@ -63,18 +63,18 @@ class Scheduler:
                 (self._urgent if request.stream and not request.in_turn else self._arrivals).append(request)
             self._wait(request)
 
-    def schedule(self, free: int) -> list[Request]:
-        """Admit requests of about `free` queries."""
+    def schedule(self, free: int, finished_early: int) -> list[Request]:
+        """Admit requests of about `free` queries. So many queries of the running ones have `finished_early`."""
         chosen, most = list[Request](), self._running_queries + min(free, _AT_ONCE)
         # A nearly full pipeline waits until it can take several queries in one message.
-        limit = self.live + (
-            self.most_running if self._running_queries - self.live <= self.most_running * 7 // 8 else 0
-        )
+        is_nearly_full = self._running_queries - self.live - finished_early > self.most_running * 7 // 8
+        limit = self.live + (0 if is_nearly_full else self.most_running + finished_early)
         company = min((suspect.company for suspect in self._suspects), default=math.inf)
         is_dwindling = self.room > self.capacity // 6  # A client with more to give keeps the backlog nearly full.
         while self._running_queries < most and (queue := self._next_queue(is_dwindling)):
             request, running = queue[0], self._running_queries
-            if running >= company or running >= request.company or (running >= limit and not request.live):
+            fits = request.live or running + min(len(request.inputs), self.largest_request) <= limit
+            if running >= company or running >= request.company or not fits:
                 break
             del self.waiting[queue.popleft()]
             request.status, self.running[request] = Status.RUNNING, None

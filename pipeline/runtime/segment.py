@@ -1,7 +1,7 @@
 """The supervisor's work on one segment of a running pipeline: sending inputs in, and taking outputs out."""
 
 import pickle
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -71,6 +71,11 @@ class SegmentRouter:
         self.recorded: dict[Request, Any] | None = None
         """For `verify`, the steps that each request gave to `decode`."""
         self._output_bytes_per_step = self._last.spec.gives.row_bytes * all(each.keeps_length for each in links.stages)
+        self._knows_sizes = bool(is_last and self._output_bytes_per_step and not (links.encoders or links.decoders))
+        self._joined: set[Request] = set()
+        """The requests whose outputs go straight to their place in one array."""
+        self.finished_early = 0
+        """The queries that have left the stages, and wait for others of their request."""
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -97,6 +102,9 @@ class SegmentRouter:
     def abort(self, request: Request) -> None:
         """Drop the request wherever it is."""
         self._resume(request)
+        self._joined.discard(request)
+        self.finished_early -= request.unfinished and len(request.inputs) - request.unfinished
+        request.unfinished = 0
         for index in request.indices:
             if self._by_index[index] is request:
                 self._by_index[index] = None
@@ -145,7 +153,7 @@ class SegmentRouter:
                 if outcome == Outcome.FAILED:
                     self._fail(self._by_index[index], reason, refused)
                 elif outcome == Outcome.CANCELLED:
-                    self._sink.take([index])
+                    self._sink.release([index])
                     self.free.append(index)
                 elif request := self._by_index[index]:
                     request.truncated = True
@@ -154,6 +162,7 @@ class SegmentRouter:
     def _start(self) -> None:
         """A request whose queries outnumber the free indices starts in parts."""
         indices, values, keys, params, streams = list[int](), list[Any](), list[int](), list[RequestParams](), []
+        batches = []
         while self._waiting and self.free:
             request = self._waiting[0]
             first, end = len(request.indices), min(len(request.inputs), len(request.indices) + len(self.free))
@@ -172,6 +181,8 @@ class SegmentRouter:
                 keys += [inputs.query_key(self._seed, id) for id in request.ids[first:end]]
             if request.stream:
                 streams.append(request)
+            elif len(own) == len(request.inputs) > 1:
+                batches.append(request)
             if self._reads_fields or request.live:
                 params += self._params(request, own)
         self._links.source.open(indices, keys, params)
@@ -185,6 +196,10 @@ class SegmentRouter:
             is_whole = [(each := self._by_index[index]) and not self._is_fed(each) for index in indices]
             indices, values = list(compress(indices, is_whole)), list(compress(values, is_whole))
         self._take_inputs(indices, values, is_whole=True)
+        for request in batches if self._knows_sizes else ():
+            if request.error is None:
+                request.outputs = self._sink.join(request.indices, self._split)
+                self._joined.add(request)
 
     def _params(self, request: Request, indices: list[int]) -> list[RequestParams]:
         """Empty if the request is refused for its fields."""
@@ -260,10 +275,17 @@ class SegmentRouter:
 
     def _complete(self, indices: list[int]) -> None:
         by_index, decoders = self._by_index, self._links.decoders
-        indices = [index for index in indices if by_index[index] is not None]
+        if not (indices := [index for index in indices if by_index[index] is not None]):
+            return
         unwraps = self._last.gives_one and not decoders
-        for index, output in self._sink.take(indices, self._split):
-            request, by_index[index] = by_index[index], None
+        others = indices
+        if self._joined:
+            others = [index for index in indices if by_index[index] not in self._joined]
+            for request, count in Counter(map(by_index.__getitem__, indices)).items():
+                if request in self._joined:
+                    self._count_finished(request, count)
+        for index, output in self._sink.take(others, self._split):
+            request = by_index[index]
             assert request is not None
             if request.stream and self._is_last and (request.live or not decoders):
                 output = None
@@ -276,12 +298,21 @@ class SegmentRouter:
             elif unwraps:
                 output = _last_step(output)
             self._give(request, self._place[index], output)
+        for index in indices:
+            by_index[index] = None
+        self._sink.release(indices)
         self.free += indices
 
     def _give(self, request: Request, place: int, output: Any) -> None:
         request.outputs[place] = output
-        request.unfinished -= 1
+        self._count_finished(request, 1)
+
+    def _count_finished(self, request: Request, count: int) -> None:
+        request.unfinished -= count
+        self.finished_early += count
         if not request.unfinished:
+            self.finished_early -= len(request.inputs)
+            self._joined.discard(request)
             self._resume(request)
             self.ended.append(request)
 

@@ -3,9 +3,9 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -100,17 +100,30 @@ class OutputBuffers:
                 self._address[index] = larger.__array_interface__["data"][0]
         return self._address[indices] + filled
 
+    def join(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """One array in which these outputs will lie end to end, and their sizes, which must be just as `expected`."""
+        sizes = self._capacity[indices] = self.expected[indices]
+        joined = np.empty(sizes.sum(), np.uint8)
+        self._address[indices] = joined.ctypes.data + sizes.cumsum() - sizes
+        self._large.update(dict.fromkeys(indices, joined))  # It must outlive the copies, even after a cancel.
+        return joined, sizes
+
+    def reset(self, indices: Any) -> None:
+        """Leave the indices ready for the next requests."""
+        where = np.asarray(indices, np.int64)
+        self.size[where] = self.expected[where] = 0
+        self._address[where], self._capacity[where] = self._small_address[where], self._small.shape[1]
+        deque(map(self._large.pop, where.tolist(), repeat(None)), maxlen=0)
+
     def take(self, indices: list[int]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
         """The outputs in groups, each as its indices, their bytes end to end, and their sizes.
 
-        The small ones are one group, and each other is its own. This leaves the indices ready for the next requests.
+        The small ones are one group, and each other is its own.
         """
         where = np.array(indices)
         sizes, is_small = self.size[where], self._address[where] == self._small_address[where]
-        self.size[where] = self.expected[where] = 0
-        self._address[where], self._capacity[where] = self._small_address[where], self._small.shape[1]
         for index, size in zip(where[~is_small].tolist(), sizes[~is_small, None], strict=True):
-            yield [index], self._large.pop(index)[: size.item()], size
+            yield [index], self._large[index][: size.item()], size
         if is_small.any():
             where, sizes, row_bytes = where[is_small], sizes[is_small], self._small_rows.shape[1]
             counts = sizes // row_bytes
@@ -145,19 +158,32 @@ class Sink:
         self._listened.discard(index)
         self._discarded.add(index)
 
-    def take(self, indices: list[int], split: Split = split_array) -> list[tuple[int, Any]]:
+    def join(self, indices: Sequence[int], split: Split) -> Iterable[Any]:
+        """The outputs of indices whose sizes are known. Read them once all have been released.
+
+        They arrive in one array, and whoever reads them cuts it up, which leaves this thread free to feed the stages.
+        """
+        return self._cut(*self._outputs.join(indices), split)
+
+    def take(self, indices: list[int], split: Split) -> list[tuple[int, Any]]:
         """Each index with its output, in any order. The requests' last markers must have been passed on."""
-        self._listened.difference_update(indices)
-        self._discarded.difference_update(indices)
         taken: list[tuple[int, Any]] = []
         for group, rows, sizes in self._outputs.take(indices) if indices else ():
-            steps, lengths = self._gives.unpack(rows), (sizes // self._gives.row_bytes).tolist()
-            if isinstance(steps, dict):
-                parts = zip(*(split(part, lengths) for part in steps.values()), strict=True)
-                taken += zip(group, (dict(zip(steps, each, strict=True)) for each in parts), strict=True)
-            else:
-                taken += zip(group, split(steps, lengths), strict=True)
+            taken += zip(group, self._cut(rows, sizes, split), strict=True)
         return taken
+
+    def release(self, indices: list[int]) -> None:
+        self._listened.difference_update(indices)
+        self._discarded.difference_update(indices)
+        self._outputs.reset(indices)
+
+    def _cut(self, rows: np.ndarray, sizes: np.ndarray, split: Split) -> Iterator[Any]:
+        steps, lengths = self._gives.unpack(rows), (sizes // self._gives.row_bytes).tolist()
+        if isinstance(steps, dict):
+            parts = zip(*(split(part, lengths) for part in steps.values()), strict=True)
+            yield from (dict(zip(steps, each, strict=True)) for each in parts)
+        else:
+            yield from split(steps, lengths)
 
     def receive(self, message: DataMessage) -> list[int]:
         """Returns the requests whose output has passed the limit. They are muted."""

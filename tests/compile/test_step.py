@@ -1,5 +1,7 @@
 """A traced step gives what single steps give, and takes as much of a chunk at once as its cycles allow."""
 
+import time
+
 import pytest
 import torch
 from plain import assert_matches, stages, tokens
@@ -229,6 +231,12 @@ def test_a_write_into_large_state_copies_nothing():
     assert result.state["state[1]"] is call.state["state[1]"]
 
 
+def counts_its_calls(m, x, g, h):
+    global calls
+    calls = 1
+    return g + 1, (g, h)
+
+
 class WritesThroughAView(Notebook):
     def step(self, x, state):
         state[1][:, 3].copy_(x[:, None])
@@ -243,6 +251,8 @@ class WritesThroughAView(Notebook):
         (Model(lambda m, x, g, h: (torch.tensor([i + 1 for i in x.tolist()]), (g, h))), "with tolist"),
         (Model(lambda m, x, g, h: (torch.stack([row + 1 for row in g]), (g, h))), "depend on the batch size"),
         (Model(lambda m, x, g, h: (g + torch.randn_like(g), (g, h))), "global generator"),
+        (Model(lambda m, x, g, h: time.sleep(0) or (g + 1, (g, h))), r"calls sleep\(\)"),
+        (Model(counts_its_calls), "sets a global variable"),
         (WritesThroughAView(), "would copy all of it"),
     ],
 )

@@ -63,7 +63,6 @@ def assert_each_as_alone(features, mask, model, tokenizer=TOKENIZER):
         ("bert", {"hidden_size": 256, "num_attention_heads": 4, "initializer_range": 0.03}),
         ("roberta", {}),
         ("distilbert", {"hidden_dim": 64}),
-        ("mpnet", {}),
         ("deberta-v2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
         ("modernbert", {"local_attention": 8}),
         ("llama", {}),
@@ -75,6 +74,12 @@ def test_each_text_gets_the_features_that_it_has_alone_from_a_graph(graphed, kin
     assert parts.stage.capture_ahead() and parts.stage.probed.notes == []
     assert_each_as_alone(*parts.encode(), model)
     assert len(parts.stage.runner._graphs._graphs) > 1 and not parts.stage.runner._graphs.failures
+
+
+def test_an_encoder_that_makes_tensors_on_the_host_gives_the_same_features(device):
+    """MPNet does, so no CUDA graph holds it."""
+    model = make_encoder("mpnet")
+    assert_each_as_alone(*Parts(model, device).encode(), model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

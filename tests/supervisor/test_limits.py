@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,7 @@ class Hungry(zoo.Slow):
 
     def step(self, x, state):
         if len(x) > 16 or (x == zoo.POISON).any():
-            Path(self.counter).write_text(f"oom_kill {int(Path(self.counter).read_text().split()[1]) + 1}")
+            Path(self.counter).write_text(f"oom_kill {time.time_ns()}")
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(x, state)
 

@@ -176,6 +176,8 @@ class TracedStep:
             found = flatten((y, emit))
             return [*map(found.__getitem__, flatten(self._outputs)), *map(new.__getitem__, self._paths)]
 
+        with eagerly(), model.scope(), tracing.without_side_effects():
+            model.run(self._steps[0].copy())
         examples = []
         for call in (self._rows(self._steps[-1], n) for n in BATCH_SIZES):
             assert call.draws is not None

@@ -4,9 +4,12 @@ The step runs twice on real tensors, at two batch sizes, and the difference show
 torch's own tracers would find that out symbolically, but importing them takes seconds, which every start-up would pay.
 """
 
+import dis
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +44,7 @@ _LEAVES_TORCH = {
     "untyped_storage",
     "__cuda_array_interface__",
 }
+_IMPURE_MODULES = {"time", "posix", "io", "_io", "select", "_socket", "_signal", "_random", "_ctypes"}
 
 # As operators, these stay whole in a trace, and so can run on our own kernels.
 _library = torch.library.Library("stepline", "DEF")
@@ -70,6 +74,31 @@ class _Operation(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+
+
+@contextmanager
+def without_side_effects() -> Iterator[None]:
+    """Raise after a block in which the user's Python did more than compute, which no trace would do again."""
+    found: list[str] = []
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "stepline", "triton", "importlib"):
+            return
+        if event == "call" and dis.opmap["STORE_GLOBAL"] in frame.f_code.co_code[::2]:
+            found.append(f"it sets a global variable, in {frame.f_code.co_name}()")
+        elif event == "c_call":
+            home = function.__module__ or type(function.__self__).__module__
+            if home in _IMPURE_MODULES or function is print:
+                found.append(f"it calls {function.__name__}()")
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+    if found:
+        raise TraceError(f"{found[0]}, which a trace would leave out")
 
 
 def trace(

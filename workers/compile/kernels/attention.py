@@ -13,6 +13,8 @@ from stepline.workers.models.kv import AttentionLayer
 UNIT_BYTES = 128
 """Places in the cache count in these, which tells the compiler that they are aligned."""
 _SMALLEST_DOT = 16
+# A block of keys has this many bytes, and so has one of values. Two of each are in shared memory at once.
+_BLOCK_BYTES = 2**14
 
 
 def attend(
@@ -35,13 +37,17 @@ def attend(
     padded = max(_SMALLEST_DOT, triton.next_power_of_2(layer.width))
     is_small = q.element_size() * padded <= 256
     lanes = min(64 if is_small else 32, max(_SMALLEST_DOT, triton.next_power_of_2(steps * group)))
+    keys = (
+        min(128, _BLOCK_BYTES // (q.element_size() * padded))
+        if q.element_size() == 2
+        else _SMALLEST_DOT * (1 + is_small)
+    )
     _attend[len(requests), layer.key_heads, triton.cdiv(steps * group, lanes)](
         q, k, v, out, pool.view(torch.uint8).view(q.dtype), table, requests, positions.contiguous(),
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], steps,
         table.shape[1], offset, layer.scale, layer.window or 2**30,
         layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(),
-        padded, lanes, 64 if is_small else 32 if q.element_size() * padded <= 512 else 16, _SMALLEST_DOT,
-        num_warps=4, num_stages=3 if is_small else 2,
+        padded, lanes, keys, _SMALLEST_DOT, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out
 
@@ -59,11 +65,12 @@ def _attend(
     row, head, batch = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
     lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     tokens, heads, is_lane = lanes // GROUP * batch + row, head * GROUP + lanes % GROUP, lanes < steps * GROUP
-    sees = tl.load(positions + tokens, is_lane, -1).to(tl.int32)[:, None]
+    sees = tl.load(positions + tokens, is_lane, -1).to(tl.int32)[None, :]
     query = tl.load(q + (tokens * q_row + heads * q_head)[:, None] + dims, is_lane[:, None] & (dims < WIDTH), 0.0)
+    query = tl.trans(query)
     pages, to_values = table + tl.load(requests + row) * columns, KEY_HEADS * PAGE * WIDTH
     best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
-    mixed = tl.zeros([LANES, PADDED], tl.float32)
+    mixed = tl.zeros([PADDED, LANES], tl.float32)
 
     first_new = tl.load(positions + row).to(tl.int32)
     for start in range(tl.maximum(first_new - window + 1, 0), first_new, KEYS):
@@ -72,7 +79,7 @@ def _attend(
         spots = _spots(pages, at, is_stored, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
         keys = tl.load(pool + spots, is_stored[:, None] & (dims < WIDTH), 0.0)
         values = tl.load(pool + spots + to_values, is_stored[:, None] & (dims < WIDTH), 0.0)
-        is_seen = is_stored[None, :] & (at[None, :] > sees - window)
+        is_seen = is_stored[:, None] & (at[:, None] > sees - window)
         best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
 
     # The chunk's own steps come from the arguments, so no program reads what another stores.
@@ -90,10 +97,11 @@ def _attend(
             places = _spots(pages, at, at >= 0, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
             tl.store(pool + places, keys, is_real)
             tl.store(pool + places + to_values, values, is_real)
-        is_seen = (at[None, :] >= 0) & (at[None, :] <= sees) & (at[None, :] > sees - window)
+        is_seen = (at[:, None] >= 0) & (at[:, None] <= sees) & (at[:, None] > sees - window)
         best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
 
-    mixed = tl.where(sees >= 0, mixed / tl.where(sees >= 0, total[:, None], 1.0), 0.0)
+    mixed = tl.where(sees >= 0, mixed / tl.where(sees >= 0, total[None, :], 1.0), 0.0)
+    mixed = tl.trans(mixed)
     tl.store(
         out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, mixed, is_lane[:, None] & (dims < WIDTH)
     )
@@ -108,9 +116,9 @@ def _spots(pages, at, is_wanted, columns, offset, head, WIDTH: tl.constexpr, PAG
 
 @triton.jit
 def _mix(query, keys, values, is_seen, scale, best, total, mixed):
-    """One more block of keys in a running softmax."""
-    scores = tl.where(is_seen, tl.dot(query, tl.trans(keys), input_precision="ieee") * scale, float("-inf"))
-    new_best = tl.maximum(best, tl.max(scores, 1))
-    weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return new_best, total * fade + tl.sum(weights, 1), mixed
+    """One more block of keys in a running softmax. Keys are the products' rows: lanes are too few for 4 warps."""
+    scores = tl.where(is_seen, tl.dot(keys, query, input_precision="ieee") * scale, float("-inf"))
+    new_best = tl.maximum(best, tl.max(scores, 0))
+    weights, fade = tl.exp(scores - new_best[None, :]), tl.exp(best - new_best)
+    mixed = tl.dot(tl.trans(values), weights.to(values.dtype), mixed * fade[None, :], input_precision="ieee")
+    return new_best, total * fade + tl.sum(weights, 0), mixed
