@@ -64,8 +64,8 @@ class ModelSpec:
     """What each step adds to a query's keys and values."""
     most_steps: int | None = None
     """The rows of the table that `kv.position` indexes."""
-    is_layerwise: bool = False
-    """Part of its step takes a whole chunk at once."""
+    layerwise_share: float = 0.0
+    """The share of its step's operations that take a whole chunk at once."""
     gives_one: bool = False
     """Under `per: batch`, it gives one value for each query, which travels as a sequence of one."""
     batch_steps: int = 0

@@ -101,7 +101,7 @@ class LoadedStage:
             return probed
         program = self.traced.program
         spec = replace(
-            probed.spec, operations=round(program.launches_per_step), is_layerwise=program.layerwise_share > 0
+            probed.spec, operations=round(program.launches_per_step), layerwise_share=program.layerwise_share
         )
         return replace(probed, spec=spec)
 

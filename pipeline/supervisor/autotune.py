@@ -13,7 +13,7 @@ GPU_SLOTS, CPU_SLOTS = 1024, 64
 """Without timings."""
 WIDEST_GPU, WIDEST_CPU = 4096, 1024
 
-_NARROWEST_TIMED = 64
+_NARROWEST_TIMED, _TIMED_STEPS = 64, 5
 _SHORTEST_CHUNK, _USUAL_CHUNK, _LONGEST_CHUNK = 4, 16, 64
 # A chunk of this many operations hides its hand-off. A longer one only adds latency and capture time.
 _OPERATIONS_PER_CHUNK = 2048
@@ -48,6 +48,15 @@ class Tuner:
     usual_slots: int
     most_slots: int
     free_bytes: int
+
+    @property
+    def steps_to_time(self) -> int:
+        """A few steps show what each further one costs, unless a chunk's steps run together."""
+        return max(2, self._by_rule()[1]) if self._is_layerwise else _TIMED_STEPS
+
+    @property
+    def _is_layerwise(self) -> bool:
+        return self.spec.layerwise_share > 1 / 2
 
     def widths_to_time(self, gpu_sharers: int = 0) -> list[int]:
         """Empty where the job is too short for timings to pay."""
@@ -100,7 +109,8 @@ class Tuner:
         longest = power_of_two(min(_LONGEST_CHUNK, by_work, _CHUNK_BYTES_PER_SLOT / self._step_bytes))
         # Wide batches may hide the host behind a still shorter chunk, but thin ones would not.
         usual = self._by_rule()[1]
-        return _powers_of_two(max(usual // 2, min(usual, _SHORTEST_CHUNK)), longest)
+        shortest = usual if self._is_layerwise else max(usual // 2, min(usual, _SHORTEST_CHUNK))
+        return _powers_of_two(shortest, longest)
 
     def _slots(self, chunk: int, costs: Costs) -> list[int]:
         if self.settings.slots != "auto":

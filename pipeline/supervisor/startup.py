@@ -39,7 +39,6 @@ T = TypeVar("T")
 
 # Linking takes well under a second. A peer copy that hangs must not cost the stage's whole timeout.
 _PEER_LINK_SECONDS = 20
-_TIMED_STEPS = 5
 
 
 class BrokenPeerCopy(Crash):
@@ -216,8 +215,8 @@ class LoadedPipeline:
             gpu_sharers.append(0 if device == CPU else sharers(stages, device))
             matters = "auto" in (tuner.settings.slots, tuner.settings.chunk) or (divides_cores and stage.uses_cpu)
             # Idle rows belong to no request, so the smallest links will do.
-            first, last = plan_links([StagePlan(stage, tuner.spec, 1, _TIMED_STEPS)], requests=1)
-            config = EngineConfig(i, 1, _TIMED_STEPS, first, last, (), i not in firsts)
+            first, last = plan_links([StagePlan(stage, tuner.spec, 1, tuner.steps_to_time)], requests=1)
+            config = EngineConfig(i, 1, tuner.steps_to_time, first, last, (), i not in firsts)
             widths = tuner.widths_to_time(gpu_sharers[i]) if matters else []
             commands[stage.addresses[0]] = Measure(config, widths, self.workers.turns)
         hosted = Counter(address.process for stage in stages for address in stage.addresses)

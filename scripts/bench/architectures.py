@@ -146,22 +146,22 @@ class Layers(nn.Module):
     def initial_state(self, n: int) -> dict[str, Any]:
         zeros = self.head.weight.new_zeros
         state = {"blocks": [[zeros(n, *shape) for shape in block.shapes] for block in self.blocks]}
-        return state | ({"y": zeros(n, self.head.out_features)} if self.back else {})
+        return state | ({"y": zeros(n, self.head.out_features)} if self.back is not None else {})
 
     def step(self, x: Tensor, state: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         return self.through_blocks(x, state, None)
 
     def through_blocks(self, x: Tensor, state: dict[str, Any], memory: Any) -> tuple[Tensor, dict[str, Any]]:
         x, new = self.front(x), []
-        if self.place:
+        if self.place is not None:
             x = x + self.place(memory.position)
-        if self.back:
+        if self.back is not None:
             x = x + self.back(state["y"])
         for block, old in zip(self.blocks, state["blocks"], strict=True):
             x, kept = block(x, old, memory)
             new.append(kept)
         y = self.head(x).tanh()
-        return y, {"blocks": new} | ({"y": y} if self.back else {})
+        return y, {"blocks": new} | ({"y": y} if self.back is not None else {})
 
 
 class OnKv(Layers):

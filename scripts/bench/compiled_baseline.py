@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from multiprocessing import get_context
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import baselines
 import torch
@@ -23,7 +24,9 @@ _models: list[Any] = []
 class CompiledBaseline:
     def __init__(self, row: Row) -> None:
         self._process = ProcessPoolExecutor(1, get_context("spawn"))
-        self._compiling = self._process.submit(_compile, row)
+        # Like the other baselines, it runs without MPS.
+        with patch.dict(os.environ, {"CUDA_MPS_PIPE_DIRECTORY": os.devnull}):
+            self._compiling = self._process.submit(_compile, row)
 
     def wait(self) -> None:
         wait([self._compiling])
@@ -41,7 +44,6 @@ class CompiledBaseline:
 
 
 def _compile(row: Row) -> None:
-    os.environ["CUDA_MPS_PIPE_DIRECTORY"] = os.devnull  # Like the other baselines, it has the GPU to itself.
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = row.tf32

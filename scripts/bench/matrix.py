@@ -33,7 +33,7 @@ from timing import DEVICE, hardware, verdict
 from stepline.supervisor import mps
 
 # The workers that are started together. An MPS server takes 48 clients, and each holds over a gigabyte.
-WAVE = 30 if DEVICE == "cuda" else 4
+WAVE = 44 if DEVICE == "cuda" else 4
 
 
 class Results:
@@ -117,6 +117,8 @@ def run_wave(rows: Sequence[Row], ceilings: Ceilings | None, results: Results) -
                         if bench.has_defaults(name):
                             bench.warm_up(name)
                     results.add(bench.row.name, run_row(bench, ceilings))
+                for pipe in bench.pipes.values():
+                    threads.submit(pipe.close)  # The later rows need its memory.
         finally:
             list(threads.map(lambda pipe: pipe[0].pipes[pipe[1]].close(), pipes))
             for baseline in compiled.values():

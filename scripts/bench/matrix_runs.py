@@ -36,7 +36,7 @@ class Bench:
 
     def load_models(self) -> None:
         """The baselines' copies."""
-        self._models = [] if self.row.architecture else baselines.models_of(self.row)
+        self._models = [] if self.row.architecture and self._compiled else baselines.models_of(self.row)
 
     def has_defaults(self, name: str) -> bool:
         return name == OURS and self.row.slots is None
@@ -71,7 +71,7 @@ class Bench:
             "runs": self._runs,
             "speedups": speedups,
         }
-        if ceilings and self._models:
+        if ceilings and not row.architecture:
             products = 3 if row.dtype == "float32" and not row.tf32 else 1
             slots = max(stage.slots for stage in self.pipes[OURS].report().stages)
             floor = ceilings.floor(self._models, self._steps, slots, products)

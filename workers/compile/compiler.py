@@ -6,9 +6,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
+from stepline.workers import cgroups
 from stepline.workers.compile.piece import Piece
 from stepline.workers.cuda.device import Device
 from stepline.workers.disk_cache import cache_folder
@@ -57,7 +59,7 @@ class Compiler:
 
     def start(self, in_background: bool) -> None:
         work = [(piece, self._libraries[piece]) for piece in self.missing]
-        count = min(len(work), _MOST_PROCESSES, max(1, len(os.sched_getaffinity(0)) // (4 if in_background else 2)))
+        count = min(len(work), _MOST_PROCESSES, max(1, _idle_cores() // (4 if in_background else 2)))
         command = [sys.executable, "-P", "-m", "stepline.workers.compile.inductor"]
         try:
             work[0][1].parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -87,3 +89,8 @@ class Compiler:
     def close(self) -> None:
         for process in self._processes:
             process.kill()
+
+
+def _idle_cores() -> int:
+    runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return int(min(len(os.sched_getaffinity(0)) - runnable + 1, cgroups.cpu_quota()))

@@ -270,13 +270,13 @@ class GenerateScheduler(StepScheduler):
 
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
         counts = np.minimum(self._inputs.available[requests], most_steps)
-        is_prompt = self._spec.is_layerwise and most_steps > 1 and (counts == most_steps).all()
+        is_prompt = self._spec.layerwise_share > 0 and most_steps > 1 and (counts == most_steps).all()
         return Batch(Phase.STEP, requests, counts, most_steps, Mode.PROMPT if is_prompt else Mode.PLAIN)
 
     def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
         """Prompts get a batch of their own where its steps would fill one step of this one. Else they go along."""
         reading = requests[self._inputs.available[requests] >= most_steps]
-        return reading if self._spec.is_layerwise and len(reading) * most_steps >= len(requests) else requests
+        return reading if self._spec.layerwise_share > 0 and len(reading) * most_steps >= len(requests) else requests
 
     def _ends(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
         return np.minimum(
