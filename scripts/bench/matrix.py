@@ -60,13 +60,13 @@ class Results:
 
 @contextmanager
 def common_ground() -> Iterator[None]:
-    """An empty tuning cache, and one MPS daemon in place of one a pipeline.
+    """An empty cache unless the user names one, and one MPS daemon in place of one a pipeline.
 
     This process has its CUDA context by now, so the baselines run without MPS.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(patch.dict(os.environ, {"STEPLINE_CACHE": str(folder / "timings")}))
+        stack.enter_context(patch.dict(os.environ, {"STEPLINE_CACHE": str(folder / "cache"), **os.environ}))
         if DEVICE == "cuda" and mps.is_installed() and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
             stack.callback(mps.Daemon(folder, {}).stop)
             os.environ.update(mps.pipe_environment(folder))
