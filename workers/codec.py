@@ -39,9 +39,9 @@ class Codec:
 
 def _load_text(settings: StageSettings) -> Any:
     with refusing("the tokenizer failed to load"):
-        from stepline.workers.hf.text import Text
+        from stepline.workers.hf.kinds import kind_of
 
-        return Text(settings)
+        return kind_of(settings).codec(settings)
 
 
 def _plain(value: Any) -> Any:

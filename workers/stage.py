@@ -207,9 +207,9 @@ class RunningStage:
 
 def _load(load: Load, device: Device) -> Model:
     if load.settings.hf_name:
-        from stepline.workers.hf.stage import CausalModel  # It imports transformers, which may be absent.
+        from stepline.workers.hf.kinds import kind_of  # It imports transformers, which may be absent.
 
-        return CausalModel(load, device)
+        return kind_of(load.settings).model(load, device)
     return as_model(load_model(load.settings, load.seed), load.settings, device)
 
 

@@ -22,7 +22,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "keys", "cause"),
     [
-        ({"model_type": "gemma2"}, {}, "'gemma2' model, and hf: runs gpt2, llama"),
+        ({"model_type": "novel"}, {}, "'novel' model, and hf: runs those that transformers has"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
         ({"rope_parameters": {"rope_type": "spiral"}}, {}, "spiral"),
         ({"num_hidden_layers": 3}, {}, "lacks 9 of its weights, such as model.layers.2"),

@@ -54,9 +54,9 @@ def load_config(settings: StageSettings) -> Any:
         found, _ = transformers.PreTrainedConfig.get_config_dict(settings.hf_name, **_hub_args(settings))
         if not found:
             raise ModelError(f"{settings.model} has no config.json; name a folder that save_pretrained wrote")
-        if found.get("model_type") not in FAMILIES:
+        if found.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ModelError(
-                f"{settings.model} is a {found.get('model_type')!r} model, and hf: runs {', '.join(FAMILIES)}; "
+                f"{settings.model} is a {found.get('model_type')!r} model, and hf: runs those that transformers has; "
                 "for another, write a model file with step()"
             )
         args = {**settings.args, "trust_remote_code": False, "attn_implementation": "sdpa"}
@@ -79,19 +79,19 @@ def load_tokenizer(settings: StageSettings) -> Any:
     return tokenizer
 
 
-def load_model(settings: StageSettings) -> Any:
-    """The model as transformers builds it, on the CPU."""
+def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM") -> Any:
+    """The model as this class of transformers builds it, on the CPU."""
     fixed = {key: value for key, (value, _) in FIXED_ARGS.items()} | (
         {"dtype": settings.dtype} if settings.dtype else {}
     )
     # The stage applies `args.generation_config` itself, on top of the checkpoint's.
     args = {**settings.args, **fixed, "generation_config": None}
     with _loading(settings) as transformers:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(settings.hf_name, **args)
+        model, report = getattr(transformers, auto_class).from_pretrained(settings.hf_name, **args)
     if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ModelError(
             f"{settings.model} lacks {len(lacking)} of its weights, such as {lacking[0]}, which would be random; "
-            "use a checkpoint saved from a causal language model"
+            f"use a checkpoint saved from a {type(model).__name__}"
         )
     # An adapter's layer shows the weights beneath it, and in 16 bits its effect could pass for rounding.
     for name, module in model.named_modules():

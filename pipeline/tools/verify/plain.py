@@ -60,9 +60,9 @@ class PlainStage:
         """The types that are left to compute in. None is the model's own."""
         self.loop: Any
         if settings.hf_name:
-            from stepline.workers.hf.reference import PlainGeneration
+            from stepline.workers.hf.kinds import kind_of
 
-            self.loop = PlainGeneration(settings, self._index, device)
+            self.loop = kind_of(settings).reference(settings, self._index, device)
             computes_in = self.loop.dtype
         else:
             self._model = load_model(settings, config.seed + self._index)
