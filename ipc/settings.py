@@ -95,6 +95,13 @@ class StageSettings(Section):
         return self.model.label if isinstance(self.model, Pickled) else re.split(r"[:/]", self.model.rstrip("/"))[-1]
 
     @property
+    def names(self) -> list[str]:
+        """The record's values that its prompt and its sampling keys name."""
+        sampling = [value for key, value in self.generate or () if key != "stop" and isinstance(value, str)]
+        found = [name for text in (self.prompt or "", *sampling) for _, name in PROMPT_FIELD.findall(text)]
+        return [name for name in dict.fromkeys(found) if name not in ("", "input")]
+
+    @property
     def max_steps(self) -> int | None:
         """The most steps that a query may generate; None if the stage does not generate."""
         given = self.generate.max_steps if self.generate else None

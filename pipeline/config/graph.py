@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
+from stepline.config.schema import Config
 from stepline.errors import SetupError
 from stepline.ipc.control import ModelInfo
 from stepline.ipc.settings import StageSettings
@@ -50,6 +51,12 @@ class Graph:
             Segment(range(first.consumer or 0, (last.producer or 0) + 1), first.via == "value", last.via == "value")
             for first, last in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
         )
+
+
+def columns_read(config: Config) -> list[str]:
+    """The input columns that stages read. A request brings them in its `fields`."""
+    known = {"query", *(stage.label for stage in config.stages)}
+    return list(dict.fromkeys(name for stage in config.stages for name in stage.names if name not in known))
 
 
 def may_stream(producer: StageSettings, consumer: StageSettings) -> bool:

@@ -52,7 +52,7 @@ class Request:
         self.id = id
         """With the job's seed, it fixes the random draws. Ids may repeat. Those of a batch count up from it."""
         self.fields = fields
-        """The stages' `context` values and `max_steps`."""
+        """The input columns that stages read, their `context` values and `max_steps`."""
         self.listener = listener
         self.row = row
         """Its place in a job's input."""
@@ -68,6 +68,8 @@ class Request:
     """A stream pauses while this many bytes of its output are unread."""
 
     # The result.
+    values: dict[str, Any] = {}  # noqa: RUF012  (it is replaced, never changed)
+    """The values of the carried stages, by name. Each has one of the forms of `output`."""
     truncated = False
     error: str | None = None
     """`stage: reason`"""
