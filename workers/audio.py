@@ -1,0 +1,90 @@
+"""Reads audio files and changes sample rates. PyAV, which bundles FFmpeg, decodes, and soxr resamples."""
+
+import os
+import stat
+from importlib import import_module
+from typing import IO, Any
+
+import numpy as np
+
+SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a")
+MAX_SAMPLES = 2**30
+"""Six hours at 48 kHz, and 4 GiB. A small file of compressed silence can hold far more."""
+
+# FFmpeg goes by a file's content, and some of its other formats are playlists that open further files and URLs.
+_CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,aiff,matroska"
+_FRAMES_AT_ONCE = 2**18
+
+
+class AudioError(ValueError):
+    """A file cannot be read as audio."""
+
+
+def read_audio(source: str | os.PathLike[str] | IO[bytes]) -> tuple[np.ndarray, int]:
+    """The float32 samples of a file, with its channels averaged, and their rate. It takes a path or an open file."""
+    av = _library("av")
+    name = source if isinstance(source, str | os.PathLike) else "the file"
+    try:
+        if not isinstance(source, str | os.PathLike):
+            return _decode(av, source)
+        if not stat.S_ISREG(os.stat(source).st_mode):  # noqa: PTH116
+            raise AudioError("it is not a regular file")
+        # Opened here, so that a name is never taken for a URL, and a job sees which file was read.
+        with open(source, "rb") as file:  # noqa: PTH123
+            return _decode(av, file)
+    except av.FFmpegError as error:
+        reason = f"it is damaged, or is not WAV, FLAC, MP3, Ogg or M4A ({error.strerror})"
+    except OSError as error:
+        reason = error.strerror or str(error)
+    except ValueError as error:
+        reason = str(error)
+    raise AudioError(f"cannot read {name} as audio: {reason}")
+
+
+def resample(samples: np.ndarray, rate: int, to: int) -> np.ndarray:
+    """Mono samples at the rate `to`, as float32."""
+    samples = np.ascontiguousarray(samples, np.float32)
+    return samples if rate == to else _library("soxr").resample(samples, rate, to)
+
+
+def _decode(av: Any, file: IO[bytes]) -> tuple[np.ndarray, int]:
+    head, size = file.read(8), file.seek(0, os.SEEK_END)
+    if not size:
+        raise AudioError("it is empty")
+    # FFmpeg reads a WAV file as far as it goes. Some writers miscount its header, and one to a pipe states about 2 GiB.
+    if head.startswith(b"RIFF") and size + 64 < (stated := int.from_bytes(head[4:], "little")) < 0x7FFF0000:
+        raise AudioError(f"it is cut short, after {size:,} of {stated:,} bytes")
+    file.seek(0)
+    with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise AudioError("it has no sound that can be decoded")
+        stream = container.streams.audio[0]
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}  # Or damage would be decoded as noise.
+        rate, parts, count = stream.codec_context.sample_rate, [np.empty(0, np.float32)], 0
+        to_float = av.AudioResampler("flt", frame_size=_FRAMES_AT_ONCE)
+
+        def keep(frame: Any) -> None:
+            for each in to_float.resample(frame):
+                parts.append(each.to_ndarray().reshape(each.samples, -1).mean(1, np.float32))
+
+        for frame in container.decode(stream):
+            rate, count = frame.rate, count + frame.samples
+            if count > MAX_SAMPLES:
+                raise AudioError(f"it has over {MAX_SAMPLES:,} samples; split it")
+            keep(frame)
+        if not rate:
+            raise AudioError("it is damaged, and has no sound that can be decoded")
+        keep(None)
+        if container.format.name == "flac" and count < (stream.duration or 0):  # Others may only estimate it.
+            raise AudioError(f"it is cut short, after {count:,} of {stream.duration:,} samples")
+    return np.concatenate(parts), rate
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            "audio needs the extra `audio`; install it with `pip install av soxr`, "
+            "or with `pip install '.[audio]'` in stepline's source folder"
+        ) from None
