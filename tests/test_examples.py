@@ -1,6 +1,7 @@
 """Every example in configs/, run through the command line as a user would."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,12 @@ def test_demo_passes_other_text_through(run):
     }
     outputs = run("cpu.yaml", queries=[{"input": text} for text in texts])
     assert list(outputs.values()) == list(texts.values())
+
+
+def test_a_transformer_writes_dates_as_the_manual_shows(run):
+    shown = re.findall(r"^(\d{4}-\d\d-\d\d) +(.+)", (CONFIGS.parent / "docs/examples.md").read_text(), re.M)
+    dates = [query["input"] for query in read(CONFIGS / "demo/dates.jsonl")]
+    assert list(zip(dates, run("dates.yaml").values(), strict=True)) == shown
 
 
 def test_two_gpu_demo_gives_each_stage_a_gpu():
