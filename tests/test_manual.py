@@ -46,3 +46,12 @@ def test_links_lead_to_a_page_and_a_heading(page):
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#.*", text, re.M)
         ]
         assert not anchor or anchor in headings
+
+
+def test_the_files_and_names_that_the_architecture_page_gives_exist():
+    named = re.findall(r"`([^`\n]+)`", (ROOT / "docs/architecture.md").read_text())
+    assert not [name for name in named if re.fullmatch(r"(\w+/)+[\w.]*", name) and not (ROOT / name).exists()]
+    source = "".join(file.read_text() for top in ("pipeline", "workers", "ipc") for file in (ROOT / top).rglob("*.py"))
+    defined = set(re.findall(r"(?:class|def) (\w+)", source))
+    classes = [name for name in named if re.fullmatch(r"[A-Z][a-z]\w+(\.\w+)?", name)]
+    assert classes and not [name for name in classes if not defined.issuperset(name.split("."))]

@@ -2,6 +2,7 @@
 
 To add a form, write a class with those members and a static `accepts`, and list it in `ADAPTERS`. Its constructor gets
 the user's model and the stage's settings. It may also have `flush`, `prefill` and `done`, as a user's model may.
+`plain_loop.py` uses no adapter, so `stepline verify` needs the form added there too.
 """
 
 import copy
