@@ -75,7 +75,7 @@ def tuners(
         placements, spec, loaded, limits, workloads, strict=False
     ):
         settings = placement.settings
-        if settings.runs_whole:
+        if settings.runs_whole or its_spec.batch_steps:
             untuned = ("slots", "chunk") if settings.per == "query" else ("chunk",)
             settings = settings.model_copy(update={key: 1 for key in untuned if getattr(settings, key) == "auto"})
         elif allocated := [each.slots for each in replicas if each.slots]:

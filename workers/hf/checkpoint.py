@@ -79,8 +79,8 @@ def load_tokenizer(settings: StageSettings) -> Any:
     return tokenizer
 
 
-def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM") -> Any:
-    """The model as this class of transformers builds it, on the CPU."""
+def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM", unused: str | None = None) -> Any:
+    """The model as this class of transformers builds it, on the CPU. Weights under the prefix `unused` may lack."""
     fixed = {key: value for key, (value, _) in FIXED_ARGS.items()} | (
         {"dtype": settings.dtype} if settings.dtype else {}
     )
@@ -88,7 +88,8 @@ def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM"
     args = {**settings.args, **fixed, "generation_config": None}
     with _loading(settings) as transformers:
         model, report = getattr(transformers, auto_class).from_pretrained(settings.hf_name, **args)
-    if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    missing = [key for key in report["missing_keys"] if not (unused and key.startswith(unused))]
+    if lacking := sorted([*missing, *(key for key, *_ in report["mismatched_keys"])]):
         raise ModelError(
             f"{settings.model} lacks {len(lacking)} of its weights, such as {lacking[0]}, which would be random; "
             f"use a checkpoint saved from a {type(model).__name__}"
@@ -98,6 +99,14 @@ def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM"
         if (package := type(module).__module__.partition(".")[0]) not in ("torch", "transformers"):
             raise ModelError(f"{settings.model} has a layer from {package} at {name}; merge adapters into the weights")
     return model.eval().requires_grad_(False)
+
+
+def find_file(settings: StageSettings, name: str) -> str | None:
+    """The local path of one of the checkpoint's files. None if it has no such file."""
+    with _loading(settings) as transformers:
+        return transformers.utils.cached_file(
+            settings.hf_name, name, _raise_exceptions_for_missing_entries=False, **_hub_args(settings)
+        )
 
 
 def limits(settings: StageSettings, config: Any) -> Limits:

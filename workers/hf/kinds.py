@@ -1,6 +1,9 @@
 """Which kind of model a checkpoint holds, and the classes that run that kind. Import it only for an `hf:` stage."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +12,9 @@ from stepline.ipc.control import Load
 from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.hf.checkpoint import FAMILIES, load_config
+from stepline.workers.hf.checkpoint import FAMILIES, find_file, load_config
+from stepline.workers.hf.encoders.codec import ClassifierCodec, EmbedderCodec
+from stepline.workers.hf.encoders.model import Classifier, Embedder, EncoderModel, PlainEncoder
 from stepline.workers.hf.reference import PlainGeneration
 from stepline.workers.hf.stage import CausalModel
 from stepline.workers.hf.text import Text
@@ -25,13 +30,39 @@ class Kind(NamedTuple):
 
 
 CAUSAL = Kind(CausalModel, Text, PlainGeneration)
+CLASSIFIER = Kind(partial(EncoderModel, Classifier), ClassifierCodec, partial(PlainEncoder, Classifier))
+EMBEDDER = Kind(partial(EncoderModel, Embedder), EmbedderCodec, partial(PlainEncoder, Embedder))
+
+_OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration|MaskedLM|PreTraining)[A-Z]\w+$")
 
 
 def kind_of(settings: StageSettings) -> Kind:
     config = load_config(settings)
+    saved_as = (config.architectures or [""])[0]
+    if saved_as.endswith("ForSequenceClassification"):
+        return CLASSIFIER
+    if _OTHER_HEAD.search(saved_as):
+        raise ModelError(
+            f"{settings.model} is a {saved_as}, and hf: has no stage for that head; write a per: batch model for it"
+        )
+    if _is_embedder(settings, config, saved_as):
+        return EMBEDDER
     if config.model_type not in FAMILIES:
         raise ModelError(
             f"{settings.model} is a {config.model_type!r} model, and hf: runs {', '.join(FAMILIES)}; "
             "for another, write a model file with step()"
         )
     return CAUSAL
+
+
+def _is_embedder(settings: StageSettings, config: Any, saved_as: str) -> bool:
+    """An encoder without a head that we run, or any model that sentence-transformers has saved."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    generates = config.is_encoder_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if (is_encoder and not generates and not saved_as.endswith("ForCausalLM")) or saved_as.endswith("EncoderModel"):
+        return True
+    with suppress(ModelError):  # Offline, the cache cannot tell of a file that nobody has asked for.
+        return find_file(settings, "modules.json") is not None
+    return False

@@ -81,8 +81,11 @@ class Comparison(NamedTuple):
 
 def compare_stage(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
     """`xs` and `actual` are the stage's input and output in the pipeline."""
-    if stage.settings.hf_name:
+    if hasattr(stage.loop, "steer"):
         return _compare_tokens(stage, xs, actual, query)
+    if stage.settings.hf_name:
+        run = stage.run(xs, query)
+        return Comparison(Difference(actual, run.steps, stage.tolerance), run.truncated, [])
 
     def replay(flipped: list[Tie]) -> tuple[Run, Difference, list[Tie]]:
         run = Run()

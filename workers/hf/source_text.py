@@ -1,0 +1,67 @@
+"""Tokenizes the text that an encoder reads, just as transformers does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stepline.ipc.settings import PROMPT_FIELD, StageSettings
+from stepline.workers.hf.checkpoint import load_tokenizer
+
+# Far beyond any real text, so that a huge query is not tokenized whole.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+
+class SourceText:
+    """A stage's tokenizer and prompt. A text of more than `most_tokens` is refused."""
+
+    def __init__(self, settings: StageSettings, most_tokens: int) -> None:
+        self.tokenizer = load_tokenizer(settings)
+        self._prompt, self._most_tokens, self._truncates = settings.prompt, most_tokens, False
+        # A call of the tokenizer takes several times as long as its backend does.
+        self._backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self._backend:
+            self._backend.no_padding()
+            self._backend.no_truncation()
+
+    def truncate_at(self, most_tokens: int) -> None:
+        """From now on, a longer text is cut."""
+        self._most_tokens, self._truncates = most_tokens, True
+        if self._backend:
+            self._backend.enable_truncation(most_tokens, direction=self.tokenizer.truncation_side)
+
+    def text(self, value: Any) -> str:
+        """The value's text, inside the stage's prompt."""
+        if isinstance(value, Mapping) and "text" in value:
+            value = value["text"]
+        if not isinstance(value, str):
+            raise ValueError(f"the model takes text, not {type(value).__name__}")
+        return PROMPT_FIELD.sub(lambda found: found[1] or value, self._prompt) if self._prompt else value
+
+    def tokenize(self, *texts: str) -> tuple[np.ndarray, list[int]]:
+        """The ids of a text or a pair, as `int64[T]`, and their token types."""
+        characters = self._most_tokens * _MOST_CHARACTERS_PER_TOKEN
+        if self._truncates:
+            keeps_end = self.tokenizer.truncation_side == "left"
+            texts = tuple(text[-characters:] if keeps_end else text[:characters] for text in texts)
+        elif sum(map(len, texts)) > characters:
+            raise self._too_long(f"{sum(map(len, texts))} characters")
+        for text in texts:
+            text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
+        if self._backend:
+            encoding = self._backend.encode(*texts)
+            ids, types = encoding.ids, encoding.type_ids
+        else:
+            cut = {"truncation": True, "max_length": self._most_tokens} if self._truncates else {}
+            encoding = self.tokenizer(*texts, return_token_type_ids=True, verbose=False, **cut)
+            ids, types = encoding["input_ids"], encoding["token_type_ids"]
+        if not ids:
+            raise ValueError("the text is empty, and this tokenizer makes no token of that")
+        if len(ids) > self._most_tokens:
+            raise self._too_long(f"{len(ids)} tokens")
+        return np.array(ids, np.int64), types
+
+    def _too_long(self, size: str) -> ValueError:
+        return ValueError(
+            f"the text has {size}, and the stage takes {self._most_tokens} tokens; shorten it, or split it into parts"
+        )
