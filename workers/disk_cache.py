@@ -1,9 +1,12 @@
 """Where timings and compiled kernels are kept between runs. Losing either costs only time."""
 
 import os
+import re
 from pathlib import Path
 
 FOLDER_VARIABLE = "STEPLINE_CACHE"
+# Timings and pieces are named by a hash. `cuda` holds what the compiler uses in place of a toolkit.
+_CONTENTS = r"kernels|(kernels/)?[0-9a-f]{32}\..*|cuda(/(include|lib64)(/.*)?)?|tmp\w+\.partial"
 
 
 def cache_folder() -> Path:
@@ -12,3 +15,10 @@ def cache_folder() -> Path:
     # For a user without a home, as in some containers, Path.home raises. This leaves "~", which must not be relative.
     home = Path("/", os.path.expanduser("~"))  # noqa: PTH111
     return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "stepline")
+
+
+def cache_contents(working_folder: str) -> re.Pattern[str]:
+    """Matches the absolute paths of all that workers put in the cache. A model's files may share its folder."""
+    folder = Path(working_folder, cache_folder())
+    spellings = "|".join(re.escape(resolve(folder)) for resolve in (os.path.normpath, os.path.realpath))
+    return re.compile(f"({spellings})/({_CONTENTS})$")

@@ -25,6 +25,7 @@ import safetensors.torch
 import torch
 
 from stepline.ipc.control import Command, Decode, Encode, Load, LoadCodec
+from stepline.workers.disk_cache import cache_contents
 from stepline.workers.file_versions import UNTRACKED, FileEvent, RecordFile, is_within, list_folder, stamp_of, texts_in
 
 # The most paths that a worker remembers. Past it, `encode` evidently reads a file for each record.
@@ -40,7 +41,7 @@ _NATIVE_WRITERS = [(torch, "save", 1), (torch.jit, "save", 1), (safetensors.torc
 
 _LIBRARY_FOLDERS = ("bin", "include", "lib", "lib64", "share")
 _CACHE_VARIABLES = (
-    *("XDG_CACHE_HOME", "STEPLINE_CACHE", "HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
+    *("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME", "TRITON_CACHE_DIR"),
 )
 _HUB_SNAPSHOT = re.compile(r"(.*/models--[^/]+)/snapshots/([^/]+)/")
@@ -58,6 +59,7 @@ class FileWatcher:
         self._send, self._thread, self._pid = send, threading.get_ident(), os.getpid()
         self._folder = os.path.join(os.getcwd(), "")
         self._untracked = tuple(root for root in _untracked_roots(private_folder) if not self._folder.startswith(root))
+        self._own_cache = cache_contents(self._folder)
         self._events: deque[FileEvent] = deque()
         self._reported: dict[tuple[str, str], object] = {}
         self._written: dict[str, None] = {}
@@ -228,7 +230,7 @@ class FileWatcher:
     def _is_untracked(self, path: str) -> bool:
         """Whether it belongs to the system, a library or a cache, or is something that this process made."""
         is_foreign = f"{path}/".startswith(self._untracked) or UNTRACKED.search(path.removeprefix(self._folder))
-        return bool(is_foreign) or is_within(path, self._written)
+        return bool(is_foreign or self._own_cache.match(path)) or is_within(path, self._written)
 
     def _note_folders(self, args: dict[str, Any]) -> None:
         for folder in filter(os.path.isdir, map(os.path.expanduser, texts_in(args))):

@@ -25,6 +25,7 @@ from stepline.errors import Interrupted, PipelineError
 from stepline.ipc.control import ReturnRecordFiles
 from stepline.ipc.link import Address
 from stepline.supervisor.workers import WorkerGroup
+from stepline.workers.disk_cache import cache_contents
 from stepline.workers.file_versions import (
     UNTRACKED,
     FileEvent,
@@ -219,7 +220,8 @@ class ModelFiles:
     def _counts(self, path: str) -> bool:
         """Whether an entry of a folder could matter to a model: it is no flag, log, cache or job's output."""
         name, stamp = self.name(path), stamp_of(path)
-        if UNTRACKED.search(name) or name.endswith(_LOG_SUFFIXES) or is_within(name, self.written):
+        is_cache = UNTRACKED.search(name) or cache_contents(self.folder).match(os.path.normpath(path))
+        if is_cache or name.endswith(_LOG_SUFFIXES) or is_within(name, self.written):
             return False
         return bool(stamp.size and not os.path.isdir(f"{path}.job")) if stamp else os.path.isdir(path)
 

@@ -108,6 +108,15 @@ class ChangedBetweenLoads(nn.Module):
         return x
 
 
+class Offset(nn.Module):
+    def __init__(self, folder):
+        super().__init__()
+        self.offset = number(f"{folder}/offset")
+
+    def forward(self, x):
+        return x + self.offset
+
+
 class KeepsDatabase(nn.Module):
     def __init__(self, database):
         super().__init__()

@@ -110,6 +110,22 @@ def test_only_the_records_whose_files_changed_run_again_and_nothing_else_raises_
     assert outputs(moved) == [TOTAL + more for more in (0, 10, 10, 100, 1000, 0, 1)]
 
 
+@pytest.mark.parametrize("cache", [".", "native", "native/cache"])
+def test_the_cache_is_no_part_of_a_model_wherever_it_lies_and_hides_none(tmp_path, monkeypatch, cache):
+    monkeypatch.setenv("STEPLINE_CACHE", str(cache := tmp_path / cache))
+    make_job(tmp_path, [[1.0] * 9000], "Offset", args={"folder": "native"})  # It is long enough to be timed.
+    write(tmp_path, {"native/offset": 1})
+    run(tmp_path)
+    run(tmp_path, overwrite=True)  # This one reads the timings.
+    (timings,) = cache.glob("?" * 32 + ".json")
+    timings.unlink()
+    write(cache, {f"kernels/{'0' * 32}.so": "compiled since"})
+    assert run(tmp_path).resumed == 1
+    write(tmp_path, {"native/offset": 2})
+    with pytest.raises(SetupError, match="native/offset has changed"):
+        run(tmp_path)
+
+
 @pytest.fixture
 def weighted(tmp_path):
     make_job(tmp_path, [[1.0]] * 20 + [[1000.0]], "Weighted", weights="latest.pt")
