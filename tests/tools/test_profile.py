@@ -89,6 +89,16 @@ def test_profile_names_the_slow_stage_and_draws_the_run(stepline, job, tmp_path)
     assert {"<b>& ", "Slow", "Double #1"} <= set(texts)
 
 
+def test_profile_says_what_is_compiled_and_what_goes_layer_by_layer(stepline, job, tmp_path):
+    stages = [{"model": "zoo:Double", "slots": 2}, {"model": "zoo:Double", "slots": 2, "name": "Off", "compile": "off"}]
+    lines = stepline("profile", job(stages, [[1] * 20] * 4), "-o", tmp_path).stdout.splitlines()
+    assert [re.split(r"\s{2,}", line)[4:6] for line in lines[:3]] == [
+        ["compiled", "by layer"],
+        ["not yet", "100%"],
+        ["no", "0%"],
+    ]
+
+
 @pytest.mark.parametrize(("model", "method"), [("SlowReader", "encode"), ("SlowWriter", "decode")])
 def test_profile_finds_a_bottleneck_outside_the_stages(stepline, job, tmp_path, model, method):
     config = job([{"model": f"odd_models:{model}", "slots": 4}], [[1, 2]])

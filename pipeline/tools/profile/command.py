@@ -43,6 +43,7 @@ def _show(profile: Profile, console: Console) -> None:
     rows = [
         [
             *(stage.report.name, ", ".join(stage.report.devices), stage.report.slots, stage.report.chunk),
+            *(stage.report.compiled, f"{stage.report.layer_by_layer:.0%}"),
             f"{stage.letter} = {duration(stage.alone)}",
             *(f"{stage.share(activity):.0%}" for activity in Activity),
             f"{stage.occupancy:.0%}",
@@ -50,7 +51,7 @@ def _show(profile: Profile, console: Console) -> None:
         for stage in profile.stages
     ]
     shares = [activity.name.lower() for activity in Activity]
-    console.table(["stage", "device", "slots", "chunk", "alone", *shares, "occupancy"], rows)
+    console.table(["stage", "device", "slots", "chunk", "compiled", "by layer", "alone", *shares, "occupancy"], rows)
     (series, series_seconds), (ideal, ideal_seconds), seconds = profile.series, profile.ideal, profile.seconds
     width = len(max(ideal, "pipeline", series, key=len)) + 2
     console.say(f"\n{series:{width}}{duration(series_seconds)}\n{ideal:{width}}{duration(ideal_seconds)}")
@@ -129,6 +130,8 @@ def _advice_for_a_stage(profile: Profile, stage: StageProfile) -> Iterator[str]:
         yield f"Give {report.name} a step method, per: batch or more replicas: per: query runs one query at a time."
     elif on_gpu and not report.graphs and stage.settings.pad != "off":
         yield f"Make {report.name} fit a CUDA graph; the note at start-up says what prevents it."
+    if report.compiled == "not yet":
+        yield f"Set compile: on for {report.name}, to time it as a long job would run it: it has not been compiled yet."
     if steps and stage.occupancy < _WELL_FILLED and profile.queries >= profile.capacity:
         yield f"The batches of {report.name} are {stage.occupancy:.0%} full: lower its chunk or its slots."
     elif steps and on_gpu and stage.occupancy >= _WELL_FILLED and stage.settings.slots != "auto":
