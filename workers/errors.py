@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _OWN_FOLDER = str(Path(__file__).parent)
+USE_KV = "A transformer's step can take a parameter kv, which has a position and a growing cache for each row"
+"""The way out for every refusal that a transformer's own cache or position can cause."""
 
 
 class ModelError(Exception):

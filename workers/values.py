@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.layout import DTYPES, Field, Layout, Steps
-from stepline.workers.errors import ModelError
+from stepline.workers.errors import USE_KV, ModelError
 
 Value = Tensor | dict[str, Tensor]
 """A step's input or output."""
@@ -47,7 +47,7 @@ def flatten(nest: Any, path: str = "state") -> State:
     if not isinstance(nest, Mapping | list | tuple):
         raise ModelError(
             f"{path} is a Python {type(nest).__name__}, which all queries would share; "
-            "keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long)"
+            f"keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long). {USE_KV}"
         )
     leaves: State = {}
     for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):

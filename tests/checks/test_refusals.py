@@ -94,6 +94,19 @@ def test_refused(cause):
         check(REFUSED[cause])
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        *map(REFUSED.get, ["state must keep its shape", "structure changes", "is a Python int", "changes self.seen"]),
+        stepper(lambda _, x, t: (x + t[0], t + 1), lambda n: torch.zeros(n)),
+        stepper(lambda _, x, t: (x + t, t + 1), lambda n: torch.tensor(0)),
+    ],
+)
+def test_the_refusals_of_a_growing_state_and_a_shared_position_point_to_kv(model):
+    with pytest.raises(ModelError, match="parameter kv"):
+        check(model)
+
+
 def test_a_refusal_holds_on_a_second_try():
     model = stepper(remembers_first_call, first=True)
     prober = Prober(as_model(model, Stage("unused.py:model").settings, Cpu()))

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from stepline.workers import torch_internals
-from stepline.workers.errors import ModelError
+from stepline.workers.errors import USE_KV, ModelError
 from stepline.workers.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, RNN_WEIGHT_CACHES, has_hooks, version
 
 _SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
@@ -63,7 +63,7 @@ class Attributes:
             raise ModelError(
                 f"the model changes {path} as it runs. Queries would share it, and a CUDA graph would freeze it. "
                 "Keep it in the state that step returns, or make it a tensor of one row and list it under state:. "
-                "If it is a constant, compute it in the constructor"
+                f"If it is a constant, compute it in the constructor. {USE_KV}"
             )
 
 

@@ -19,7 +19,7 @@ from stepline.workers.checks.compare import (
 from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.checks.tracing import ScalarWatch, eagerly
 from stepline.workers.checks.trial import Trial, all_results, concatenate, sample_context
-from stepline.workers.errors import ModelError, RowsMixError
+from stepline.workers.errors import USE_KV, ModelError, RowsMixError
 from stepline.workers.models.kinds import Call, Model, StepModel, StepResult
 from stepline.workers.values import each, tensors
 
@@ -57,8 +57,7 @@ class RowCheck(ModelComparer):
     advice = (
         "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a "
         "position that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
-        "A transformer can take a parameter kv, which has a position and a cache for each row. "
-        "A model of whole sequences needs per: query"
+        f"{USE_KV}. A model of whole sequences needs per: query"
     )
 
     _model: StepModel

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.tracing import Tracer
-from stepline.workers.errors import ModelError
+from stepline.workers.errors import USE_KV, ModelError
 from stepline.workers.models.adapters import BIDIRECTIONAL
 from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult
 from stepline.workers.torch_internals import version
@@ -162,19 +162,22 @@ class Trial:
             if leaf.shape[:1] != (self.n,):
                 raise ModelError(
                     f"initial_state({self.n}) gives {path} the shape {list(leaf.shape)}, but its first dimension must "
-                    "be the batch. Keep it as [n, ...], and transpose it inside step if a layer wants another order"
+                    "be the batch. Keep it as [n, ...], and transpose it inside step if a layer wants another order. "
+                    f"{USE_KV}"
                 )
         return state
 
     def _check_state(self, state: State) -> None:
         if odd := sorted(state.keys() ^ self.fresh.keys()):
-            raise ModelError(f"the state's structure changes at {odd[0]}; step must return what initial_state does")
+            raise ModelError(
+                f"the state's structure changes at {odd[0]}; step must return what initial_state does. {USE_KV}"
+            )
         for path, leaf in state.items():
             if leaf.shape != self.fresh[path].shape:
                 raise ModelError(
                     f"{path} goes from shape {list(self.fresh[path].shape)} to {list(leaf.shape)}, but state must keep "
-                    "its shape. For keys and values, give step a parameter kv, and call kv.attend(q, k, v). "
-                    "Otherwise allocate its full size in initial_state, and keep a position for each row to write at"
+                    "its shape. Allocate its full size in initial_state, and keep a position for each row to write at. "
+                    f"{USE_KV}"
                 )
 
     def _output_type(self, result: StepResult) -> tuple[Layout, int]:
