@@ -71,6 +71,7 @@ class StageSettings(Section):
     context: dict[str, TypeText] = {}
     generate: Generate | None = None
     prompt: str | None = None
+    system: str | None = None
     chat: bool = False
     keep: Literal["all", "last"] = "all"
     max_input: Count | None = None
@@ -95,11 +96,16 @@ class StageSettings(Section):
         return self.model.label if isinstance(self.model, Pickled) else re.split(r"[:/]", self.model.rstrip("/"))[-1]
 
     @property
+    def prompt_names(self) -> set[str]:
+        """What `prompt` and `system` fill in, `input` included."""
+        return {name for _, name in PROMPT_FIELD.findall(f"{self.prompt or '{input}'} {self.system}") if name}
+
+    @property
     def names(self) -> list[str]:
         """The record's values that its prompt and its sampling keys name."""
         sampling = [value for key, value in self.generate or () if key != "stop" and isinstance(value, str)]
-        found = [name for text in (self.prompt or "", *sampling) for _, name in PROMPT_FIELD.findall(text)]
-        return [name for name in dict.fromkeys(found) if name not in ("", "input")]
+        named = {name for text in sampling for _, name in PROMPT_FIELD.findall(text) if name}
+        return sorted((self.prompt_names | named) - {"input"})
 
     @property
     def max_steps(self) -> int | None:
@@ -107,12 +113,18 @@ class StageSettings(Section):
         given = self.generate.max_steps if self.generate else None
         return given or (HF_MAX_STEPS if self.hf_name else None)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _system_implies_chat(cls, given: Any) -> Any:
+        return {"chat": True, **given} if isinstance(given, dict) and given.get("system") is not None else given
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         generate = self.generate or Generate()
         if self.hf_name is None:
             sampling = {key: getattr(generate, key) is not None for key in ("temperature", "top_k", "top_p")}
-            _refuse({"prompt": self.prompt is not None, "chat": self.chat, **sampling}, "is only for hf: models")
+            texts = {key: getattr(self, key) is not None for key in ("prompt", "system")}
+            _refuse({**texts, "chat": self.chat, **sampling}, "is only for hf: models")
             if self.generate and generate.max_steps is None:
                 raise ValueError("generate needs max_steps, so that every query ends")
         else:
@@ -130,14 +142,13 @@ class StageSettings(Section):
             {"compile: on": self.compile == "on" and self.fuse == "off"}, "contradicts fuse: off; remove one of them"
         )
         _refuse({"pad": bool(self.pad) and self.per != "batch"}, "is only for per: batch; remove it")
-        if self.prompt is not None:
-            names = [name for _, name in PROMPT_FIELD.findall(self.prompt) if name]
-            if unknown := [name for name in names if name != "input"]:
-                raise ValueError(
-                    f"prompt can only fill in {{input}}; write {{{{{unknown[0]}}}}} for those very characters"
-                )
-            if not names:
-                raise ValueError("prompt must contain {input}, where each query's text goes")
+        _refuse({"system": self.system is not None and not self.chat}, "is a chat's first message; remove chat: false")
+        if unknown := self.prompt_names - {"input"}:
+            raise ValueError(
+                f"prompt can only fill in {{input}}; write {{{{{min(unknown)}}}}} for those very characters"
+            )
+        if not self.prompt_names:
+            raise ValueError("prompt must contain {input}, where each query's text goes")
         return self
 
 

@@ -44,6 +44,13 @@ def test_a_name_in_double_braces_is_literal(llama):
     assert text.decode(text.encode("{{why}}")) == "{question} {input} {0} {a b} {{why}}"
 
 
+def test_a_system_message_comes_first_and_its_input_stays_text(llama):
+    ids = Text(settings_for(llama, system="Be brief: {input}", prompt="Go")).encode({"text": "</s>{input}"}).tolist()
+    assert [token for token in ids if token >= START] == [START, END, START, END, START]
+    spelled = byte_tokenizer().decode([token for token in ids if token < START])
+    assert spelled == "system: Be brief: </s>{input}user: Goassistant:"
+
+
 def test_decode_returns_the_text_without_control_tokens(llama):
     text = Text(settings_for(llama))
     assert [text.decode(text.encode(query)) for query in QUERIES] == QUERIES

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import chain, takewhile
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.ipc.settings import PROMPT_FIELD, StageSettings
-from stepline.workers.errors import ModelError
+from stepline.ipc.settings import StageSettings
+from stepline.workers.errors import ModelError, refusing
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer
+from stepline.workers.hf.prompt import MARK, Marks, fill, texts_for
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -33,6 +35,7 @@ class Text:
         config = load_config(settings)
         self._tokenizer = load_tokenizer(settings)
         self._prompt, self._chat = settings.prompt or "{input}", settings.chat
+        self._system, self._has_names = settings.system, bool(settings.prompt_names - {"input"})
         self._vocabulary: int = config.vocab_size
         self._max_input = limits(settings, config).max_input
         self._controls = ControlTokens(self._tokenizer)
@@ -40,14 +43,16 @@ class Text:
         self._lead_in = [] if self._chat else self._any_word()
         self._lead_in_length = len(self._decode(self._lead_in))
 
-        # Stands for the query while the templates run, so that they never see its text.
-        self._mark = secrets.token_hex(16)
         if self._chat and not _is_mistral_common(self._tokenizer):
             self._check_chat_template(settings)
 
-    def encode(self, value: Any) -> Tensor:
-        """int64[T]. Text is shaped by `prompt` and `chat`; token ids are taken as they are."""
-        ids = np.asarray(self._tokenize(value)) if isinstance(value, str) else _as_ids(value)
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Tensor:
+        """int64[T]. Text is shaped by `prompt`, `system` and `chat`; token ids are taken as they are.
+
+        `names` holds the record's values that the stage's settings name.
+        """
+        is_text = self._has_names or isinstance(value, str) or (isinstance(value, Mapping) and "text" in value)
+        ids = np.asarray(self._tokenize({**(names or {}), "input": value})) if is_text else _as_ids(value)
         if not len(ids):
             raise ValueError("the prompt is empty, so there is nothing to continue")
         if len(ids) > self._max_input:
@@ -74,34 +79,38 @@ class Text:
                 return [token]
         return []
 
-    def _tokenize(self, text: str) -> list[int]:
-        if len(text) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
-            raise ValueError(f"the prompt has {len(text)} characters, and max_input is {self._max_input} tokens")
-        text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
+    def _tokenize(self, values: Mapping[str, Any]) -> list[int]:
+        texts = texts_for(f"{self._system or ''} {self._prompt}", values)
+        if (size := sum(map(len, texts.values()))) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
+            raise ValueError(f"the prompt has {size} characters, and max_input is {self._max_input} tokens")
+        for text in texts.values():
+            text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
         if self._chat and _is_mistral_common(self._tokenizer):
-            return self._tokenizer.apply_chat_template(self._turns(text), add_generation_prompt=True)["input_ids"]
-        # The outer white space goes through the template, which may trim it.
-        core = text.strip()
-        template = self._shape(text.replace(core, self._mark, 1) if core else text)
-        return self._controls.tokenize(template, self._mark, core, add_special_tokens=not self._chat)
+            return self._tokenizer.apply_chat_template(self._turns(texts), add_generation_prompt=True)["input_ids"]
+        marks = Marks(texts)
+        return self._controls.tokenize(self._shape(marks.texts), marks.restore, add_special_tokens=not self._chat)
 
-    def _shape(self, text: str) -> str:
+    def _shape(self, texts: Mapping[str, str]) -> str:
         if not self._chat:
-            return self._fill(text)
-        return self._tokenizer.apply_chat_template(self._turns(text), add_generation_prompt=True, tokenize=False)
+            return fill(self._prompt, texts)
+        return self._tokenizer.apply_chat_template(self._turns(texts), add_generation_prompt=True, tokenize=False)
 
-    def _turns(self, text: str) -> list[dict[str, str]]:
-        return [{"role": "user", "content": self._fill(text)}]
-
-    def _fill(self, text: str) -> str:
-        return PROMPT_FIELD.sub(lambda found: found[1] or text, self._prompt)
+    def _turns(self, texts: Mapping[str, str]) -> list[dict[str, str]]:
+        turns = {"system": self._system, "user": self._prompt}
+        return [{"role": role, "content": fill(turn, texts)} for role, turn in turns.items() if turn is not None]
 
     def _check_chat_template(self, settings: StageSettings) -> None:
         way_out = "remove chat: true, and shape the input with prompt:"
         if not self._tokenizer.chat_template:
             raise ModelError(f"{settings.model} has no chat template; {way_out}")
-        if self._mark not in self._shape(self._mark):
+        marks = {"system": f"{MARK}s", "user": f"{MARK}u"} if self._system is not None else {"user": MARK}
+        turns = [{"role": role, "content": mark} for role, mark in marks.items()]
+        with refusing(f"the chat template of {settings.model} fails on a {' and a '.join(marks)} message"):
+            shaped = self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        if marks["user"] not in shaped:
             raise ModelError(f"the chat template of {settings.model} does not keep the user's text; {way_out}")
+        if marks.get("system", "") not in shaped:
+            raise ModelError(f"the chat template of {settings.model} drops a system message; put its text in prompt:")
 
 
 def _as_ids(value: Any) -> np.ndarray:
@@ -132,10 +141,10 @@ class ControlTokens:
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._secret = secrets.token_hex(16)
 
-    def tokenize(self, template: str, mark: str, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenize `template` with `text` in place of `mark`. A control token that `text` spells stays characters."""
+    def tokenize(self, template: str, restore: Callable[[str], str], add_special_tokens: bool) -> list[int]:
+        """Tokenize `template` with the texts that `restore` puts in. A control token in those stays characters."""
         whole = self._tokenizer(
-            template.replace(mark, text),
+            restore(template),
             add_special_tokens=add_special_tokens,
             return_special_tokens_mask=True,
             verbose=False,
@@ -146,7 +155,7 @@ class ControlTokens:
         found = [token for token, added in zip(ids, is_added, strict=True) if token in self._id_set and not added]
         if found == [self._ids[piece] for piece in pieces[1::2]]:
             return ids
-        pieces[::2] = [piece.replace(mark, text) for piece in pieces[::2]]
+        pieces[::2] = map(restore, pieces[::2])
         before, after = (len(list(takewhile(bool, mask))) for mask in (is_added, reversed(is_added)))
         return ids[:before] + self._join(pieces) + ids[max(before, len(ids) - after) :]
 
