@@ -1,16 +1,18 @@
 """Time Branches beside the plain loop and make_graphed_callables, through the module call. Needs a GPU.
 
 python scripts/bench/branches.py [CASE ...]
+python scripts/bench/branches.py --compiled convs nets    # beside Inductor, at a batch that the GPU's time sets
 """
 
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import product
 
+import click
 import torch
 from timing import hardware
 from torch import Tensor, nn
@@ -129,10 +131,35 @@ def run_case(case: str, wait: Callable[[], None]) -> None:
         print(measure(case, *row))
 
 
-def main() -> None:
+def run_beside_inductor(case: str, training: bool, wait: Callable[[], None]) -> None:
+    make, shape, count, dim, batches = CASES[case]
+    batch, modules = min(2048, batches[-1]), [module.cuda().requires_grad_(training) for module in make()]
+    inputs = tuple(torch.randn(batch, *shape, device="cuda") for _ in range(count))
+    compiled = step_of(torch.compile(Loop(deepcopy(modules), dim), mode="reduce-overhead"), inputs, training)
+    for step in (compiled, step_of(Branches(modules, dim), inputs, training)):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    wait()
+    times, results = microseconds({"compiled": compiled, "ours": step_of(Branches(modules, dim), inputs, training)})
+    error = max((a - b).norm() / b.norm() for a, b in zip(results["ours"], results["compiled"], strict=True))
+    print(
+        f"{case:16}{batch:6} {'train' if training else 'infer'}{times['compiled']:9.0f}{times['ours']:9.0f}"
+        f"{times['compiled'] / times['ours']:9.2f}x{error:7.0e}"
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--compiled", is_flag=True, help="Compare with the loop under torch.compile, in CUDA graphs.")
+def main(cases: tuple[str, ...], compiled: bool) -> None:
     print(f"{hardware()}, µs per call")
-    print(f"{'case':16} batch         loop graphed Branches   /loop /graphed  error  runs as", flush=True)
-    take_turns(partial(run_case, case) for case in sys.argv[1:] or CASES)
+    if compiled:
+        print(f"{'case':16} batch       compiled Branches /compiled  error", flush=True)
+        take_turns(partial(run_beside_inductor, *each) for each in product(cases or CASES, (False, True)))
+    else:
+        print(f"{'case':16} batch         loop graphed Branches   /loop /graphed  error  runs as", flush=True)
+        take_turns(partial(run_case, case) for case in cases or CASES)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,25 @@
-"""Draws the figures of scripts/bench/matrix.py as a bar chart."""
+"""Draws the figures of scripts/bench/matrix.py as a bar chart. Each bar is against the fastest of its row's baselines."""
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-from matrix_rows import BEST_CUDNN, ROWS
+from matrix_rows import BASELINES, ROWS
 
 from stepline.tools.profile.export import COLOURS, FAINT, INK, Canvas
 
 WIDTH, LEFT, PLOT, MARGIN = 960, 290, 590, 24
 BAR, PITCH = 20, 26
 
-# Each group's heading, its baseline, and how its rows' names start.
-GROUPS = [
-    ("Against CUDA graphs in series, at the same batch size", "series", ("reference", "variety")),
-    ("With no settings, against graphs in series at their best batch size", "series", ("large",)),
-    ("Without feedback, against cuDNN at its fastest", BEST_CUDNN, ("cudnn",)),
-]
+# Each group's heading, and a pattern for its rows' names.
+GROUPS = {
+    "Your own models, with defaults, against PyTorch at its best batch size": r"own-(?!feedback|residual).*-defaults",
+    "The same, where each output feeds back into the next step": r"own-(feedback|residual).*-defaults",
+    "Stock LSTM cells, at the same batch size": r"reference-.*",
+}
 
 
 class Bar(NamedTuple):
@@ -26,23 +28,20 @@ class Bar(NamedTuple):
 
 
 def draw(figures: dict[str, Any]) -> str:
-    # The variety rows stand as their mean, which has the group's own name.
-    names = [*(row.name for row in ROWS if not row.name.startswith("variety")), "variety"]
-    rows = {name: figures["rows"][name] for name in names if name in figures["rows"]}
+    rows = {row.name: figures["rows"][row.name] for row in ROWS if row.name in figures["rows"]}
     groups = {
         heading: [
-            Bar(row["title"], row["speedups"][baseline])
-            for start in starts
+            Bar(row["title"].removesuffix(", defaults"), min(row["speedups"].get(each, math.inf) for each in BASELINES))
             for name, row in rows.items()
-            if name.startswith(start)
+            if re.fullmatch(pattern, name)
         ]
-        for heading, baseline, starts in GROUPS
+        for heading, pattern in GROUPS.items()
     }
     if not any(groups.values()):
         raise click.ClickException("these figures have none of the chart's rows")
     unit = PLOT / max(1, *(bar.speedup for bars in groups.values() for bar in bars))
     canvas, y = Canvas(), 36.0
-    canvas.text(MARGIN, y, "stepline's speed, where PyTorch's is 1", font_weight="bold", font_size="16")
+    canvas.text(MARGIN, y, "stepline's speed, where PyTorch's best is 1", font_weight="bold", font_size="16")
     canvas.text(WIDTH - MARGIN, y, figures["hardware"], "end", FAINT)
     for heading, bars in groups.items():
         if bars:
