@@ -1,4 +1,4 @@
-"""Draws the figures of scripts/bench/matrix.py as a bar chart. Each bar is against the fastest of its row's baselines."""
+"""Draws the figures of scripts/bench/matrix.py as a bar chart, each against the fastest baseline of its row."""
 
 import json
 import math

@@ -25,7 +25,8 @@ def test_a_row_becomes_a_bar(script, tmp_path):
     subprocess.run(command, check=True)
     saved = json.loads(figures.read_text())
     (row,) = saved["rows"].values()
-    speedup = row["runs"]["series"]["seconds"] / row["runs"]["stepline"]["seconds"]
+    seconds = {name: run["seconds"] for name, run in row["runs"].items()}
+    speedup = min(seconds["series"], seconds["streams"], seconds["compiled"]) / seconds["stepline"]
     assert f">{speedup:.2f}x<" in script("chart").draw(saved)
 
 
