@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import functools
+import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,11 +14,13 @@ import click
 
 from stepline.errors import PipelineError, SetupError
 from stepline.signals import Signals
-from stepline.supervisor.fork_server import head_start
+from stepline.supervisor.fork_server import drop_head_start, head_start
 
 if TYPE_CHECKING:
     from stepline.config import Config
     from stepline.console import Console
+    from stepline.job import Backend
+    from stepline.runtime.model_files import ModelFiles
 
 EXIT_FAILED = 1
 EXIT_BAD_SETUP = 2
@@ -48,6 +52,8 @@ def command(function: Command) -> click.Command:
             if signals.received:
                 click.echo(f"Stopped by {signals.received.name}.", err=True)
                 sys.exit(128 + signals.received)
+            if isinstance(error, BrokenPipeError):  # As after `| head`, where other programs end in silence too.
+                sys.exit(128 + signal.SIGPIPE)
             if not isinstance(error, SetupError | PipelineError | OSError):
                 raise
             from stepline.console import Console
@@ -86,14 +92,25 @@ def once(*names: str, default: str | None = None, **settings: Any) -> Callable[[
 def with_input(function: Command) -> Command:
     """Take `-i`. It goes right under `@with_config`."""
 
-    @once("-i", "--input", "path", metavar="FILE", help="Read this file instead of the config's input.")
+    @click.option(
+        "-i", "--input", "paths", multiple=True, metavar="PATH", help="Read these files, folders or globs; - is stdin."
+    )
+    @click.argument("more_paths", nargs=-1, metavar="")  # A shell turns `-i *.wav` into several words.
     @functools.wraps(function)
-    def replacing(config: "Config", path: str | None, **options: Any) -> int | None:
-        if path is not None:
-            config = config.model_copy(update={"input": Path(path).absolute()})
-        return function(config=config, **options)
+    def replacing(config: "Config", paths: tuple[str, ...], more_paths: tuple[str, ...], **options: Any) -> int | None:
+        if more_paths and not paths:
+            raise SetupError(f"got {more_paths[0]} after the config; put -i before an input")
+        return function(config=config.with_files(paths + more_paths, None, Path.cwd()), **options)
 
     return replacing
+
+
+def reserve_stdout() -> int:
+    """Return a descriptor of stdout, and send all else that this process and its workers print there to stderr."""
+    reserved = os.dup(1)
+    os.dup2(2, 1)
+    drop_head_start()  # That process has the real stdout.
+    return reserved
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -107,9 +124,11 @@ def require_extra(extra: str, *modules: str) -> None:
 @command
 @with_config
 @with_input
-@once("-o", "--output", "output_path", metavar="FILE", help="Write this .jsonl or .parquet file instead.")
+@once("-o", "--output", "output_path", metavar="FILE", help="A .jsonl, .jsonl.gz, .csv or .parquet file; - is stdout.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Run only the first N queries.")
 @click.option("--overwrite", is_flag=True, help="Start again, and replace the output.")
 @click.option("--retry-failed", is_flag=True, help="Run the queries that failed again, and keep the other results.")
+@click.option("--prune", is_flag=True, help="Drop the results of records that have changed or gone, and keep the rest.")
 @click.option(
     "--shard", metavar="I/N", help="Run every Nth row from row I, into results.I-of-N.jsonl. I counts from 0."
 )
@@ -119,30 +138,40 @@ def run(
     console: "Console",
     signals: Signals,
     output_path: str | None,
+    limit: int | None,
     overwrite: bool,
     retry_failed: bool,
+    prune: bool,
     shard: str | None,
     ray_address: str | None,
 ) -> int:
-    """Run every query of the input file, and write the results.
+    """Run every query of the input, and write the results.
 
     After a stop or a crash, the same command resumes. Exit status: 0 every query succeeded, 1 the job failed, 2 bad
     command, config, model or input file, 3 some queries failed, 128+N stopped by signal N.
     """
-    from stepline.job import Job, Shard
+    from stepline.job import Job, PipedJob, Shard, uses_a_pipe
+    from stepline.job.piped import STDOUT
     from stepline.runtime import Runtime
 
-    if output_path is not None:
-        config = config.model_copy(update={"output": Path(output_path).absolute()})
-    job = Job(config, console, signals, None if shard is None else Shard.parse(shard))
-    if ray_address is None:
-        summary = job.run(lambda files: Runtime(config, console.note, job_files=files), overwrite, retry_failed)
-    else:
-        require_extra("ray", "ray")
+    def make_backend(files: "ModelFiles") -> "Backend":
+        if ray_address is None:
+            return Runtime(config, console.note, job_files=files)
         from stepline.cluster import ray_backend
 
-        summary = job.run(lambda files: ray_backend(config, console.note, files, ray_address), overwrite, retry_failed)
-    summary.show(console)
+        return ray_backend(config, console.note, files, ray_address)
+
+    if ray_address is not None:
+        require_extra("ray", "ray")
+    config, rows = config.with_files((), output_path, Path.cwd()), None if shard is None else Shard.parse(shard)
+    if resumes := not uses_a_pipe(config):
+        summary = Job(config, console, signals, rows, limit).run(make_backend, overwrite, retry_failed, prune)
+    elif retry_failed or prune:
+        raise SetupError("a job that reads or writes a pipe keeps no results; remove --retry-failed and --prune")
+    else:
+        stdout = reserve_stdout() if config.output in STDOUT else 1
+        summary = PipedJob(config, console, signals, rows, limit).run(make_backend, overwrite, stdout)
+    summary.show(console, resumes)
     return EXIT_SOME_QUERIES_FAILED if summary.failed else 0
 
 

@@ -43,8 +43,14 @@ class Console:
         self._out.print(table)
 
     def stages(self, report: "Report", *columns: str) -> None:
-        """Print a table with these fields of each stage, and a line on the pipeline as a whole."""
-        rows = []
+        """Print a table with these fields of each stage, less those that cannot apply, and a line on the pipeline."""
+        has_gpu = any("cuda" in device for stage in report.stages for device in stage.devices)
+        is_used = {
+            "graphs": has_gpu,
+            "fused": has_gpu or any(stage.fused for stage in report.stages),
+            "dtype": any(stage.dtype for stage in report.stages),
+        }
+        rows, columns = [], tuple(column for column in columns if is_used.get(column, True))
         for stage in report.stages:
             cells = vars(stage) | {
                 "device": ", ".join(stage.devices),
@@ -59,12 +65,11 @@ class Console:
             rows.append([stage.name, *(cells[column] for column in columns)])
         self.table(["stage", *columns], rows)
         restarts = f", restarts: {report.restarts}" if report.restarts else ""
-        self.say(
-            f"Placement: {report.placement}, MPS: {report.mps}, start-up: {report.startup_seconds:.1f} s{restarts}"
-        )
+        mps = f", MPS: {report.mps}" if has_gpu else ""
+        self.say(f"Placement: {report.placement}{mps}, start-up: {report.startup_seconds:.1f} s{restarts}")
 
     @contextmanager
-    def progress(self, total: int, done: int) -> Iterator[Callable[[int, int, int], None]]:
+    def progress(self, total: int | None, done: int) -> Iterator[Callable[[int, int, int], None]]:
         """Yield `show(succeeded, failed, steps)`, which draws a bar on a terminal, or else a line now and then."""
         columns, has_bar = (BarColumn(), "{task.description}", TimeRemainingColumn()), self._err.is_interactive
         bar = Progress(*columns, console=self._err, auto_refresh=False, transient=True, redirect_stdout=False)
@@ -76,7 +81,8 @@ class Console:
             if (now := time.monotonic()) - shown < (_BAR_SECONDS if has_bar else _LINE_SECONDS):
                 return
             shown, failures = now, f", {failed:,} failed" if failed else ""
-            text = f"{succeeded + failed:,}/{total:,} queries{failures}, {steps / (now - started):,.0f} steps/s"
+            of_all = "" if total is None else f"/{total:,}"
+            text = f"{succeeded + failed:,}{of_all} queries{failures}, {steps / (now - started):,.0f} steps/s"
             if has_bar:
                 bar.update(task, completed=succeeded + failed, description=text, refresh=True)
             else:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepline.config import Config
-from stepline.formats import InputFile
+from stepline.formats import InputFiles
 
 STAGE = {"model": "m.py:M", "context": {"speaker": "float32[2]"}, "generate": {"max_steps": 9}}
 
@@ -22,7 +22,7 @@ def plain(value):
 
 def read(path, **fields):
     """`(id, input)`, with the fields if there are any; or `(id, error)`."""
-    source, rows = InputFile(config_for(path, **fields)), []
+    source, rows = InputFiles(config_for(path, **fields)), []
     for row, entry in enumerate(source.entries()):
         parsed = source.parse(row, entry)
         if parsed.error is None:

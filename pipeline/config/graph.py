@@ -53,6 +53,11 @@ class Graph:
         )
 
 
+def carried_stages(config: Config) -> list[str]:
+    """The stages whose values a result carries beside `output`."""
+    return [stage.label for stage in config.stages if stage.label in config.columns]
+
+
 def columns_read(config: Config) -> list[str]:
     """The input columns that stages read. A request brings them in its `fields`."""
     known = {"query", *(stage.label for stage in config.stages)}

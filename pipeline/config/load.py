@@ -51,8 +51,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     except ValidationError as error:
         _refuse(_describe(error, document))
         raise
-    files = {"input": config.input, "output": config.output}
-    return config.model_copy(update={key: folder / os.path.expanduser(file) for key, file in files.items() if file})  # noqa: PTH111
+    return config.with_files(config.inputs, config.output, folder)
 
 
 class Document:

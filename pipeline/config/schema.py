@@ -1,20 +1,30 @@
 """A whole job's settings, and the advice for a user who gives a key that does not exist."""
 
 import difflib
+import os
 import reprlib
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
 from stepline.ipc.settings import Generate, Section, StageSettings
+
+STANDARD_STREAM = Path("-")
+"""As an input it is stdin, and as an output stdout."""
+ALL_COLUMNS = "*"
 
 
 def _check_path(value: object) -> object:
     if not isinstance(value, str | PathLike) or "\0" in str(value):
         raise ValueError(f"expected a file's name, got {reprlib.repr(value)}")
     return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 File = Annotated[Path, BeforeValidator(_check_path)]
@@ -29,9 +39,10 @@ class Columns(Section):
 
 class Config(Section):
     stages: Annotated[list[StageSettings], Field(min_length=1)]
-    input: File | None = None
+    input: File | Annotated[list[File], Field(min_length=1)] | None = None
     output: File | None = None
     fields: Columns = Columns()
+    columns: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = Field(default=[])
     seed: int = 0
     placement: Literal["processes", "streams"] = "processes"
     mps: Literal["auto", "off"] = "auto"
@@ -39,6 +50,21 @@ class Config(Section):
     tf32: bool = False
     # Where the workers run. The loader sets it to the config file's folder; it is not a key of the file.
     folder: Path = Field(default_factory=Path.cwd)
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files, folders, globs and pipes that `input` names."""
+        return self.input if isinstance(self.input, list) else [self.input] if self.input else []
+
+    def with_files(self, inputs: Sequence[str | Path], output: str | Path | None, folder: Path) -> Self:
+        """A copy with these in place of `input` and `output`, where given. Relative ones start from `folder`."""
+
+        def absolute(path: str | Path) -> Path:
+            return Path(path) if Path(path) == STANDARD_STREAM else folder / os.path.expanduser(path)  # noqa: PTH111
+
+        paths = list(map(absolute, inputs)) or self.inputs
+        files = {"input": paths[0] if len(paths) == 1 else paths or None}
+        return self.model_copy(update=files | ({} if output is None else {"output": absolute(output)}))
 
 
 _PLACES: dict[type[Section], str] = {

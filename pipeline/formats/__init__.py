@@ -1,6 +1,7 @@
 """The files that a job reads and writes."""
 
-from stepline.formats.files import InputFile, read_queries, result_writer
+from stepline.formats.inputs import InputFiles, Record, read_queries
+from stepline.formats.outputs import output_format
 from stepline.formats.results import Result, result_json
 
-__all__ = ["InputFile", "Result", "read_queries", "result_json", "result_writer"]
+__all__ = ["InputFiles", "Record", "Result", "output_format", "read_queries", "result_json"]

@@ -14,7 +14,8 @@ import numpy as np
 import safetensors
 from numpy.lib import format as npy
 
-from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.formats.columns import ID, INPUT, InputColumns, LazyRecord, RecordError
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from stepline.formats.results import table_id
 
 _LENGTHS = "lengths"
@@ -44,7 +45,8 @@ def _records(archive: "_Npz | _Safetensors", columns: InputColumns) -> Iterator[
     is_table = columns.find(tuple(archive.names)) or _LENGTHS in archive.names or columns.names[INPUT] != "input"
     if not is_table:
         for name in archive.names:
-            yield None, partial(_parse_array, archive.whole, name)
+            load = partial(_parse_array, archive.whole, name)
+            yield None, load, partial(_carried_of_array, load, columns)
         return
     names = {role: archive.names[place] for role, place in columns.require(archive.names).items()}
     shapes = {name: archive.shape(name) for name in archive.names if name in (*names.values(), _LENGTHS)}
@@ -52,8 +54,24 @@ def _records(archive: "_Npz | _Safetensors", columns: InputColumns) -> Iterator[
         found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())
         raise RecordError(f"each array needs one row for each query, but {found}")
     lengths = archive.rows(_LENGTHS) if _LENGTHS in shapes else repeat(None)
-    for values in zip(*map(archive.rows, names.values()), strict=True):
-        yield None, partial(_parse_row, dict(zip(names, values, strict=True)), next(lengths))
+    # An array with another number of rows, such as a vocabulary, is no column.
+    count = shapes[names[INPUT]][:1]
+    header = tuple(name for name in archive.names if columns.uses_names and archive.shape(name)[:1] == count)
+    carried = {name: header[place] for name, place in columns.carried(header).items()}
+    used = list({*names.values(), *carried.values()})
+    for values in zip(*map(archive.rows, used), strict=True):
+        row = dict(zip(used, values, strict=True))
+        by_role = {role: row[name] for role, name in names.items()}
+        yield None, partial(_parse_row, by_role, next(lengths)), partial(_carried_of_row, row, carried)
+
+
+def _carried_of_row(row: dict[str, np.ndarray], carried: dict[str, str]) -> dict[str, Any]:
+    return {name: table_id(row[source]) for name, source in carried.items()}
+
+
+def _carried_of_array(load: Callable[[], dict[str, Any]], columns: InputColumns) -> dict[str, Any]:
+    readable = {role: value for role, value in load().items() if not isinstance(value, RecordError)}
+    return {name: table_id(value) for name, value in columns.pick_roles(readable).items()}
 
 
 def _parse_array(load: Callable[[str], np.ndarray], name: str) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from stepline.formats import records
-from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, InputColumns, LazyRecord, RecordError, Renumbered
+from stepline.formats.columns import ID, INPUT, InputColumns, LazyRecord, RecordError, normalize_name
+from stepline.formats.records import MAX_RECORD_BYTES, Renumbered
 from stepline.runtime.number_text import DECIMAL_COMMA, AmbiguousNumber
 
 _HEADER_WITHIN_LINES = 50
@@ -40,7 +41,7 @@ def read_delimited(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
     top = [line if len(line) <= _LONGEST_HEADER else "" for _, line in lines]
     if len(top) == _HEADER_WITHIN_LINES or not all(map(str.isspace, top)):
         header = _find_header(top, columns)
-        yield from _Table(path, header, top[header.last_line - 1], columns.require(header.names))
+        yield from _Table(path, header, top[header.last_line - 1], columns)
 
 
 def _find_header(top: list[str], columns: InputColumns) -> _Header:
@@ -53,7 +54,7 @@ def _find_header(top: list[str], columns: InputColumns) -> _Header:
             candidates.append(_Header(start + rows.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names))
 
     def fit(header: _Header) -> tuple[bool, int, bool]:
-        places = columns.find(tuple(dict.fromkeys(map(records.normalize_name, header.names))))
+        places = columns.find(tuple(dict.fromkeys(map(normalize_name, header.names))))
         # Where no row fits, the error should show one that looks like a header.
         return INPUT in places, len(places), not places and len(header.names) > 1
 
@@ -94,9 +95,12 @@ class _Lines:
 class _Table:
     """The rows under a header."""
 
-    def __init__(self, path: Path, header: _Header, header_line: str, places: dict[str, int]) -> None:
-        self._path, self._header, self._places = path, header, places
+    def __init__(self, path: Path, header: _Header, header_line: str, columns: InputColumns) -> None:
+        self._path, self._header, self._places = path, header, columns.require(header.names)
         self._separator, self._width = header.separator, _width(header.names)
+        self._carried = columns.carried(tuple(map(str.strip, header.names[: self._width])))
+        self._used = sorted({*self._places.values(), *self._carried.values()})
+        self._may_be_empty = {ID, INPUT, *columns.read}
         # The header shows whether the space after a separator is layout or text.
         self._is_spaced = f"{header.separator} " in header_line.strip()
         self._header_is_quoted = header_line.startswith('"')
@@ -113,24 +117,32 @@ class _Table:
         empty_rows = array("q")  # Their line numbers, until a row with content follows.
         for lines, cells in self._rows():
             if isinstance(cells, csv.Error):
-                record = lines.number, partial(self._misquoted, lines.row[0], cells)
+                cells_or_none = self._split(lines.row[0]) if self._may_be_plain else []
+                load = partial(self._misquoted, lines.row[0], cells)
+                record: LazyRecord = lines.number, load, partial(self._pick, cells_or_none)
             elif self._may_be_plain and '"' in lines.row[0] and self._is_plain(lines, cells):
                 bind = Renumbered if len(lines.row) > 1 or not any(map(str.strip, cells)) else partial
                 lines.keep_first_line()
-                record = lines.number, bind(self._parse, self._split(lines.row[0]))
+                record = self._record(lines.number, self._split(lines.row[0]), bind)
             elif any(map(str.strip, cells)):
-                record = lines.number, partial(self._parse, cells)
+                record = self._record(lines.number, cells, partial)
             elif has_ids or (len(cells) < 2 and records.is_blank(lines.row[0])):
                 continue
             elif not any(cells) and '"' not in lines.row[0]:
                 empty_rows.append(lines.number)
                 continue
             else:
-                record = lines.number, Renumbered(self._parse, cells)
+                record = self._record(lines.number, cells, Renumbered)
             if empty_rows:
-                yield from ((number, Renumbered(self._parse, [""] * self._width)) for number in empty_rows)
+                yield from (self._record(number, [""] * self._width, Renumbered) for number in empty_rows)
                 del empty_rows[:]
             yield record
+
+    def _record(self, line: int, cells: list[str], bind: type[partial[Any]]) -> LazyRecord:
+        return line, bind(self._parse, cells), partial(self._pick, cells)
+
+    def _pick(self, cells: list[str]) -> dict[str, str]:
+        return {name: cells[place] for name, place in self._carried.items() if place < len(cells)}
 
     def _rows(self) -> Iterator[tuple[_Lines, list[str] | csv.Error]]:
         """Reads the rows as CSV. Where a quote is out of place, it yields the error and goes on with the next line."""
@@ -198,12 +210,12 @@ class _Table:
 
     def _parse(self, cells: list[str]) -> dict[str, Any]:
         places = self._places
-        records.record_bytes("".join(cells[place] for place in places.values() if place < len(cells)))
-        # An empty cell leaves a field unset, but is an id or an input like any other.
+        records.record_bytes("".join(cells[place] for place in self._used if place < len(cells)))
+        # An empty cell leaves a field unset, but is an id, an input or a prompt's text like any other.
         record: dict[str, Any] = {
             role: cells[place]
             for role, place in places.items()
-            if place < len(cells) and (cells[place].strip() or role in (ID, INPUT))
+            if place < len(cells) and (cells[place].strip() or role in self._may_be_empty)
         }
         if not self._fits(cells):
             advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""

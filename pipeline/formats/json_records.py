@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -10,10 +10,12 @@ from typing import IO, Any
 import orjson
 
 from stepline.formats import records
-from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, InputColumns, LazyRecord, RecordError
+from stepline.formats.columns import ID, INPUT, InputColumns, LazyRecord, RecordError
+from stepline.formats.records import MAX_RECORD_BYTES
 from stepline.formats.results import json_id
 
 _BLOCK = 1 << 16
+_DEEPEST_CARRIED = 32
 _SPACE = re.compile(r"[ \t\n]*")
 _DECODER = json.JSONDecoder()
 # This table turns digits into 0 and all else but the point into a space. After it, one substring search finds any
@@ -44,8 +46,13 @@ def read_jsonl(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         is_array_of_records = scanner.take("[") and scanner.take("{")
     if is_array_of_records:
         return read_json(path, columns)
-    lines = records.numbered_lines(path)
-    return ((number, partial(parse_json_record, line, columns)) for number, line in lines if not line.isspace())
+    return json_lines(records.numbered_lines(path), columns)
+
+
+def json_lines(lines: Iterable[tuple[int, str]], columns: InputColumns) -> Iterator[LazyRecord]:
+    for number, line in lines:
+        if not line.isspace():
+            yield number, partial(parse_json_record, line, columns), partial(_carried_of_line, line, columns)
 
 
 def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
@@ -57,7 +64,8 @@ def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         while scanner.peek() not in ("", "]"):
             line = scanner.line
             value, text = scanner.value()
-            yield line, partial(_parse_item, value, text, bare, columns)
+            record = {columns.names[INPUT]: value} if bare and not isinstance(value, dict) else value
+            yield line, partial(_parse_item, record, text, columns), partial(_carried, record, text, columns)
             if in_array and not scanner.take(","):
                 break
         if (in_array and not scanner.take("]")) or scanner.peek():
@@ -77,9 +85,42 @@ def parse_json_record(line: str, columns: InputColumns) -> dict[str, Any]:
     return _select_fields(record, line, columns)
 
 
-def _parse_item(value: Any, text: str, bare: bool, columns: InputColumns) -> dict[str, Any]:
+def _parse_item(record: Any, text: str, columns: InputColumns) -> dict[str, Any]:
     records.record_bytes(text)
-    return {INPUT: value} if bare and not isinstance(value, dict) else _select_fields(value, text, columns)
+    return _select_fields(record, text, columns)
+
+
+def _carried_of_line(line: str, columns: InputColumns) -> dict[str, Any]:
+    try:
+        return _carried(parse_json(line.removeprefix("\ufeff").encode()), line, columns)
+    except ValueError:
+        return {}
+
+
+def _carried(record: Any, text: str, columns: InputColumns) -> dict[str, Any]:
+    """A column that is nested too deeply for an output's format is carried as its JSON text."""
+    if not isinstance(record, dict):
+        return {}
+    picked = columns.pick(record)
+    if text.count("[") + text.count("{") <= _DEEPEST_CARRIED:
+        return picked
+    return {name: _flat_json(value) if _is_deep(value) else value for name, value in picked.items()}
+
+
+def _is_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST_CARRIED):
+        nested = (each for each in level if type(each) in (list, dict))
+        if not (level := [item for each in nested for item in (each.values() if type(each) is dict else each)]):
+            return False
+    return True
+
+
+def _flat_json(value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except RecursionError:
+        return "(nested too deeply to be carried)"
 
 
 def _select_fields(record: Any, text: str, columns: InputColumns) -> dict[str, Any]:

@@ -5,8 +5,9 @@ or dependent on whether pandas is installed (nanoseconds).
 """
 
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepline.formats.records import ID, INPUT, MAX_RECORD_BYTES, TOO_LARGE, InputColumns, LazyRecord, RecordError
+from stepline.errors import SetupError
+from stepline.formats.columns import ID, INPUT, InputColumns, LazyRecord, RecordError
+from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from stepline.formats.results import table_id
 
 # Small, because the job does not poll its workers while a batch is decoded.
@@ -38,13 +41,114 @@ def read_parquet(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
             fields = {role: schema.field(place) for role, place in columns.require(schema.names).items()}
             converters = {role: _converter(field.type, role == ID) for role, field in fields.items()}
             used = list({field.name for field in fields.values()})
-            for group in range(file.num_row_groups):
-                for batch in file.iter_batches(_batch_rows(file, group, used), [group], used, use_threads=False):
-                    cells = {role: (f.name, converters[role], batch.column(f.name)) for role, f in fields.items()}
-                    for row in range(len(batch)):
-                        yield None, partial(_parse, cells, row)
+            carried, first = _CarriedReader(path, file, columns.carried(tuple(schema.names))).row, 0
+            for batch in _batches(file, used):
+                cells = {role: (f.name, converters[role], batch.column(f.name)) for role, f in fields.items()}
+                for row in range(len(batch)):
+                    yield None, partial(_parse, cells, row), partial(carried, first + row)
+                first += len(batch)
     except pa.ArrowException as error:
         raise RecordError(f"not a whole Parquet file: {error}") from None
+
+
+class CarriedBatch:
+    """Some rows of the carried columns, under their names in the output."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+        self.row_bytes = batch.get_total_buffer_size() // max(1, len(batch))
+
+    def take(self, indices: list[int]) -> pa.RecordBatch:
+        """These rows, which ascend. A shard has only every Nth."""
+        if indices[-1] - indices[0] == len(indices) - 1:
+            return self.batch[indices[0] : indices[-1] + 1]
+        try:
+            return self.batch.take(indices)
+        except pa.ArrowNotImplementedError:  # String views, for one.
+            return pa.concat_batches([self.batch[index : index + 1] for index in indices])
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        names = self.batch.schema.names
+        return [dict(zip(names, row, strict=True)) for row in zip(*map(json_values, self.batch.columns), strict=True)]
+
+
+class CarriedRow(Mapping[str, Any]):
+    """One record's carried columns. A Parquet output takes them from the batch, and any other as JSON values."""
+
+    __slots__ = ("index", "source")
+
+    def __init__(self, source: CarriedBatch, index: int) -> None:
+        self.source, self.index = source, index
+
+    def __getitem__(self, name: str) -> Any:
+        return self.source.rows[self.index][name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.source.rows[self.index])
+
+    def __len__(self) -> int:
+        return self.source.batch.num_columns
+
+    def items(self) -> Any:
+        return self.source.rows[self.index].items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CarriedRow, (CarriedBatch(pa.concat_batches([self.source.take([self.index])])), 0)
+
+
+class _CarriedReader:
+    """Decodes the carried columns only as far as they are asked for, so the other passes over a file skip them."""
+
+    def __init__(self, path: Path, file: pq.ParquetFile, places: dict[str, int]) -> None:
+        self._path, self._names = path, list(places)
+        header = file.schema_arrow.names
+        # Columns are read by name, and those that share one all come, in their order.
+        read = list(dict.fromkeys(header[place] for place in places.values()))
+        order = [place for name in read for place, each in enumerate(header) if each == name]
+        self._places, self._batches = list(map(order.index, places.values())), _batches(file, read)
+        self._first = self._end = 0
+
+    def row(self, number: int) -> Mapping[str, Any]:
+        if not self._names:
+            return {}
+        while number >= self._end:
+            try:
+                batch = next(self._batches)
+            except (pa.ArrowException, OSError, StopIteration) as error:
+                raise SetupError(f"cannot read the carried columns of {self._path}: {error}") from None
+            self._source = CarriedBatch(batch.select(self._places).rename_columns(self._names))
+            self._first, self._end = self._end, self._end + len(batch)
+        return CarriedRow(self._source, number - self._first)
+
+
+def json_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """A column's cells as JSON values. Times, decimals and bytes become what they do in an id."""
+    item = column.type
+    while isinstance(item, _LIST_TYPES):
+        item = item.value_type
+    convert = _converter(column.type, is_id=True)
+    if pa.types.is_integer(item) or item in (pa.float64(), pa.bool_(), pa.string(), pa.large_string()):
+        with suppress(UnicodeError):
+            return column.to_pylist()
+
+    def exactly(cell: pa.Scalar) -> Any:
+        try:
+            return table_id(convert(cell))
+        except (ValueError, OverflowError, pa.ArrowException):  # Such as a date past the year 9999.
+            return pa.repeat(cell, 1).to_string(skip_new_lines=True)[1:-1]
+
+    return list(map(exactly, column))
+
+
+def python_values(column: pa.Array) -> list[Any]:
+    """A column's cells as `encode` would get them."""
+    return list(map(_converter(column.type, is_id=False), column))
+
+
+def _batches(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+    for group in range(file.num_row_groups):
+        yield from file.iter_batches(_batch_rows(file, group, names), [group], names, use_threads=False)
 
 
 def _batch_rows(file: pq.ParquetFile, number: int, names: list[str]) -> int:

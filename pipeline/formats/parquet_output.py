@@ -1,22 +1,35 @@
-"""Writes results as Parquet, with the columns id, output, truncated and error."""
+"""Writes results as Parquet, with the columns id, output, those that are carried, truncated and error."""
 
-import math
+import json
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
-from typing import IO, Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepline.formats.results import Result, is_array_dict, portable_array, to_json
+from stepline.formats.parquet_columns import Cells, Column, UnfitError, restore, size_of, texts
+from stepline.formats.parquet_input import CarriedRow
+from stepline.formats.parquet_join import ParquetJoiner
+from stepline.formats.results import Result
 
 _GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 4096
-# Dicts whose keys are data, such as word counts, would need a column for each key.
-_LONGEST_TYPE = 10_000
+_MOST_THREADS = 8
+_FORMS = b"stepline.forms"
+"""The key, in the file's metadata, of how each column's values are stored."""
+
+
+class _Group(NamedTuple):
+    """The results of one row group, by column."""
+
+    cells: dict[str, Cells]
+    truncated: Sequence[bool]
+    errors: Sequence[str | None]
 
 
 def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
@@ -24,149 +37,122 @@ def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
 
     If a later group needs another type, it reads all results to find one that fits, and writes the file again.
     """
-    ids, outputs = _Column(holds_ids=True), _Column(holds_ids=False)
+    columns = {name: Column(name) for name in ("id", "output")}
 
-    def observed(groups: Iterator[list[Result]]) -> Iterator[list[Result]]:
-        for group in groups:
-            ids.observe([result.id for result in group])
-            outputs.observe([result.output for result in group])
-            yield group
+    def observe(group: _Group) -> _Group:
+        columns.update({name: columns.get(name, Column(name)).observe(cells) for name, cells in group.cells.items()})
+        return group
 
-    groups = observed(_groups(results))
-    if _write(file, groups, ids, outputs):
-        return
-    deque(groups, maxlen=0)
-    if not _write(file, _groups(results), ids, outputs):
-        outputs.make_text()
-        _write(file, _groups(results), ids, outputs)
+    groups = map(observe, _groups(results))
+    try:
+        _write(file, groups, columns)
+        return None
+    except UnfitError:
+        deque(groups, maxlen=0)
+    while True:
+        try:
+            return _write(file, _groups(results), columns)
+        except UnfitError as error:
+            columns[error.args[0]] = columns[error.args[0]].as_text()
 
 
-def _write(file: IO[bytes], groups: Iterator[list[Result]], ids: "_Column", outputs: "_Column") -> bool:
-    """Writes the file from its start. Returns False if a group did not fit the columns' types."""
+def read_results(path: Path, stages: Collection[str]) -> Iterator[Result]:
+    """Yields nothing for a file of stepline 0.3, which does not say how its values are stored."""
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        forms = json.loads((file.schema_arrow.metadata or {}).get(_FORMS, "{}"))
+        names = ["id", "output", "truncated", "error", *(name for name in stages if name in forms)]
+        for group in range(file.num_row_groups if forms else 0):
+            for batch in file.iter_batches(_GROUP_ROWS, [group], names):
+                for row in zip(*(restore(batch[name], forms.get(name, "plain")) for name in names), strict=True):
+                    query_id, output, truncated, error, *values = row
+                    by_stage = {} if error else dict(zip(names[4:], values, strict=True))
+                    yield Result(query_id, None if error else output, truncated, error, by_stage)
+
+
+def _write(file: IO[bytes], groups: Iterator[_Group], columns: dict[str, Column]) -> None:
+    """Writes the file from its start. Raises UnfitError if a group changes `columns`, or does not fit them."""
     file.seek(0)
     file.truncate()
-    groups = chain(list(islice(groups, 1)), groups)
-    kinds = ids.kind, outputs.kind
-    schema = pa.schema({"id": ids.type, "output": outputs.type, "truncated": pa.bool_(), "error": pa.string()})
-    try:
-        # pyarrow encodes one group, without the GIL, while the next is being read.
-        with pq.ParquetWriter(file, schema, **_options(outputs)) as writer, ThreadPoolExecutor(1) as thread:
-            written = thread.submit(lambda: None)
-            for group in groups:
-                if (ids.kind, outputs.kind) != kinds:
-                    return False
-                group_ids, group_outputs, truncated, errors = map(list, zip(*group, strict=True))
-                columns = [ids.convert(group_ids), outputs.convert(group_outputs), truncated, list(map(_text, errors))]
-                written.result()
-                written = thread.submit(writer.write_batch, pa.record_batch(columns, schema=schema))
-            written.result()
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # `{}`, or a long integer in a column of floats.
-        if outputs.is_text:
-            raise
-        return False
-    return True
+    groups = chain(list(islice(groups, 1)) or [_Group({}, [], [])], groups)
+    first, joiner, pending = dict(columns), ParquetJoiner(file), deque[Future[pa.Buffer]]()
+    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as pool:
+        for group in groups:
+            for name, column in columns.items():
+                if name not in first or not column.stores_as(first[name]):
+                    raise UnfitError(name)
+            pending.append(pool.submit(_encode, group, list(columns.values())))
+            while pending and (len(pending) > threads or pending[0].done()):
+                joiner.add(pending.popleft().result())
+        for each in pending:
+            joiner.add(each.result())
+    joiner.finish()
 
 
-def _options(outputs: "_Column") -> dict[str, Any]:
-    """The writer's options. Outputs get no dictionary or statistics, and floats no compression: they save little."""
-    compression = "none" if outputs.holds_float_tensors else "snappy"
-    return {
-        "use_dictionary": ["error"],
-        "write_statistics": ["id"],
-        "compression": compression,
-        "write_batch_size": 1 << 14,
-    }
+def _encode(group: _Group, columns: list[Column]) -> pa.Buffer:
+    """One row group as a whole file. Most of this runs without the GIL."""
+    nothing = [None] * len(group.errors)
+    arrays = {column.name: column.convert(group.cells.get(column.name, nothing)) for column in columns}
+    arrays |= {"truncated": pa.array(group.truncated, pa.bool_()), "error": texts(list(group.errors))}
+    table = pa.table(arrays, metadata={_FORMS: json.dumps({column.name: column.form for column in columns})})
+    # Outputs get no dictionary or statistics, and floats no compression: they save little.
+    pq.write_table(
+        table,
+        sink := pa.BufferOutputStream(),
+        use_dictionary=["error", *(column.name for column in columns if pa.types.is_dictionary(column.type))],
+        write_statistics=["id"],
+        compression="none" if any(column.holds_float_tensors for column in columns) else "snappy",
+        write_batch_size=1 << 14,
+    )
+    return sink.getvalue()
 
 
-def _groups(results: Iterable[Result]) -> Iterator[list[Result]]:
+def _groups(results: Iterable[Result]) -> Iterator[_Group]:
     group, size = [], 0
     for result in results:
         group.append(result)
-        size += _size(result.output)
+        size += size_of(result.output)
+        if result.values:
+            size += sum(map(size_of, result.values.values()))
+        if type(carried := result.columns) is CarriedRow:
+            size += carried.source.row_bytes
+        elif carried:
+            size += size_of(carried) // 4
         if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
-            yield group
+            yield _by_column(group)
             group, size = [], 0
     if group:
-        yield group
+        yield _by_column(group)
 
 
-def _size(output: Any) -> int:
-    if isinstance(output, np.ndarray):
-        return output.nbytes
-    # Python's objects take several times the room of their JSON.
-    return sum(map(_size, output.values())) if is_array_dict(output) else 8 * len(to_json(output))
+def _by_column(results: list[Result]) -> _Group:
+    ids, outputs, truncated, errors, values, columns = zip(*results, strict=True)
+    return _Group({"id": list(ids), "output": list(outputs), **_carried(columns), **_lists(values)}, truncated, errors)
 
 
-class _Column:
-    """Infers a column's Arrow type from the values seen so far, and converts them. If no type fits all, it is text."""
-
-    def __init__(self, holds_ids: bool) -> None:
-        self._holds_ids = holds_ids
-        self.is_text = False
-        self._arrays: Any = None
-        self.type: pa.DataType = pa.null()
-
-    @property
-    def kind(self) -> tuple[pa.DataType, bool]:
-        """The type, and whether strings are written as JSON. If either changes, the file must be written again."""
-        return self.type, self.is_text and not self._holds_ids
-
-    @property
-    def holds_float_tensors(self) -> bool:
-        return isinstance(self._arrays, np.ndarray) and portable_array(self._arrays).dtype.kind == "f"
-
-    def observe(self, values: list[Any]) -> None:
-        arrays = [value for value in values if isinstance(value, np.ndarray) or is_array_dict(value)]
-        if arrays:
-            # Under `keep: last` only an empty sequence keeps its T, so the largest output shows the shape.
-            self._arrays = max(arrays if self._arrays is None else [self._arrays, *arrays], key=_size)
-            self.type = _tensors([], self._arrays).type
-        elif not self.is_text:
-            try:
-                schemas = [pa.schema({"values": each}) for each in (self.type, pa.array(values).type)]
-                self.type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-            except (pa.ArrowException, OverflowError, UnicodeError):
-                self.make_text()
-            # Widening would change an id: 1 beside 1.5 would come back as 1.0.
-            widens_ids = self._holds_ids and self.type not in (pa.null(), pa.int64(), pa.string())
-            if widens_ids or len(str(self.type)) > _LONGEST_TYPE:
-                self.make_text()
-
-    def make_text(self) -> None:
-        self.is_text, self._arrays, self.type = True, None, pa.string()
-
-    def convert(self, values: list[Any]) -> pa.Array:
-        if self._arrays is not None:
-            return _tensors(values, self._arrays)
-        if self.is_text:
-            keep = str | None if self._holds_ids else type(None)
-            values = [_text(value) if isinstance(value, keep) else to_json(value).decode() for value in values]
-        return pa.array(values, self.type)
+def _lists(rows: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}
 
 
-def _text(text: str | None) -> str | None:
-    """Escapes halves of surrogate pairs, which UTF-8 cannot hold."""
-    return text and text.encode(errors="backslashreplace").decode()
+def _carried(rows: Sequence[Any]) -> dict[str, Cells]:
+    """The carried columns. Those that come from Parquet stay in Arrow, and so keep their types."""
+    if CarriedRow not in set(map(type, rows)):
+        return _lists(rows)
+    parts = []
+    for source, run in groupby(rows, lambda row: getattr(row, "source", None)):
+        some = list(run)
+        if source is None:
+            parts.append((len(some), _lists(some)))
+        else:
+            batch = source.take([row.index for row in some])
+            parts.append((len(some), dict(zip(batch.schema.names, batch.columns, strict=True))))
+    names = dict.fromkeys(name for _, cells in parts for name in cells)
+    return {name: _joined([cells.get(name, pa.nulls(count)) for count, cells in parts], rows, name) for name in names}
 
 
-def _tensors(values: list[Any], like: Any) -> pa.Array:
-    """Converts arrays to nested lists, and None to null. All are shaped as `like`, but for their first dimension."""
-    missing = np.array([value is None for value in values], bool)
-    if isinstance(like, dict):
-        children = [_tensors([value and value[name] for value in values], like[name]) for name in like]
-        return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
-    arrays = [value.ravel() for value in values if value is not None]
-    flat = portable_array(np.concatenate([np.empty(0, like.dtype), *arrays])).ravel()
-    sizes = np.zeros(len(values), np.int64)
-    sizes[~missing] = [array.size for array in arrays]
-    sizes *= 1 + (like.dtype.kind == "c")
-    like = portable_array(like)
-    if like.ndim == 0:
-        numbers = np.zeros(len(values), like.dtype)
-        numbers[sizes > 0] = flat
-        return pa.array(numbers, mask=sizes == 0)
-    items = pa.array(flat)
-    for width in reversed(like.shape[1:]):
-        items = pa.ListArray.from_arrays(np.arange(0, len(items) + 1, width, dtype=np.int32), items)
-    offsets = np.cumsum([0, *(sizes // math.prod(like.shape[1:]))])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=pa.array(missing))
+def _joined(parts: list[Any], rows: Sequence[Any], name: str) -> Cells:
+    """One column from several batches, which may come from files of different types."""
+    try:
+        return pa.concat_tables([pa.table({name: part}) for part in parts], promote_options="permissive")[name]
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return [row.get(name) for row in rows]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
@@ -34,13 +35,22 @@ class Result(NamedTuple):
     """A JSON value, an array or a dict of arrays."""
     truncated: bool = False
     error: str | None = None
+    values: Mapping[str, Any] = {}
+    """The values of the carried stages, in the forms of `output`."""
+    columns: Mapping[str, Any] = {}
+    """The carried columns of the input."""
 
 
 def result_json(result: Result) -> bytes:
+    carried = b""
+    if result.columns:
+        carried = b",%b" % to_json(dict(result.columns.items()))[1:-1]
+    for name, value in result.values.items():
+        carried += b",%b:%b" % (to_json(name), to_json(value))
     if result.error is not None:
-        return b'{"id":%b,"error":%b}' % (to_json(result.id), to_json(result.error))
+        return b'{"id":%b,"error":%b%b}' % (to_json(result.id), to_json(result.error), carried)
     truncated = b',"truncated":true' if result.truncated else b""
-    return b'{"id":%b,"output":%b%b}' % (to_json(result.id), to_json(result.output), truncated)
+    return b'{"id":%b,"output":%b%b%b}' % (to_json(result.id), to_json(result.output), carried, truncated)
 
 
 def to_json(value: Any) -> bytes:

@@ -6,22 +6,21 @@ import hashlib
 import io
 import json
 import os
+import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import msgpack
 
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import Result
-from stepline.formats.results import json_id
+from stepline.formats import output_format
 from stepline.job.manifest import Manifest
-from stepline.workers.file_versions import RecordFile, sha256_of
+from stepline.workers.file_versions import sha256_of
 
-_LARGEST_KEPT_JOURNAL = 256 << 20
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_BEHIND = 32
 # A signal cannot cut a sync short, and one at the end of a large file takes minutes.
@@ -34,13 +33,40 @@ class JobFolder:
     """The files that belong to one output. Each but the journal is written as `NAME.part`, and renamed when whole."""
 
     def __init__(self, output: Path) -> None:
-        self.output = output
+        self.output, self.format = output, output_format(output)
         self.path = output.with_name(f"{output.name}.job")
         self.journal = self.path / "journal"
         self.report = self.path / "report.json"
-        self.temporary_output = self._temporary(output)
-        self._record_files = self.path / "record_files"
+        self.rows = self.path / "rows"
         self._manifest = self.path / "manifest.json"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JobFolder, (self.output,)
+
+    @classmethod
+    def of(cls, output: Path | None, shard: tuple[int, int] | None) -> Self:
+        if output is None:
+            raise SetupError("there is no output file; name one with `output:` in the config, or with -o")
+        if shard:
+            cut = len(output.name) - len(output_format(output).ending)
+            output = output.with_name(f"{output.name[:cut]}.{shard[0]}-of-{shard[1]}{output.name[cut:]}")
+        return cls(output)
+
+    def check_output(self, sources: Iterable[tuple[str, str]]) -> None:
+        """Refuse an output that cannot be written, or that would replace one of `sources`, each a name and a path."""
+        try:
+            found = self.output.stat()
+        except FileNotFoundError:
+            found = None
+        except OSError as error:
+            raise SetupError(f"cannot write {self.output}: {error.strerror}; choose another output") from None
+        if found and not stat.S_ISREG(found.st_mode):
+            raise SetupError(f"the output {self.output} is not a regular file; choose another output")
+        inside = os.path.realpath(self.path) + "/"
+        for name, path in sources:
+            is_output = found and os.path.exists(path) and os.path.samestat(found, os.stat(path))  # noqa: PTH110, PTH116
+            if is_output or os.path.realpath(path).startswith(inside):
+                raise SetupError(f"writing {self.output} would destroy {name} ({path}); choose another output")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -83,55 +109,32 @@ class JobFolder:
 
     def write(self, path: Path, data: bytes) -> None:
         self.write_temporary(path, lambda file: file.write(data))
-        self._put_in_place(path)
+        self.put_in_place(path)
 
     def write_temporary(self, path: Path, write: Callable[[IO[bytes]], object]) -> str:
         """Write the temporary file that will replace `path`, and return its SHA-256."""
         try:
-            return write_synced(self._temporary(path), write)
+            return write_synced(self.temporary(path), write)
         except OSError as error:
-            self._temporary(path).unlink(missing_ok=True)  # The report needs the room.
+            self.temporary(path).unlink(missing_ok=True)  # The report needs the room.
             error.filename = error.filename or str(path)
             raise
 
-    def save_record_files(self, files_by_row: Iterable[Sequence[RecordFile]]) -> None:
-        """Keep each row's files apart from the journal, which a finished job deletes."""
-        packer = msgpack.Packer(unicode_errors="surrogatepass")
-        self.write_temporary(self._record_files, lambda file: file.writelines(map(packer.pack, files_by_row)))
-        self._put_in_place(self._record_files)
-
-    def record_files(self) -> Iterator[Sequence[RecordFile]]:
-        with self._record_files.open("rb") as file:
-            for files in msgpack.Unpacker(file, unicode_errors="surrogatepass"):
-                yield [RecordFile(*each) for each in files]
-
-    @property
-    def can_read_output(self) -> bool:
-        """Whether the output gives its results back exactly. Parquet does not say which columns were made text."""
-        return self.output.suffix.lower() == ".jsonl"
-
-    def read_output(self) -> Iterator[Result]:
-        with self.output.open("rb") as file:
-            for line in map(bytes.decode, file):
-                result = Result(**json.loads(line))
-                yield result._replace(id=json_id(result.id, "id", line))
+    def row_notes(self) -> Iterator[tuple[bytes, Sequence[Any]]]:
+        """The key and the files of each record of the output."""
+        with suppress(FileNotFoundError), self.rows.open("rb") as file:
+            yield from msgpack.Unpacker(file, unicode_errors="surrogatepass")
 
     def tidy(self, finished: Manifest) -> None:
-        """Delete the journal, which is as large as the output, unless a later run may need it.
-
-        `--retry-failed` does. So does running a record again whose file has changed, if the other results cannot be
-        read back from the output; but a large journal is not kept for that, and then all records run again.
-        """
-        with suppress(FileNotFoundError):
-            is_wanted = finished.records_name_files and not self.can_read_output
-            if not finished.failed and not (is_wanted and self.journal.stat().st_size <= _LARGEST_KEPT_JOURNAL):
-                self.journal.unlink()
+        """Delete the journal, which is as large as the output, unless it has more than the output can give back."""
+        if not finished.needs_journal:
+            self.journal.unlink(missing_ok=True)
 
     def discard_results(self) -> None:
         """Call this before saving a new manifest, which must never stand beside an old journal."""
         self.journal.unlink(missing_ok=True)
         self.report.unlink(missing_ok=True)
-        self._record_files.unlink(missing_ok=True)
+        self.rows.unlink(missing_ok=True)
         _sync_folder(self.path)
 
     def output_digest(self) -> str | None:
@@ -143,11 +146,20 @@ class JobFolder:
             raise PipelineError(
                 f"another file was put at {self.output} while the job ran; move it away and run the command again"
             )
+        self.put_in_place(self.rows)
         # Noted first, so that a run after a kill knows either file as its own.
         manifest.outputs.append(digest)
         self.save(manifest)
-        self._put_in_place(self.output)
+        self.put_in_place(self.output)
         manifest.outputs = [digest]
+
+    def replace_output(self, overwrite: bool) -> None:
+        """Like `publish`, for a job that keeps no manifest. It discards what any other job has saved here."""
+        if self.output.exists() and not overwrite:
+            raise FileExistsError(f"another file was put at {self.output} while the job ran")
+        self.discard_results()
+        self._manifest.unlink(missing_ok=True)
+        self.put_in_place(self.output)
 
     def _claim(self, until: ExitStack) -> None:
         """Lock the folder without `flock`, by a file that is named for this process.
@@ -174,11 +186,11 @@ class JobFolder:
             + (f". If that job was killed, delete {claim}" if claim else "")
         )
 
-    def _temporary(self, path: Path) -> Path:
+    def temporary(self, path: Path) -> Path:
         return self.path / f"{path.name}.part"
 
-    def _put_in_place(self, path: Path) -> None:
-        self._temporary(path).replace(path)
+    def put_in_place(self, path: Path) -> None:
+        self.temporary(path).replace(path)
         _sync_folder(path.parent)
 
     def _discard_temporaries(self) -> None:

@@ -3,22 +3,24 @@
 A large job does each in a process of its own, because a thread would take the GIL from the job's loop.
 """
 
+import os
 import pickle
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from stepline.config import Config
+import msgpack
+
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import InputFile, Result, result_writer
-from stepline.job.folder import JobFolder, write_synced
+from stepline.formats import InputFiles, Record, Result
+from stepline.job.folder import JobFolder, sync
 from stepline.job.journal import Journal
-from stepline.runtime import Request
+from stepline.job.keys import KeyedInput
 from stepline.runtime.inputs import InputError, InputType
 from stepline.supervisor.children import Child, die_with
 
@@ -30,24 +32,24 @@ _JOURNAL_POLL_SECONDS = 0.005
 _DISCONNECTED = (EOFError, OSError)
 _TOO_DEEP = "input: it is nested too deeply"
 
-QueryStream = Iterator[Request | None]
+QueryStream = Iterator[Record | None]
 """A request for each row that has no result. That of a malformed record has failed already.
 
-It yields None wherever the next item may take a while, and raises if it is read past the end of the input.
+It yields None wherever the next item may take a while, and that of a file raises if it is read past its end.
 """
 
 
 class IOProcesses:
     """The reader and the writer of one run. For a small job, it does their work in this process."""
 
-    def __init__(self, config: Config, folder: JobFolder, journal: Journal, until: ExitStack) -> None:
+    def __init__(self, source: InputFiles, folder: JobFolder, journal: Journal, until: ExitStack) -> None:
         """The processes start now, so that they are ready by the time the models are. `until` ends them."""
-        self._config, self._folder, self._journal = config, folder, journal
+        self._source, self._folder, self._journal = source, folder, journal
         self._is_large = journal.remaining >= _LARGE
         if self._is_large:
             self._reader, self._writer = (until.enter_context(closing(Child(__name__))) for _ in range(2))
-            self._reader.send((_run_reader, config))
-            self._writer.send((_run_writer, folder.output, folder.temporary_output))
+            self._reader.send((_run_reader, source))
+            self._writer.send((_run_writer, source, folder))
 
     def start(self, input_type: InputType | None) -> QueryStream:
         """Begin reading and writing. The journal must be open for appending, so that its torn tail is gone.
@@ -55,7 +57,7 @@ class IOProcesses:
         The reading process converts inputs to `input_type`, which saves the job that work.
         """
         if not self._is_large:
-            return _read_queries(InputFile(self._config), self._journal)
+            return _read_queries(self._source, self._journal)
         self._reader.send((self._journal, input_type))
         self._writer.send(self._journal)
         return _receive_queries(self._reader.connection)
@@ -66,8 +68,7 @@ class IOProcesses:
             self._writer.send("complete")
             with suppress(*_DISCONNECTED):  # If the writer failed, this process tries, and reports the cause.
                 return self._writer.connection.recv()
-        output = self._folder.output
-        return self._folder.write_temporary(output, lambda file: result_writer(output)(file, self._journal))
+        return _write_output(self._source, self._folder, self._journal, lambda row: row)
 
 
 def main(job: Connection, parent: int) -> None:
@@ -78,10 +79,11 @@ def main(job: Connection, parent: int) -> None:
         function(job, *arguments)
 
 
-def _read_queries(source: InputFile, journal: Journal) -> QueryStream:
+def _read_queries(source: InputFiles, journal: Journal) -> QueryStream:
+    parse = KeyedInput(source).parse
     for row, entry in enumerate(source.entries()):
-        yield source.parse(row, entry) if journal.lacks(row) else None
-    raise PipelineError(f"{source.path} was cut short while the job ran; restore it and run again")
+        yield parse(row, entry) if journal.lacks(row) else None
+    raise PipelineError(f"{source} was cut short while the job ran; restore it, and the same command resumes")
 
 
 def _receive_queries(reader: Connection) -> QueryStream:
@@ -92,15 +94,17 @@ def _receive_queries(reader: Connection) -> QueryStream:
             raise PipelineError("the process that reads the input died; the same command resumes") from None
         if isinstance(batch, Exception):
             raise batch
-        for value, query_id, fields, row, error in batch:
-            request = Request(value, query_id, fields, row=row)
-            yield request if error is None else request.fail(error, refused=True)
+        for value, query_id, fields, row, key, error in batch:
+            record = Record(value, query_id, fields, row=row)
+            record.key = key
+            if error is not None:
+                record.fail(error, refused=True)
+            yield record
         yield None
 
 
-def _run_reader(job: Connection, config: Config) -> None:
+def _run_reader(job: Connection, source: InputFiles) -> None:
     """Send the job its queries in batches, and then the error that ended the input."""
-    source = InputFile(config)
     journal, input_type = job.recv()
     batch, due = [], 0.0
     try:
@@ -108,7 +112,7 @@ def _run_reader(job: Connection, config: Config) -> None:
             if input_type and request.error is None:
                 with suppress(InputError):  # The runtime refuses it, in the stage's name.
                     request.input = input_type.convert(request.input)
-            batch.append((request.input, request.id, request.fields, request.row, request.error))
+            batch.append((request.input, request.id, request.fields, request.row, request.key, request.error))
             if time.monotonic() > due:
                 _send_batch(job, batch)
                 batch, due = [], time.monotonic() + READ_SECONDS
@@ -123,39 +127,60 @@ def _send_batch(job: Connection, batch: list[Any]) -> None:
         job.send_bytes(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
     except RecursionError:
         if len(batch) == 1:
-            _, query_id, _, row, _ = batch[0]
-            batch = [(None, row if isinstance(query_id, list | dict) else query_id, {}, row, _TOO_DEEP)]
+            _, query_id, _, row, key, _ = batch[0]
+            batch = [(None, row if isinstance(query_id, list | dict) else query_id, {}, row, key, _TOO_DEEP)]
         for record in batch:
             _send_batch(job, [record])
 
 
-def _run_writer(job: Connection, output: Path, temporary: Path) -> None:
+def _run_writer(job: Connection, source: InputFiles, folder: JobFolder) -> None:
     """Write each result as soon as it is in the journal, so that little is left to write after the last query."""
-    write = result_writer(output)
-    results = _JournalFollower(job.recv(), job)
+    journal = job.recv()
     try:
-        digest = write_synced(temporary, lambda file: write(file, results))
-    except OSError:
-        temporary.unlink(missing_ok=True)  # The disk may be full, and the journal needs the room more.
+        digest = _write_output(source, folder, journal, partial(_wait_for_row, job, journal))
+    except (OSError, SetupError):
+        folder.temporary(folder.output).unlink(missing_ok=True)  # The journal needs the room more.
     else:
         job.recv()  # Exiting with the job's last message unread would reset the connection.
         job.send(digest)
 
 
-@dataclass
-class _JournalFollower:
-    """Iterates over every row's result in order, and waits for those that the job has not saved yet."""
+def _wait_for_row(job: Connection, journal: Journal, row: int) -> int:
+    while journal.lacks(row):
+        is_complete = job.poll(_JOURNAL_POLL_SECONDS)
+        journal.load()
+        if is_complete and journal.lacks(row):
+            raise OSError("the journal is damaged")
+    return row
 
+
+def _write_output(source: InputFiles, folder: JobFolder, journal: Journal, wait_for: Callable[[int], int]) -> str:
+    """Write the temporary files of the output and of its rows' notes, and return the output's SHA-256."""
+    with folder.temporary(folder.rows).open("wb") as notes:
+        results = _Results(source, journal, wait_for, notes)
+        digest = folder.write_temporary(folder.output, lambda file: folder.format.write(file, results))
+        notes.flush()
+        sync(os.fsync, notes.fileno())
+    return digest
+
+
+@dataclass
+class _Results:
+    """Iterates over every row's result in order, with its carried columns, and writes each one's key and files.
+
+    The columns come straight from the input, so they never pass through the job's loop, the workers or the journal.
+    """
+
+    source: InputFiles
     journal: Journal
-    job: Connection
+    wait_for: Callable[[int], int]
+    notes: IO[bytes]
 
     def __iter__(self) -> Iterator[Result]:
-        return self.journal.read(map(self._wait_for, self.journal.rows))
-
-    def _wait_for(self, row: int) -> int:
-        while self.journal.lacks(row):
-            is_complete = self.job.poll(_JOURNAL_POLL_SECONDS)
-            self.journal.load()
-            if is_complete and self.journal.lacks(row):
-                raise OSError("the journal is damaged")
-        return row
+        self.notes.truncate(self.notes.seek(0))
+        pack, rows = msgpack.Packer(unicode_errors="surrogatepass").pack, self.journal.rows
+        carried = self.source.carried(rows) if self.source.columns.carries else None
+        for result, key, files in self.journal.saved(map(self.wait_for, rows)):
+            self.notes.write(pack((key, files)))
+            # If the input has been cut short, the job finds that out before it publishes.
+            yield Result(*result[:5], next(carried, {})) if carried else result

@@ -2,11 +2,14 @@
 
 Each result is one frame:
 
-    checksum u32 | row u64 | failed u8 | size of the fields u64 | size of the arrays u64 | fields | arrays
+    checksum u32 | row u64 | flags u8 | size of the fields u64 | size of the arrays u64 | fields | arrays
 
-All are little-endian, and the CRC-32 covers everything after itself. The fields are a msgpack list: those of the
-`Result`, and then a `RecordFile` for each file that the record names. In it, an array is only its dtype and shape.
-The arrays' own bytes follow in the same order, so they are written without a copy.
+All are little-endian, and the CRC-32 covers everything after itself. The flags are 1 for a failure and 2 for a
+truncated output. The fields are a msgpack list: id, output, truncated, error, the carried stages' values, the record's
+key, and a `RecordFile` for each file that the record names. Format 1 ends after the error. In the list, an array is
+only its dtype and shape. The arrays' own bytes follow in the same order, so they are written without a copy.
+
+The input's carried columns are not here. They are read from the input when the output is written.
 """
 
 import math
@@ -20,9 +23,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import compress, takewhile
+from itertools import compress, count, repeat
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgpack
@@ -31,11 +34,12 @@ import numpy as np
 from stepline.formats import Result
 from stepline.formats.results import RawJson
 from stepline.job.folder import sync
-from stepline.workers.file_versions import RecordFile
 
 _CHECKSUM = struct.Struct("<I")
-_HEAD = struct.Struct("<Q?QQ")
+_HEAD = struct.Struct("<QBQQ")
 _PREFIX = _CHECKSUM.size + _HEAD.size
+_FAILED, _TRUNCATED = 1, 2
+_FLAG_BITS = 2
 _ARRAY, _LONG_INTEGER, _RAW_JSON = 0, 1, 2
 
 _WRITE_SECONDS = 0.02
@@ -49,6 +53,15 @@ _Frame = list[Any]
 """The buffers that make up one frame, without its checksum."""
 
 
+class Saved(NamedTuple):
+    """A result, with what it was made from."""
+
+    result: Result
+    key: bytes
+    files: Sequence[Any]
+    """The fields of a `RecordFile` for each file that the record names."""
+
+
 class Journal:
     """The journal file, and an index that gives its results back in the order of the input.
 
@@ -58,11 +71,13 @@ class Journal:
     _appender: "_Appender"
 
     def __init__(self, path: Path, rows: range) -> None:
+        """`rows` need results. The file may also have later ones, which a `--limit` leaves out of the counts."""
         self._path = path
         self.rows = rows
-        self.succeeded = self.failed = 0
-        # For each row, 0 without a result; else its frame's offset plus one, negated for a failure.
+        # For each row, 0 without a result; else its frame's offset plus one, followed by the frame's flags.
         self._index = array("q", [0]) * len(rows)
+        self._rows_by_flags = [0] * (1 << _FLAG_BITS)
+        self.remaining = len(rows)
         self._end = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,20 +86,39 @@ class Journal:
 
     def load(self) -> None:
         """Index what an earlier run or another process has saved, up to a torn tail."""
-        for row, failed, size in takewhile(lambda frame: frame[0] in self.rows, _scan(self._path, self._end)):
-            self._note(row, failed, size)
+        for row, flags, size in _scan(self._path, self._end):
+            self._note(row, flags, size)
 
     def forget(self, rows: Iterable[int]) -> None:
         """Mark rows as missing. The file keeps each old result until a new one is saved."""
         for row in rows:
             self._set(row, 0)
 
-    def failed_rows(self) -> Iterator[int]:
-        return (row for row, mark in zip(self.rows, self._index, strict=True) if mark < 0)
+    @property
+    def failed(self) -> int:
+        return self._rows_by_flags[_FAILED]
 
     @property
-    def remaining(self) -> int:
-        return len(self.rows) - self.succeeded - self.failed
+    def succeeded(self) -> int:
+        return len(self.rows) - self.remaining - self.failed
+
+    @property
+    def truncated(self) -> int:
+        return self._rows_by_flags[_TRUNCATED]
+
+    @property
+    def has_later_rows(self) -> bool:
+        return len(self._index) > len(self.rows)
+
+    def failed_rows(self) -> Iterator[int]:
+        return (row for row, mark in zip(self.rows, self._index, strict=False) if mark & _FAILED)
+
+    def saved_rows(self) -> Iterator[int]:
+        """Every row that has a result, also past `rows`."""
+        return compress(count(self.rows.start, self.rows.step), self._index)
+
+    def has_failed(self, row: int) -> bool:
+        return bool(self._index[row // self.rows.step] & _FAILED)
 
     def lacks(self, row: int) -> bool:
         return row in self.rows and not self._index[row // self.rows.step]
@@ -101,61 +135,52 @@ class Journal:
     def keeps_up(self) -> bool:
         return self._appender.keeps_up()
 
-    def add(self, row: int, result: Result, files: Sequence[RecordFile] = ()) -> None:
+    def add(self, row: int, result: Result, key: bytes = b"", files: Sequence[Any] = ()) -> None:
+        flags = _FAILED if result.error is not None else _TRUNCATED * result.truncated
         try:
-            size = self._appender.append(row, result, files)
+            size = self._appender.append(row, flags, (*result[:5], key, *files))
         except (TypeError, ValueError) as error:
             query_id = result.id if isinstance(result.id, str | int) else row
-            result = Result(query_id, error=f"output: cannot be written: {error}")
-            size = self._appender.append(row, result, files)
-        self._note(row, result.error is not None, size)
+            result, flags = Result(query_id, error=f"output: cannot be written: {error}"), _FAILED
+            size = self._appender.append(row, flags, (*result[:5], key, *files))
+        self._note(row, flags, size)
 
-    def __iter__(self) -> Iterator[Result]:
-        return self.read(self._saved_rows())
+    def saved(self, rows: Iterable[int]) -> Iterator[Saved]:
+        for fields in self._read_fields(rows, _unpack_extension):
+            yield Saved(Result(*fields[:5]), fields[5] if len(fields) > 5 else b"", fields[6:])
 
-    def read(self, rows: Iterable[int]) -> Iterator[Result]:
-        return (Result(*fields[:4]) for fields in self._read_fields(rows, _unpack_extension))
-
-    def record_files(self) -> Iterator[Sequence[RecordFile]]:
-        """For every row in order, the files from which its result was made."""
-        saved = self._read_fields(self._saved_rows(), lambda file, code, data: None)
-        return ([] if self.lacks(row) else [RecordFile(*each) for each in next(saved)[4:]] for row in self.rows)
-
-    def _saved_rows(self) -> Iterator[int]:
-        return compress(self.rows, self._index)
+    def notes(self, rows: Iterable[int]) -> Iterator[tuple[bytes, Sequence[Any]]]:
+        """The keys and files of these rows. Their arrays are not read."""
+        return ((fields[5], fields[6:]) for fields in self._read_fields(rows, lambda file, code, data: None))
 
     def _read_fields(self, rows: Iterable[int], unpack_extension: Callable[..., Any]) -> Iterator[list[Any]]:
-        if not self.rows:  # A job without rows has no file.
+        if not self._path.exists():
             return
         with self._path.open("rb") as file:
             hook = partial(unpack_extension, file)
             for row in rows:
-                file.seek(abs(self._index[row // self.rows.step]) - 1)
+                file.seek((self._index[row // self.rows.step] >> _FLAG_BITS) - 1)
                 _, _, field_bytes, _ = _HEAD.unpack_from(file.read(_PREFIX), _CHECKSUM.size)
                 data = file.read(field_bytes)
                 yield msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
 
-    def _note(self, row: int, failed: bool, size: int) -> None:
-        self._set(row, -(self._end + 1) if failed else self._end + 1)
+    def _note(self, row: int, flags: int, size: int) -> None:
+        self._set(row, (self._end + 1) << _FLAG_BITS | flags)
         self._end += size
 
     def _set(self, row: int, mark: int) -> None:
         place = row // self.rows.step
+        if place >= len(self._index):
+            self._index.extend(repeat(0, place + 1 - len(self._index)))
         earlier, self._index[place] = self._index[place], mark
-        self.failed += (mark < 0) - (earlier < 0)
-        self.succeeded += (mark > 0) - (earlier > 0)
+        if row < self.rows.stop:
+            self.remaining -= bool(mark) - bool(earlier)
+            self._rows_by_flags[earlier & (_FAILED | _TRUNCATED)] -= bool(earlier)
+            self._rows_by_flags[mark & (_FAILED | _TRUNCATED)] += bool(mark)
 
 
 def holds_a_success(path: Path) -> bool:
-    return any(not failed for _, failed, _ in _scan(path))
-
-
-def cut_from_row(path: Path, first_row: int) -> None:
-    """Shorten a journal so that it has no result for this row or any later one."""
-    end = sum(size for _, _, size in takewhile(lambda frame: frame[0] < first_row, _scan(path)))
-    with path.open("ab") as file:
-        file.truncate(end)
-        sync(os.fsync, file.fileno())
+    return any(not flags & _FAILED for _, flags, _ in _scan(path))
 
 
 def _unpack_extension(file: IO[bytes], code: int, data: bytes) -> Any:
@@ -188,18 +213,18 @@ def _checksum(frame: _Frame) -> bytes:
     return _CHECKSUM.pack(crc)
 
 
-def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, bool, int]]:
-    """The row, failure and size of each frame, up to the first that is cut short or damaged."""
+def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, int, int]]:
+    """The row, flags and size of each frame, up to the first that is cut short or damaged."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         left = os.fstat(file.fileno()).st_size - file.seek(offset)
         while left >= _PREFIX:
             expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
-            row, failed, field_bytes, array_bytes = _HEAD.unpack(head)
+            row, flags, field_bytes, array_bytes = _HEAD.unpack(head)
             size = _PREFIX + field_bytes + array_bytes
             if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
                 return
             left -= size
-            yield row, failed, size
+            yield row, flags, size
 
 
 class _Appender:
@@ -227,11 +252,11 @@ class _Appender:
         for thread in self._threads:
             thread.start()
 
-    def append(self, row: int, result: Result, files: Sequence[RecordFile]) -> int:
+    def append(self, row: int, flags: int, values: tuple[Any, ...]) -> int:
         """Returns the frame's size. Raises TypeError or ValueError for a value that is not JSON or arrays."""
         self._arrays: list[Any] = []
-        fields, array_bytes = self._packer.pack((*result, *files)), sum(map(len, self._arrays))
-        head = _HEAD.pack(row, result.error is not None, len(fields), array_bytes)
+        fields, array_bytes = self._packer.pack(values), sum(map(len, self._arrays))
+        head = _HEAD.pack(row, flags, len(fields), array_bytes)
         self._waiting.append([head + fields, *self._arrays])
         self._end += (size := _PREFIX + len(fields) + array_bytes)
         return size

@@ -1,24 +1,30 @@
 """The job's loop, which submits queries and saves their results, and the summary of how that went."""
 
+import math
+import re
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import orjson
 
 from stepline.console import Console
-from stepline.errors import PipelineError
-from stepline.formats import Result, result_json
+from stepline.errors import PipelineError, SetupError
+from stepline.formats import Record, Result, result_json
 from stepline.formats.results import to_json
 from stepline.job.io_processes import READ_SECONDS, QueryStream
-from stepline.job.journal import Journal
 from stepline.runtime import Report, Request
 from stepline.runtime.inputs import InputType
+from stepline.runtime.model_files import ModelFiles
 
 _POLL_SECONDS = 0.05
 _EARLY_QUERIES = 100
+_END = Record(None, None)
+ERRORS_SHOWN = 5
 
 
 class Backend(Protocol):
@@ -46,27 +52,59 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+BackendFactory = Callable[[ModelFiles], Backend]
+
+
+class Shard(NamedTuple):
+    """The rows `first`, `first + stride` and so on. Interleaving balances shards even if rows are sorted by length."""
+
+    first: int
+    stride: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise SetupError(f"--shard {text}: expected I/N with I from 0 to N-1, such as 0/4")
+        return cls(int(match[1]), int(match[2]))
+
+    def rows(self, end: int | None) -> range:
+        return range(self.first, sys.maxsize if end is None else end, self.stride)
+
+
+class Results(Protocol):
+    """Where results go: a `Journal`, or a pipe."""
+
+    def keeps_up(self) -> bool: ...
+
+    def add(self, row: int, result: Result, key: bytes = b"", files: Sequence[Any] = ()) -> None: ...
+
+
 def run_queries(
     queries: QueryStream,
+    count: int | None,
     backend: Backend,
-    journal: Journal,
+    results: Results,
     early_stop: "EarlyStop",
-    before_saving: Callable[[Sequence[Request]], None],
+    before_saving: Callable[[Sequence[Record]], None],
 ) -> None:
-    """Move queries from the input to the backend, and their results to the journal, until every row has one."""
-    unread = journal.remaining
+    """Move `count` queries, or all, from the input to the backend, until each has a result."""
+    unread, running = math.inf if count is None else count, 0
 
-    def save(request: Request) -> None:
-        journal.add(request.row, Result(request.id, request.output, request.truncated, request.error), request.files)
+    def save(done: Record) -> None:
+        values = {} if done.error else done.values
+        results.add(done.row, Result(done.id, done.output, done.truncated, done.error, values), done.key, done.files)
 
-    while journal.remaining:
-        room, requests = backend.room if journal.keeps_up() else 0, list[Request]()
+    while unread or running:
+        room, requests = backend.room if results.keeps_up() else 0, list[Record]()
         deadline = time.monotonic() + READ_SECONDS
         while unread and len(requests) < room and time.monotonic() <= deadline:
-            if (request := next(queries)) is None:
+            if (request := next(queries, _END)) is None:
                 continue
             unread -= 1
-            if request.error is None:
+            if request is _END:
+                unread = 0
+            elif request.error is None:
                 early_stop.note_query(request)
                 requests.append(request)
             else:
@@ -74,12 +112,13 @@ def run_queries(
         if requests:
             backend.submit(requests)
 
-        results = backend.poll(0 if unread and len(requests) < room else _POLL_SECONDS)
-        before_saving(results)
-        for finished in results:
-            save(finished)
-            early_stop.note_result(finished)
-        if journal.remaining:
+        finished = backend.poll(0 if unread and len(requests) < room else _POLL_SECONDS)
+        running += len(requests) - len(finished)
+        before_saving(finished)
+        for each in finished:
+            save(each)
+            early_stop.note_result(each)
+        if unread or running:
             early_stop.raise_if_all_failed()
 
 
@@ -90,9 +129,9 @@ class EarlyStop:
     healthy job. Each new run tries more, so a file that only begins badly gets through.
     """
 
-    def __init__(self, journal: Journal) -> None:
-        self._size = max(_EARLY_QUERIES, 4 * journal.failed)
-        self._passed = journal.succeeded > 0
+    def __init__(self, succeeded: int, failed: int) -> None:
+        self._size = max(_EARLY_QUERIES, 4 * failed)
+        self._passed = succeeded > 0
         self._last_row = -1
         self._entered = self._failed = 0
         self._reasons: Counter[str] = Counter()
@@ -128,6 +167,8 @@ class Summary:
     queries: int = 0
     succeeded: int = 0
     failed: int = 0
+    truncated: int = 0
+    """Queries that succeeded, but were cut off at `max_steps`."""
     resumed: int = 0
     """Queries whose results came from earlier runs."""
     reason: str | None = None
@@ -143,6 +184,25 @@ class Summary:
     pipeline: Report | None = None
     """None if no query had to run."""
 
+    def count(self, result: Result) -> None:
+        self.queries += 1
+        self.succeeded += result.error is None
+        self.failed += result.error is not None
+        self.truncated += result.truncated and result.error is None
+
+    @contextmanager
+    def timing(self, backend: Backend, console: Console, total: int | None) -> Iterator[Callable[[Any], None]]:
+        """Time the block, and note what the backend did in it. Yields `show(counts)`, which draws the progress."""
+        started = time.monotonic()
+        try:
+            with console.progress(total, self.resumed) as show:
+                yield lambda counts: show(counts.succeeded, counts.failed, backend.steps)
+        finally:
+            self.seconds = time.monotonic() - started
+            self.pipeline = backend.report()
+            self.steps = backend.steps  # The report has brought it up to date.
+            self.steps_per_second = self.steps / self.seconds
+
     def to_json(self) -> bytes:
         """Ids and text are written as in the output file. orjson alone would refuse some, such as a non-UTF-8 path."""
 
@@ -153,14 +213,18 @@ class Summary:
         fields = asdict(replace(self, first_errors=[]), dict_factory=exactly)
         return orjson.dumps({**fields, "first_errors": errors}, option=orjson.OPT_INDENT_2)
 
-    def show(self, console: Console) -> None:
+    def show(self, console: Console, resumes: bool = True) -> None:
         if report := self.pipeline:
             console.stages(report, "device", "dtype", "slots", "chunk", "graphs", "fused", "compiled", "occupancy")
             console.say(f"{self.steps:,} steps in {self.seconds:.1f} s: {self.steps_per_second:,.0f} steps/s")
         failed = f", {self.failed:,} failed" if self.failed else ""
         counts = f"{self.succeeded:,} of {self.queries:,} queries succeeded{failed}"
         console.say(f"{counts}. Results: {self.output}", "yellow" if failed else "green")
+        if self.truncated:
+            console.say(f"{self.truncated:,} of them reached max_steps, and are marked as truncated.", "yellow")
         for failure in self.first_errors:
             console.say(f"  id {failure.id!r:.80}: {failure.error:.500}")
         if failed:
-            console.say("Each failure is a record with an error. --retry-failed runs those queries again.")
+            console.say(
+                "Each failure is a record with an error." + resumes * " --retry-failed runs those queries again."
+            )

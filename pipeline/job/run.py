@@ -1,51 +1,35 @@
 """Runs a job: decides whether it can resume, runs the queries that have no result, and publishes the output."""
 
 import os
-import re
-import stat
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from itertools import islice
-from pathlib import Path
-from typing import NamedTuple, Self
+from itertools import filterfalse, islice
+from typing import Any
 
 from stepline.config import Config
+from stepline.config.graph import carried_stages
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
-from stepline.formats import InputFile, read_queries, result_writer
+from stepline.formats import InputFiles, Result
+from stepline.formats.inputs import SAMPLES
+from stepline.formats.paths import AUDIO, find_inputs
+from stepline.job.earlier import EarlierResults
 from stepline.job.folder import JobFolder
 from stepline.job.io_processes import IOProcesses
-from stepline.job.journal import Journal, cut_from_row, holds_a_success
-from stepline.job.loop import Backend, EarlyStop, Summary, run_queries
-from stepline.job.manifest import INPUT, Manifest
+from stepline.job.journal import Journal, holds_a_success
+from stepline.job.loop import ERRORS_SHOWN, Backend, BackendFactory, EarlyStop, Shard, Summary, run_queries
+from stepline.job.manifest import InputVersion, Manifest
 from stepline.runtime import Request
-from stepline.runtime.model_files import FilesChanged, FileVersion, ModelFiles, describe
+from stepline.runtime.model_files import FilesChanged, describe
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile
 
-_ERRORS_SHOWN = 5
 # A model may read or write a new file for every query. After this many saves of the manifest, the job spaces them out.
 _PROMPT_SAVES, _PAUSE_PER_SECOND_SAVING = 50, 50
-
-BackendFactory = Callable[[ModelFiles], Backend]
-
-
-class Shard(NamedTuple):
-    """The rows `first`, `first + stride` and so on. Interleaving balances shards even if rows are sorted by length."""
-
-    first: int
-    stride: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
-        if not match or int(match[1]) >= int(match[2]):
-            raise SetupError(f"--shard {text}: expected I/N with I from 0 to N-1, such as 0/4")
-        return cls(int(match[1]), int(match[2]))
 
 
 class _Retry(PipelineError):
@@ -59,53 +43,52 @@ class _Retry(PipelineError):
 class Job:
     """A batch job: a config, or one shard of it, with its job folder."""
 
-    def __init__(self, config: Config, console: Console, signals: Signals, shard: Shard | None = None) -> None:
+    def __init__(
+        self, config: Config, console: Console, signals: Signals, shard: Shard | None = None, limit: int | None = None
+    ) -> None:
+        """`limit` counts the rows of the whole input, which its shards share."""
         self._config, self._console, self._signals = config, console, signals
-        self._source = InputFile(config)
-        if (output := config.output) is None:
-            raise SetupError("there is no output file; name one with `output:` in the config, or with -o")
-        result_writer(output)  # Refuses an unknown ending.
-        self._shard = shard or Shard(0, 1)
-        self._folder = JobFolder(
-            output.with_suffix(f".{shard.first}-of-{shard.stride}{output.suffix}") if shard else output
-        )
-        _check_output(self._folder, {INPUT: self._source.path})
+        self._source = InputFiles(config, find_inputs(config, console.note))
+        self._shard, self._limit = shard or Shard(0, 1), limit
+        self._folder = JobFolder.of(config.output, shard)
+        self._folder.check_output(("the input", file.path) for file in self._source.files if file.ending not in AUDIO)
         self._note_once = cache(console.note)
         self._saves, self._saved_revision, self._next_save_at = 0, 0, 0.0
 
-    def run(self, make_backend: BackendFactory, overwrite: bool = False, retry_failed: bool = False) -> Summary:
+    def run(
+        self, make_backend: BackendFactory, overwrite: bool = False, retry_failed: bool = False, prune: bool = False
+    ) -> Summary:
         """Run every query that has no valid result, and write the output."""
         try:
-            return self._attempt(make_backend, overwrite, retry_failed, ())
+            return self._attempt(make_backend, overwrite, retry_failed, prune, ())
         except _Retry as retry:
-            return self._attempt(make_backend, overwrite, retry_failed, retry.changes)
+            return self._attempt(make_backend, overwrite, retry_failed, prune, retry.changes)
 
     def _attempt(
-        self, make_backend: BackendFactory, overwrite: bool, retry_failed: bool, changes: Sequence[str]
+        self, make_backend: BackendFactory, overwrite: bool, retry_failed: bool, prune: bool, changes: Sequence[str]
     ) -> Summary:
         self._summary = Summary(str(self._folder.output))
-        samples = [query.input for query in read_queries(self._config)]
+        self._source.check_names()
+        samples = [query.input for query in islice(self._source.queries(), SAMPLES)]
         with self._folder.locked(), ExitStack() as stack, ExitStack() as under_way:
             earlier = self._folder.load(overwrite)
             manifest = self._choose_manifest(earlier, overwrite, changes)
-            if manifest.rows_are_of_0_3:
-                self._discard_renumbered_rows(manifest)
-            is_published = manifest.finished and self._folder.output.exists()
-            if is_published and not (retry_failed and manifest.failed) and self._is_up_to_date(manifest):
+            has_input = manifest is not earlier or manifest.has_input(self._source)
+            if has_input and not (retry_failed and manifest.failed) and self._is_up_to_date(manifest):
                 self._console.note("Nothing to do: the job has already finished.")
                 self._folder.tidy(manifest)
-                total = manifest.succeeded + manifest.failed
-                return Summary(self._summary.output, "finished", total, manifest.succeeded, manifest.failed, total)
+                total, counts = manifest.succeeded + manifest.failed, (manifest.succeeded, manifest.failed)
+                return Summary(self._summary.output, "finished", total, *counts, manifest.truncated, resumed=total)
 
-            journal = Journal(self._folder.journal, range(self._shard.first, self._source.count(), self._shard.stride))
+            if manifest is earlier:
+                self._gather_results(manifest, has_input, prune or overwrite)
+            journal = Journal(self._folder.journal, self._shard.rows(self._source.count(self._limit)))
             if manifest is earlier:
                 journal.load()
-            if is_published and manifest.records_name_files:
-                self._restore_from_output(journal)
-            early_stop = EarlyStop(journal)
+            early_stop = EarlyStop(journal.succeeded, journal.failed)
             self._choose_rows(manifest, journal, retry_failed)
 
-            io = IOProcesses(self._config, self._folder, journal, stack)
+            io = IOProcesses(self._source, self._folder, journal, stack)
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
                 backend = make_backend(manifest.model_files)
@@ -126,7 +109,7 @@ class Job:
     def _choose_manifest(self, earlier: Manifest | None, overwrite: bool, changes: Sequence[str]) -> Manifest:
         """The earlier one, to resume, or a new one. `changes` are those that are already known."""
         folder = self._folder
-        changes = [*changes, *earlier.changes(self._config)] if earlier else []
+        changes = [*changes, *earlier.changes(self._config, self._source)] if earlier else []
         output = folder.output_digest()
         is_foreign = output is not None and not (earlier and output in earlier.outputs)
         if earlier and not changes and not is_foreign:
@@ -146,30 +129,43 @@ class Job:
                     f"the output {folder.output} exists, and is not a file that this job wrote. "
                     "Pass --overwrite to replace it, or choose another output"
                 )
-        manifest = Manifest.of(self._config, outputs=[] if output is None else [output], overwriting=overwrite)
-        _check_output(folder, {name: Path(manifest.model_files.path(name)) for name in manifest.model_files.files})
+        outputs = [] if output is None else [output]
+        manifest = Manifest.of(self._config, input=self._input_version(), outputs=outputs, overwriting=overwrite)
+        folder.check_output((name, manifest.model_files.path(name)) for name in manifest.model_files.files)
         return manifest
 
-    def _discard_renumbered_rows(self, manifest: Manifest) -> None:
-        """Version 0.3 skipped or merged some records, so from the first of those its row numbers mean other ones."""
-        manifest.rows_are_of_0_3 = False
-        if (row := self._source.first_renumbered_row()) is not None:
-            self._note_once(f"stepline 0.3 read this input differently from row {row:,} on, so those rows run again.")
-            cut_from_row(self._folder.journal, row)
-            manifest.finished = False
+    def _input_version(self) -> InputVersion:
+        """A trial of the first rows does not wait for a large input to be hashed."""
+        return InputVersion.of(self._source, hashed=self._limit is None)
 
-    def _is_up_to_date(self, finished: Manifest) -> bool:
-        rows = range(finished.succeeded + finished.failed)
-        return not (finished.records_name_files and self._changed_rows(self._folder.record_files(), rows))
+    def _is_up_to_date(self, manifest: Manifest) -> bool:
+        """Whether the output is the one that this run would write. The input must be the manifest's."""
+        if not (manifest.finished and self._folder.output.exists() and manifest.columns == self._config.columns):
+            return False
+        total = manifest.succeeded + manifest.failed
+        if manifest.limit != self._limit and total != len(self._shard.rows(self._source.count(self._limit))):
+            return False
+        if manifest.format == 1 and self._source.first_renumbered_row() is not None:
+            return False
+        return not (manifest.records_name_files and self._changed_rows(range(total), self._folder.row_notes()))
 
-    def _changed_rows(self, files_by_row: Iterable[Sequence[RecordFile]], rows: range) -> Sequence[int]:
+    def _gather_results(self, manifest: Manifest, has_input: bool, prune: bool) -> None:
+        earlier = EarlierResults(self._folder, manifest, self._source, self._shard.rows(0), self._note_once)
+        earlier.restore(carried_stages(self._config))
+        if manifest.format == 1:
+            earlier.upgrade()
+            has_input = False
+        if not has_input:
+            earlier.follow_input(self._input_version(), self._limit, prune)
+
+    def _changed_rows(self, rows: Iterable[int], notes: Iterable[tuple[bytes, Sequence[Any]]]) -> Sequence[int]:
         """The rows that name a file which is not the one that was read.
 
         A row whose file is gone keeps its result: no other version exists, and running it again could only lose it.
         """
         folder, changed, gone = os.path.realpath(self._config.folder), array("q"), 0
-        for row, files in zip(rows, files_by_row, strict=True):
-            states = [file.compare(folder) for file in files]
+        for row, (_, files) in zip(rows, notes, strict=False):
+            states = [RecordFile(*file).compare(folder) for file in files]
             if "changed" in states:
                 changed.append(row)
             else:
@@ -178,21 +174,15 @@ class Job:
             self._note_once(f"{gone:,} records name files that are not found now. They keep their results.")
         return changed
 
-    def _restore_from_output(self, journal: Journal) -> None:
-        """Put a finished job's results back in its journal, so that only some of them need to be replaced."""
-        if not journal.remaining or not self._folder.can_read_output:
-            return
-        saved = zip(journal.rows, self._folder.read_output(), self._folder.record_files(), strict=True)
-        with journal.appending():
-            for row, result, files in saved:
-                while not journal.keeps_up():
-                    time.sleep(0.01)
-                if journal.lacks(row):
-                    journal.add(row, result, files)
+    def _changed_in(self, manifest: Manifest, journal: Journal) -> Sequence[int]:
+        if not manifest.records_name_files:
+            return ()
+        saved = array("q", filterfalse(journal.lacks, journal.rows))
+        return self._changed_rows(saved, journal.notes(saved))
 
     def _choose_rows(self, manifest: Manifest, journal: Journal, retry_failed: bool) -> None:
         """Have the journal forget the results that must be made again, and say how many are left."""
-        if manifest.records_name_files and (rows := self._changed_rows(journal.record_files(), journal.rows)):
+        if rows := self._changed_in(manifest, journal):
             self._console.note(f"{len(rows):,} records name files that have changed, so they run again.")
             journal.forget(rows)
         if retry_failed:
@@ -202,7 +192,7 @@ class Job:
         if summary.resumed:
             self._console.note(f"Resuming: {summary.resumed:,} of {summary.queries:,} queries are already done.")
         elif not summary.queries:
-            self._console.note(f"{self._source.path} has no records for this job, so the output will be empty.")
+            self._console.note(f"{self._source} has no records for this job, so the output will be empty.")
 
     @contextmanager
     def _working(self, manifest: Manifest, journal: Journal, is_new: bool) -> Iterator[None]:
@@ -237,8 +227,6 @@ class Job:
     def _run_queries(
         self, backend: Backend, manifest: Manifest, journal: Journal, early_stop: EarlyStop, io: IOProcesses
     ) -> None:
-        summary, started = self._summary, time.monotonic()
-
         def before_saving(results: Sequence[Request]) -> None:
             """The manifest must say what results were made from before they are in the journal."""
             if not manifest.records_name_files and any(result.files for result in results):
@@ -246,16 +234,10 @@ class Job:
                 self._save(manifest)
             elif manifest.model_files.revision != self._saved_revision and time.monotonic() >= self._next_save_at:
                 self._save(manifest)
-            show_progress(journal.succeeded, journal.failed, backend.steps)
+            show_progress(journal)
 
-        try:
-            with journal.appending(), self._console.progress(summary.queries, summary.resumed) as show_progress:
-                run_queries(io.start(backend.input_type), backend, journal, early_stop, before_saving)
-        finally:
-            summary.seconds = time.monotonic() - started
-            summary.pipeline = backend.report()
-            summary.steps = backend.steps  # The report has brought it up to date.
-            summary.steps_per_second = summary.steps / summary.seconds
+        with self._summary.timing(backend, self._console, len(journal.rows)) as show_progress, journal.appending():
+            run_queries(io.start(backend.input_type), journal.remaining, backend, journal, early_stop, before_saving)
 
     def _save(self, manifest: Manifest) -> None:
         began = time.monotonic()
@@ -265,33 +247,42 @@ class Job:
             self._next_save_at = began + (time.monotonic() - began) * _PAUSE_PER_SECOND_SAVING
 
     def _finish(self, manifest: Manifest, journal: Journal, io: IOProcesses) -> None:
-        started, path = time.monotonic(), self._source.path
-        if path.exists() and not manifest.fingerprint.files[INPUT].is_at(str(path)):
-            # The results may come from either version, so neither may resume them.
-            manifest.fingerprint.files[INPUT] = FileVersion()
-            self._folder.save(manifest)
-            raise PipelineError(f"{path} changed while the job ran; pass --overwrite to start again")
-        if manifest.records_name_files:
-            if rows := self._changed_rows(journal.record_files(), journal.rows):
-                raise _Retry(
-                    f"files that {len(rows):,} records name keep changing while the job runs; "
-                    "once they have stopped, the same command runs those records again"
-                )
-            self._folder.save_record_files(journal.record_files())
-        self._folder.publish(manifest, io.finish_output())
+        started = time.monotonic()
+        if rows := self._changed_in(manifest, journal):
+            raise _Retry(
+                f"files that {len(rows):,} records name keep changing while the job runs; "
+                "once they have stopped, the same command runs those records again"
+            )
+        self._check_input(manifest)
+        digest = io.finish_output()
+        if self._source.columns.carries:  # They have only now been read.
+            self._check_input(manifest)
+        self._folder.publish(manifest, digest)
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
         manifest.finished, manifest.overwriting = True, False
-        manifest.succeeded, manifest.failed = journal.succeeded, journal.failed
+        manifest.columns, manifest.limit = self._config.columns, self._limit
+        manifest.succeeded, manifest.failed, manifest.truncated = journal.succeeded, journal.failed, journal.truncated
+        manifest.needs_journal = bool(journal.failed) or journal.has_later_rows
         self._folder.save(manifest)
         self._folder.tidy(manifest)
 
+    def _check_input(self, manifest: Manifest) -> None:
+        """An input that has been removed costs the output nothing, unless it carries columns."""
+        is_gone = self._source.is_one_file and not os.path.exists(self._source.files[0].path)  # noqa: PTH110
+        if not (is_gone and not self._source.columns.carries) and not manifest.input.is_of(self._source):
+            manifest.input = InputVersion()  # The results may come from either version, and their keys tell which.
+            self._folder.save(manifest)
+            raise PipelineError(
+                f"{self._source} changed while the job ran; the same command runs what is new, and writes the output"
+            )
+
     def _report(self, journal: Journal) -> None:
         summary = self._summary
-        summary.succeeded, summary.failed = journal.succeeded, journal.failed
+        summary.succeeded, summary.failed, summary.truncated = journal.succeeded, journal.failed, journal.truncated
         if summary.status == "finished":
-            failed_rows = islice(journal.failed_rows(), min(journal.failed, _ERRORS_SHOWN))
-            summary.first_errors = list(journal.read(failed_rows))
+            failed = journal.saved(islice(journal.failed_rows(), min(journal.failed, ERRORS_SHOWN)))
+            summary.first_errors = [Result(each.result.id, error=each.result.error) for each in failed]
         self._folder.write(self._folder.report, summary.to_json())
 
 
@@ -303,19 +294,3 @@ def _closed_meanwhile(backend: Backend, until: ExitStack) -> Iterator[None]:
         yield
     finally:
         until.callback(thread.submit(backend.close).result)
-
-
-def _check_output(folder: JobFolder, sources: dict[str, Path]) -> None:
-    """Refuse an output that cannot be written, or that would replace one of `sources`."""
-    output = folder.output
-    try:
-        is_special = not stat.S_ISREG(output.stat().st_mode)
-    except FileNotFoundError:
-        is_special = False
-    except OSError as error:
-        raise SetupError(f"cannot write {output}: {error.strerror}; choose another output") from None
-    if is_special:
-        raise SetupError(f"the output {output} is not a regular file; choose another output")
-    for name, path in sources.items():
-        if (output.exists() and output.samefile(path)) or path.resolve().is_relative_to(os.path.realpath(folder.path)):
-            raise SetupError(f"writing {output} would destroy {name} ({path}); choose another output")

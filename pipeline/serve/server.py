@@ -13,6 +13,7 @@ from aiohttp import web
 from stepline.config import Config
 from stepline.errors import SetupError
 from stepline.formats import read_queries
+from stepline.formats.paths import is_on_disk
 from stepline.runtime import Runtime
 from stepline.runtime.thread import RuntimeThread
 from stepline.serve.access import TOKEN_VARIABLE, Access
@@ -82,8 +83,7 @@ class Server:
 
     def _start(self, runtime: Runtime) -> None:
         """A server needs no input file. If the config has one, it shows the type and length of the queries."""
-        has_samples = self._config.input is not None and self._config.input.is_file()
-        queries = read_queries(self._config) if has_samples else []
+        queries = read_queries(self._config) if is_on_disk(self._config) else []
         runtime.start([query.input for query in queries] or None)
         if runtime.pipeline is None:
             self._notify("The first query will set the input's type. To check the models now, give the type as takes:")

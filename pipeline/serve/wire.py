@@ -11,8 +11,8 @@ from aiohttp.typedefs import Handler
 
 from stepline.config import Config
 from stepline.formats import Result, result_json
+from stepline.formats.columns import ID, INPUT, InputColumns, RecordError
 from stepline.formats.json_records import parse_json_record
-from stepline.formats.records import ID, INPUT, InputColumns, RecordError
 from stepline.formats.results import is_array_dict, to_json
 from stepline.runtime import Chunk, Request
 

@@ -59,12 +59,16 @@ _head_starts: dict[frozenset[tuple[str, str]], Child] = {}
 @contextmanager
 def head_start() -> Iterator[None]:
     """Start a fork server now, for the first `ForkServer` that the block makes. It imports torch in the meantime."""
-    _head_starts[key := frozenset(os.environ.items())] = Child(_MAIN)
+    _head_starts[frozenset(os.environ.items())] = Child(_MAIN)
     try:
         yield
     finally:
-        if unused := _head_starts.pop(key, None):
-            unused.close()
+        drop_head_start()
+
+
+def drop_head_start() -> None:
+    while _head_starts:
+        _head_starts.popitem()[1].close()
 
 
 class ForkServer:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import TypeVar
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import PipelineError, SetupError
-from stepline.formats import InputFile, read_queries
+from stepline.formats import InputFiles, read_queries
 from stepline.ipc.control import Command
 from stepline.runtime import Chunk, Request, Runtime
 from stepline.signals import Signals
@@ -60,8 +59,8 @@ def copies(requests: Sequence[Request]) -> list[Request]:
 def started(config: Config, console: Console, signals: Signals, count: int | None = None) -> Iterator[Session]:
     """Start as `run` would, so that types, slots and chunks come out the same. `count` replaces the input's own."""
     samples = [query.input for query in read_queries(config)] if config.input else []
-    if samples and count is None:
-        count = sum(1 for _ in islice(InputFile(config).entries(), _MOST_COUNTED))
+    if samples and count is None and not (source := InputFiles(config)).has_pipe:
+        count = source.count(_MOST_COUNTED)
     runtime = Runtime(config, console.note)
     with signals.calling(runtime.interrupt), runtime:
         runtime.start(samples, count)
@@ -73,7 +72,7 @@ def started(config: Config, console: Console, signals: Signals, count: int | Non
 def read_sample(config: Config, count: int) -> list[Request]:
     if queries := read_queries(config, count):
         return queries
-    raise SetupError(f"the input {config.input} has no queries to take a sample from; name another with -i")
+    raise SetupError(f"the input {InputFiles(config)} has no queries to take a sample from; name another with -i")
 
 
 def check_config(config: Config, console: Console, signals: Signals) -> None:

@@ -80,7 +80,7 @@ class Run:
             status = self._attempt(None)
         self._check_output()
         kept = {path.name for path in self.harness.job_folder.iterdir()}
-        require(kept == {"journal", "lock", "manifest.json", "report.json"}, f"the job's folder holds {kept}")
+        require(kept == {"journal", "lock", "manifest.json", "report.json", "rows"}, f"the job's folder holds {kept}")
 
     def _attempt(self, fault: str | None) -> int:
         harness = self.harness

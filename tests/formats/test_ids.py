@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from input_files import config_for, read
 
-from stepline.formats import Result, result_writer
+from stepline.formats import Result, output_format
 from stepline.job.journal import Journal
 from stepline.runtime.inputs import query_key
 from stepline.serve.wire import Records, event_json
@@ -29,7 +29,7 @@ def written(source, name):
         for row, query_id in enumerate(ids):
             journal.add(row, Result(query_id, 0))
     with (output := source.with_name(name)).open("wb") as file:
-        result_writer(output)(file, journal)
+        output_format(output).write(file, [saved.result for saved in journal.saved(journal.rows)])
     return output
 
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stepline.formats import Result, parquet_output, result_json, result_writer
+from stepline.formats import Result, output_format, parquet_output, result_json
 
 NAN, INF = math.nan, math.inf
 
@@ -51,7 +52,7 @@ def table(request, tmp_path, monkeypatch):
     def table(results):
         path = tmp_path / "out.parquet"
         with path.open("wb") as file:
-            result_writer(path)(file, results)
+            output_format(path).write(file, results)
         return pq.read_table(path)
 
     return table
@@ -99,3 +100,33 @@ def test_parquet_finds_one_type_for_all_outputs(table, outputs, expected):
 )
 def test_parquet_never_rounds_an_id(table, ids, expected):
     assert table([Result(id, "x") for id in ids])["id"].to_pylist() == expected
+
+
+def test_row_groups_that_are_encoded_side_by_side_make_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_output, "_GROUP_ROWS", 3)
+    results = [Result(row, np.full((row, 2), row, np.float32)) for row in range(100)] + [Result(100, error="a: b")]
+    with (tmp_path / "out.parquet").open("wb") as file:
+        parquet_output.write_parquet(file, results)
+    assert (pq.read_metadata(file.name).num_rows, pq.read_metadata(file.name).num_row_groups) == (101, 34)
+    found = pq.read_table(file.name, filters=[("id", ">", 49)]).to_pydict()
+    assert found["output"] == [*(result.output.tolist() for result in results[50:100]), None]
+    assert found["error"][-2:] == [None, "a: b"]
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [
+        *((text, f"'{text}") for text in ("=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1")),
+        *((text, text) for text in ("-1.5", "+7", "a=1", 'a,"b"\r\nc', "")),
+        (-2, "-2"),
+        (-INF, "-Infinity"),
+        (None, ""),
+        (np.float32([0.1, INF]), '[0.1,"Infinity"]'),
+        ({"a": "=1"}, '{"a":"=1"}'),
+    ],
+)
+def test_csv_runs_no_formula_and_keeps_other_cells(tmp_path, value, cell):
+    with (path := tmp_path / "out.csv").open("wb") as file:
+        output_format(path).write(file, [Result(value, value, columns={"=name": value})])
+    with path.open(newline="", encoding="utf-8") as file:
+        assert list(csv.reader(file)) == [["id", "output", "'=name", "truncated", "error"], [*[cell] * 3, "false", ""]]

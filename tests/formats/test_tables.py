@@ -6,7 +6,7 @@ import pytest
 from input_files import config_for, read
 
 from stepline.errors import SetupError
-from stepline.formats import InputFile
+from stepline.formats import InputFiles
 
 
 def inputs(path):
@@ -95,4 +95,4 @@ def test_whatever_is_joined_with_tabs_is_read_back(file):
 def test_rows_are_numbered_as_other_readers_number_them(file, name, content, expected, first_renumbered):
     path = file(name, content)
     assert inputs(path) == expected
-    assert InputFile(config_for(path)).first_renumbered_row() == first_renumbered
+    assert InputFiles(config_for(path)).first_renumbered_row() == first_renumbered

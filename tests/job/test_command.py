@@ -32,7 +32,8 @@ def test_bad_queries_fail_alone_and_the_same_command_exits_as_before(harness):
     options = ["-i", str(harness.folder / "in.csv"), "-o", str(output), "--set", "stages.0.args.raises_on=2000"]
     status, log = harness.run(*options)
     assert status == 3, log
-    assert all(word in log for word in ("cpu", "MPS", "graphs", "fused", "steps/s", "3 of 6 queries succeeded"))
+    assert all(word in log for word in ("cpu", "steps/s", "3 of 6 queries succeeded"))
+    assert not any(word in log for word in ("MPS", "graphs", "fused"))
     table = pq.read_table(output).to_pydict()
     assert table["id"] == ["007", "NA", "x", "y", "z", "1"]
     assert table["output"] == [expected_output([1, 2, 3]), None, None, [], expected_output([4, 5]), None]
@@ -66,8 +67,8 @@ def test_slurms_warning_saves_the_work_and_the_job_resumes_with_other_slots(harn
     [
         (["--set=stages.0.slot=1"], "did you mean slots?"),
         (["-i", "[red]\x1b.jsonl"], r"[red]\x1b.jsonl does not exist"),
-        (["--set=output=out.csv"], "must end in .jsonl or .parquet"),
-        (["-i", "in.jsonl", "--input", "more.jsonl"], "was given 2: in.jsonl, more.jsonl"),
+        (["--set=output=out.xlsx"], "must end in .jsonl, .jsonl.gz, .csv or .parquet"),
+        (["-o", "-", "--retry-failed"], "remove --retry-failed"),
         (["-o", "a.jsonl", "-o", "b.jsonl"], "was given 2: a.jsonl, b.jsonl"),
         (["--shard=2/2"], "I from 0 to N-1"),
         (["--set=stages.1.model=absent.py:Model"], "absent.py"),

@@ -14,7 +14,7 @@ RESULTS = [
     Result(10**30, np.arange(6, dtype=np.float32).reshape(2, 3).T),
     Result("\ud800", {"a": np.array(1.5, ml_dtypes.bfloat16), "b": np.zeros((0, 2), bool)}, truncated=True),
     Result(None, error="first: bad"),
-    Result([1], {"text": "x", 3: [float("nan")]}),
+    Result([1], {"text": "x", 3: [float("nan")]}, values={"first": np.ones(2), "second": "text"}),
 ]
 
 
@@ -32,7 +32,12 @@ def load(path, rows=range(4)):
     return journal
 
 
+def saved(journal):
+    return [each.result for each in journal.saved(journal.saved_rows())]
+
+
 def as_json(results):
+    results = saved(results) if isinstance(results, Journal) else results
     return [result_json(result) for result in results]
 
 
@@ -41,8 +46,8 @@ def test_results_come_back_in_the_order_of_the_input(tmp_path):
     write(tmp_path / "journal", reversed(list(zip(rows, RESULTS, strict=True))), rows)
     journal = load(tmp_path / "journal", rows)
     assert as_json(journal) == as_json(RESULTS)
-    assert (journal.succeeded, journal.failed) == (3, 1)
-    assert list(journal)[1].output["a"].dtype == ml_dtypes.bfloat16
+    assert (journal.succeeded, journal.failed, journal.truncated) == (3, 1, 1)
+    assert saved(journal)[1].output["a"].dtype == ml_dtypes.bfloat16
 
 
 def test_damage_anywhere_costs_only_the_frames_from_there_on(tmp_path):
@@ -64,7 +69,7 @@ def test_damage_anywhere_costs_only_the_frames_from_there_on(tmp_path):
 def test_a_later_result_replaces_a_failure(tmp_path):
     write(tmp_path / "journal", [*enumerate(RESULTS), (2, Result(2, "better"))])
     journal = load(tmp_path / "journal")
-    assert (journal.succeeded, journal.failed, list(journal)[2].output) == (4, 0, "better")
+    assert (journal.succeeded, journal.failed, saved(journal)[2].output) == (4, 0, "better")
 
 
 def test_an_output_that_cannot_be_saved_fails_its_query(tmp_path):

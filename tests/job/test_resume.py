@@ -1,10 +1,9 @@
-"""The job's decisions. A stand-in for the runtime lets each test choose the instant of a stop."""
+"""What a job decides when it is stopped, run again, or given changed files."""
 
 import errno
 import fcntl
 import json
 import os
-import random
 import re
 import shutil
 import signal
@@ -16,106 +15,20 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
+from job_project import ROWS, Doubler, Project
 
-from stepline.config import load_config
-from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.ipc.layout import Layout
-from stepline.job import Job, Shard
-from stepline.runtime import Report
+from stepline.job import Shard
 from stepline.runtime.inputs import InputType
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile
-
-ROWS = 30
-CONFIG = """
-input: in.jsonl
-output: out.jsonl
-stages:
-  - {model: models.py:Model, weights: 'weights.pt:state', args: {files: [vocab.txt], cache: cache.bin, size: 3}}
-"""
-
-
-class Doubler:
-    """Finishes one query a poll, in a random order, and failures first."""
-
-    input_type = None
-
-    def __init__(self, stop_after=None, fails=lambda value: False, window=8, on_poll=lambda: None):
-        self.stop_after, self.fails, self.window, self.on_poll = stop_after, fails, window, on_poll
-        self.waiting, self.ran, self.samples, self.steps = [], [], None, 0
-        self.rng = random.Random(0)
-
-    @property
-    def room(self):
-        return self.window - len(self.waiting)
-
-    def start(self, samples, count):
-        self.samples = samples
-
-    def submit(self, queries):
-        self.waiting += queries
-
-    def poll(self, timeout):
-        self.on_poll()
-        if len(self.ran) == self.stop_after:
-            raise Interrupted
-        if not self.waiting:
-            return []
-        query = self.rng.choice([query for query in self.waiting if self.fails(query.input)] or self.waiting)
-        self.waiting.remove(query)
-        self.ran.append(query.input)
-        query.output = 2 * query.input
-        return [query.fail("model: too odd") if self.fails(query.input) else query]
-
-    def report(self):
-        return Report([], "processes", "off", 0.0)
-
-    def interrupt(self):
-        pass
-
-    def close(self):
-        pass
-
-
-class Project:
-    def __init__(self, folder):
-        self.folder, self.output = folder, folder / "out.jsonl"
-        files = {"models.py": "from parts import cell", "parts/cell.py": "from . import gate", "parts/gate.py": ""}
-        (folder / "parts").mkdir(parents=True)
-        for name, text in {**files, "job.yaml": CONFIG, "weights.pt": "w", "vocab.txt": "v"}.items():
-            (folder / name).write_text(text)
-        self.write_input(ROWS)
-
-    def write_input(self, rows):
-        (self.folder / "in.jsonl").write_text("".join(f'{{"input": {row}}}\n' for row in range(rows)))
-
-    def run(self, *overrides, backend=None, shard=None, **options):
-        self.backend = backend or Doubler()
-        job = Job(load_config(self.folder / "job.yaml", overrides), Console(), Signals(), shard)
-        return job.run(lambda files: self.backend, **options)
-
-    def stop_after(self, count, fails=lambda value: False, **options):
-        with pytest.raises(Interrupted):
-            self.run(backend=Doubler(count, fails), **options)
-
-    def records(self, name="out.jsonl"):
-        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
-
-    def report(self):
-        return json.loads((self.folder / "out.jsonl.job/report.json").read_text())
-
 
 EXPECTED = [{"id": row, "output": 2 * row} for row in range(ROWS)]
 
 
 def is_odd(value):
     return value % 2
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project")
 
 
 def test_a_stopped_job_runs_only_what_is_missing(project):
@@ -136,12 +49,12 @@ def test_a_finished_job_has_nothing_to_do_even_in_another_folder(project, tmp_pa
 
 
 @pytest.mark.parametrize("finished", [False, True])
-@pytest.mark.parametrize("name", ["in.jsonl", "models.py", "weights.pt", "vocab.txt"])
+@pytest.mark.parametrize("name", ["models.py", "weights.pt", "vocab.txt"])
 def test_a_changed_file_is_named(project, name, finished):
     project.run() if finished else project.stop_after(5)
     with (project.folder / name).open("a") as file:
         file.write("\n")
-    with pytest.raises(SetupError, match=f"{name.replace('in.jsonl', 'the input')} has changed.*--overwrite"):
+    with pytest.raises(SetupError, match=f"{name} has changed.*--overwrite"):
         project.run()
     project.run(overwrite=True)
     assert (len(project.backend.ran), project.records()) == (ROWS, EXPECTED)
@@ -208,6 +121,7 @@ def test_an_input_that_changes_meanwhile_fails_the_job(project):
     with pytest.raises(PipelineError, match="changed while the job ran"):
         project.run(backend=Doubler(on_poll=lambda: project.write_input(ROWS + 1)))
     assert not project.output.exists()
+    assert (project.run().resumed, project.backend.ran) == (ROWS, [ROWS])
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
@@ -271,7 +185,7 @@ def test_a_file_system_that_cannot_sync_still_takes_a_job(project, monkeypatch):
 def test_a_journal_of_another_format_is_not_guessed_at(project):
     project.stop_after(5)
     manifest = project.folder / "out.jsonl.job/manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 3}))
     with pytest.raises(SetupError, match="another format"):
         project.run()
     assert project.run(overwrite=True).resumed == 0
@@ -320,7 +234,12 @@ def test_a_crash_between_any_two_steps_on_disk_is_harmless(tmp_path, monkeypatch
         except Crash:
             project.run(overwrite=overwrite)
         assert project.records() == EXPECTED
-        assert {path.name for path in project.folder.glob("*.job/*")} == {"lock", "manifest.json", "report.json"}
+        assert {path.name for path in project.folder.glob("*.job/*")} == {
+            "lock",
+            "manifest.json",
+            "report.json",
+            "rows",
+        }
     assert 5 < instant < 99
 
 
@@ -371,7 +290,9 @@ def test_rows_that_version_0_3_numbered_differently_run_again_once(project):
     with pytest.raises(Interrupted):
         project.run("input=in.csv", backend=Doubler(15, window=1))
     path = project.folder / "out.jsonl.job/manifest.json"
-    path.write_text(json.dumps({"format": 1, "fingerprint": json.loads(path.read_text())["fingerprint"]}))
+    saved = json.loads(path.read_text())
+    fingerprint = {"settings": saved["settings"], "files": {"the input": saved["input"]["files"][0]}}
+    path.write_text(json.dumps({"format": 1, "fingerprint": fingerprint}))
     with pytest.raises(Interrupted):
         project.run("input=in.csv", backend=Doubler(3, window=1))
     assert project.report()["resumed"] == 5
@@ -432,14 +353,6 @@ def test_results_that_are_read_back_from_the_output_keep_their_ids(project, clip
     assert before.startswith(b'{"id":1.10,')
 
 
-def test_a_large_parquet_output_keeps_no_journal_and_so_runs_whole_again(project, clips, monkeypatch):
-    monkeypatch.setattr("stepline.job.folder._LARGEST_KEPT_JOURNAL", 100)
-    project.run("output=out.parquet", backend=ClipReader(project))
-    (clips / "3").write_text("0.5")
-    assert project.run("output=out.parquet", backend=ClipReader(project)).resumed == 0
-    assert pq.read_table(project.folder / "out.parquet")["output"][3].as_py() == [0.5]
-
-
 def test_a_record_whose_file_changes_during_the_run_runs_again_before_the_output_appears(project, clips):
     def change():
         if len(backend.ran) == 10:
@@ -473,7 +386,7 @@ def io_processes():
 
 
 def test_a_large_job_is_written_meanwhile_after_a_torn_tail_and_with_failures_retried(large, monkeypatch):
-    monkeypatch.setattr("stepline.job.io_processes.result_writer", pytest.fail)
+    monkeypatch.setattr("stepline.job.io_processes._write_output", pytest.fail)
     large.stop_after(8, fails=is_odd, shard=Shard(1, 3))
     saved = sum(not is_odd(value) for value in large.backend.ran)
     assert not list(large.folder.glob("*.job/*.part"))
@@ -522,7 +435,7 @@ def test_a_signal_stops_the_command_and_is_ignored_by_its_reader_and_writer(larg
                 child.send_signal(number)
 
     number = signal.Signals[name]
-    monkeypatch.setattr("stepline.job.io_processes.result_writer", pytest.fail)
+    monkeypatch.setattr("stepline.job.io_processes._write_output", pytest.fail)
     large.run(backend=Signaller())
     assert large.records() == EXPECTED
     with pytest.raises(Interrupted), Signals() as signals:

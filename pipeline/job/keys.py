@@ -1,0 +1,51 @@
+"""A record's key: a hash of all that its result depends on. It finds a saved result again after the input has changed.
+
+The first bytes stand for the record's content. The rest stand for its default id, which fixes its random draws.
+"""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from stepline.formats import InputFiles, Record
+from stepline.formats.inputs import Entry
+
+CONTENT_BYTES, KEY_BYTES = 12, 16
+
+
+class KeyedInput:
+    """Parses the input's records, and gives each its key."""
+
+    def __init__(self, source: InputFiles) -> None:
+        self._source = source
+        self._pack = msgpack.Packer(default=_exactly, strict_types=True, unicode_errors="surrogatepass").pack
+
+    def parse(self, row: int, entry: Entry) -> Record:
+        record = self._source.parse(row, entry)
+        value = self._source.portable(record.input) if entry[0].is_audio else record.input
+        own_id, default_id = ([record.id], "") if record.has_own_id else ([], record.id)
+        try:
+            content = hashlib.sha256(self._pack([own_id, value, record.fields, record.error])).digest()
+        except (ValueError, RecursionError):  # It is nested too deeply, and so equals no other.
+            content = os.urandom(CONTENT_BYTES)
+        record.key = content[:CONTENT_BYTES] + zlib.crc32(ascii(default_id).encode()).to_bytes(4)
+        return record
+
+    def keys(self, most: int | None) -> Iterator[bytes]:
+        return (self.parse(row, entry).key for row, entry in enumerate(islice(self._source.entries(), most)))
+
+
+def _exactly(value: Any) -> Any:
+    """Stands for a value that msgpack has no type for."""
+    if isinstance(value, np.ndarray):
+        content = value.tolist() if value.dtype.hasobject else value.tobytes()
+        return [msgpack.ExtType(0, f"{value.dtype.str}{value.shape}".encode()), content]
+    if isinstance(value, tuple):
+        return list(value)
+    return msgpack.ExtType(1, f"{type(value).__name__} {value!a}".encode())
