@@ -41,6 +41,8 @@ class ModelInfo:
     """Set where the model had to be given its memory at once."""
     free_bytes: int
     under_mps: bool
+    chunk: int | None = None
+    """What `chunk: auto` is, where the model knows best."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from stepline.ipc.layout import Layout
 
 HF_PREFIX = "hf:"
 HF_MAX_STEPS = 256
+MOST_BEAMS = 32
 PROMPT_FIELD = re.compile(r"\{(\{[^\W\d]\w*\})\}|\{([^\W\d]\w*)\}")
 """In a prompt, `{{name}}`, which stands for the text `{name}`, or else a `{name}` to fill in."""
 
@@ -45,9 +46,18 @@ class Generate(Section):
     max_steps: Count | None = None
     stop: int | list[int] | None = None
     feed: str | None = None
+    beams: Annotated[Count, Field(le=MOST_BEAMS)] | None = None
+    language: str | None = None
+    source_language: str | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @property
+    def encoder_decoder_keys(self) -> list[str]:
+        """The keys that are set, of those that only an encoder-decoder follows."""
+        named = [key for key in ("language", "source_language") if getattr(self, key)]
+        return named + ["beams"] * ((self.beams or 1) > 1)
 
 
 class StageSettings(Section):
@@ -122,6 +132,7 @@ class StageSettings(Section):
     def _check_combination(self) -> Self:
         generate = self.generate or Generate()
         if self.hf_name is None:
+            _refuse(dict.fromkeys(generate.encoder_decoder_keys, True), "is only for hf: models")
             sampling = {key: getattr(generate, key) is not None for key in ("temperature", "top_k", "top_p")}
             texts = {key: getattr(self, key) is not None for key in ("prompt", "system")}
             _refuse({**texts, "chat": self.chat, **sampling}, "is only for hf: models")
@@ -135,7 +146,7 @@ class StageSettings(Section):
             _refuse(given, f"needs a model with state, and per: {self.per} has none; remove one of them")
         if self.hf_name or self.runs_whole:
             _refuse(
-                {"compile: on": self.compile == "on", "kv_bytes": bool(self.kv_bytes)},
+                {"compile: on": self.compile == "on", "kv_bytes": bool(self.kv_bytes) and not self.hf_name},
                 "is only for your own step models; remove it",
             )
         _refuse(

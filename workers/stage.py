@@ -21,6 +21,7 @@ from stepline.workers.compile.trace import TraceError
 from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.engine import Engine
+from stepline.workers.engine.own_batches import OwnBatchesModel, OwnRunner
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.runner import StepRunner
 from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, StepScheduler
@@ -55,7 +56,9 @@ class LoadedStage:
         self.traced: TracedStep | None = None
 
     def probe(self, probe: Probe) -> ModelSpec:
-        if self.probed is None or self.probed.spec.takes != probe.takes:
+        if isinstance(self.model, OwnBatchesModel):
+            self.probed = Probed(self.model.spec(probe.takes), [], draws_globally=False)
+        elif self.probed is None or self.probed.spec.takes != probe.takes:
             load, self.probed, self.traced, fuser = self.load, None, None, None
             if load.settings.fuse == "auto":
                 fuser = Fuser(self.model.device.torch_device, tf32=load.tf32, neighbours=load.sharers - 1)
@@ -110,7 +113,7 @@ class BuiltStage:
     """A stage with its scheduler, its runner and its input rings. It has yet to connect to its consumers."""
 
     scheduler: Scheduler
-    runner: StepRunner | WholeInputRunner
+    runner: StepRunner | WholeInputRunner | OwnRunner
 
     def __init__(self, loaded: LoadedStage, config: EngineConfig, sockets: Sockets) -> None:
         assert loaded.probed is not None
@@ -118,7 +121,11 @@ class BuiltStage:
         self.loaded, self.model, self.config, self.spec = loaded, loaded.model, config, loaded.probed.spec
         self.table = RequestTable(config.input_link.max_requests)
         self.result = BuildResult([], False, loaded.probed.notes)
-        if isinstance(self.model, BatchModel):
+        if isinstance(self.model, OwnBatchesModel):
+            with refusing("the model fails in a full batch"):
+                self.scheduler, self.runner = self.model.build(config, self.table)
+                self._capture_ahead(self.runner)
+        elif isinstance(self.model, BatchModel):
             assert isinstance(loaded.probed, ProbedBatches)
             with refusing("the model fails in a full batch"):
                 self._build_for_batches(self.model, loaded.probed)
@@ -152,11 +159,14 @@ class BuiltStage:
         runner = self.runner = WholeInputRunner(model, probed, self.config, self.table)
         chunk = None if model.settings.chunk == "auto" else self.config.chunk
         self.scheduler = WholeInputScheduler(self.table, runner, chunk)
+        self._capture_ahead(runner)
+
+    def _capture_ahead(self, runner: OwnRunner) -> None:
         try:
             self.result = replace(self.result, graphs=runner.capture_ahead())
         except CaptureError as error:
             self.result.notes.append(_NO_GRAPHS.format(error))
-            model.fuser = None
+            self.model.fuser = None
 
     def _reader(self, producer: int) -> Reader:
         link = self.config.input_link

@@ -80,6 +80,8 @@ def tuners(
             settings = settings.model_copy(update={key: 1 for key in untuned if getattr(settings, key) == "auto"})
         elif allocated := [each.slots for each in replicas if each.slots]:
             settings = settings.model_copy(update={"slots": min(allocated)})
+        if replicas[0].chunk and settings.chunk == "auto":
+            settings = settings.model_copy(update={"chunk": replicas[0].chunk})
         usual = CPU_SLOTS if placement.uses_cpu else GPU_SLOTS
         most = min(limit, max(usual, power_of_two(_HELD_BYTES / (3 * held * len(replicas)))))
         found.append(Tuner(settings, its_spec, its_workload, usual, most, min(each.free_bytes for each in replicas)))

@@ -5,17 +5,13 @@ import json
 import pytest
 import torch
 import transformers
-from hf.encoder_helpers import random_model, random_texts, word_tokenizer
-from hf.language_helpers import settings_for
+from hf.encoder_helpers import load, random_model, random_texts, word_tokenizer
 from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from stepline import Pipeline, Stage
 from stepline.errors import QueryError
-from stepline.ipc.control import Load
-from stepline.workers.cuda.device import Cpu
 from stepline.workers.errors import ModelError
-from stepline.workers.hf.kinds import kind_of
 from stepline.workers.values import each, to_tensors
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
@@ -38,12 +34,6 @@ def save_recipe(folder, pooling, modules=(), **transformer):
     (folder / "Pooling/config.json").write_text(json.dumps(pooling))
     (folder / "modules.json").write_text(json.dumps(listed))
     (folder / "sentence_bert_config.json").write_text(json.dumps(transformer))
-
-
-def load(folder, **keys):
-    settings = settings_for(folder, **keys)
-    kind = kind_of(settings)
-    return kind.model(Load(settings, 0, 0, False, None, 1, 8), Cpu()), kind.codec(settings)
 
 
 def in_one_batch(folder, values, **keys):

@@ -16,6 +16,10 @@ from stepline.workers.hf.checkpoint import FAMILIES, find_file, load_config
 from stepline.workers.hf.encoders.codec import ClassifierCodec, EmbedderCodec
 from stepline.workers.hf.encoders.model import Classifier, Embedder, EncoderModel, PlainEncoder
 from stepline.workers.hf.reference import PlainGeneration
+from stepline.workers.hf.seq2seq import layers
+from stepline.workers.hf.seq2seq.codec import Seq2SeqCodec
+from stepline.workers.hf.seq2seq.reference import PlainSeq2Seq
+from stepline.workers.hf.seq2seq.stage import Seq2SeqModel
 from stepline.workers.hf.stage import CausalModel
 from stepline.workers.hf.text import Text
 from stepline.workers.models.kinds import Model
@@ -32,6 +36,7 @@ class Kind(NamedTuple):
 CAUSAL = Kind(CausalModel, Text, PlainGeneration)
 CLASSIFIER = Kind(partial(EncoderModel, Classifier), ClassifierCodec, partial(PlainEncoder, Classifier))
 EMBEDDER = Kind(partial(EncoderModel, Embedder), EmbedderCodec, partial(PlainEncoder, Embedder))
+SEQ2SEQ = Kind(Seq2SeqModel, Seq2SeqCodec, PlainSeq2Seq)
 
 _OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration|MaskedLM|PreTraining)[A-Z]\w+$")
 
@@ -47,6 +52,15 @@ def kind_of(settings: StageSettings) -> Kind:
         )
     if _is_embedder(settings, config, saved_as):
         return EMBEDDER
+    if config.is_encoder_decoder:
+        if config.model_type not in layers.FAMILIES:
+            raise ModelError(
+                f"{settings.model} is a {config.model_type!r} model, and the encoder-decoders that hf: runs are "
+                f"{', '.join(layers.FAMILIES)}; for another, write a model file with step()"
+            )
+        return SEQ2SEQ
+    for key in settings.generate.encoder_decoder_keys if settings.generate else ():
+        raise ModelError(f"generate.{key} is for encoder-decoders, and {settings.model} is a causal model; remove it")
     if config.model_type not in FAMILIES:
         raise ModelError(
             f"{settings.model} is a {config.model_type!r} model, and hf: runs {', '.join(FAMILIES)}; "

@@ -5,11 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from stepline.ipc.settings import PROMPT_FIELD, StageSettings
+from stepline.ipc.settings import StageSettings
+from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_tokenizer
+from stepline.workers.hf.prompt import fill, texts_for
 
 # Far beyond any real text, so that a huge query is not tokenized whole.
 _MOST_CHARACTERS_PER_TOKEN = 256
+
+
+def most_tokens(settings: StageSettings, config: Any, otherwise: int = 2**20) -> int:
+    """`max_input`, or else as many tokens as the model has positions, if it has a table of them."""
+    positions = max(0, getattr(config, "max_position_embeddings", 0))
+    if settings.max_input and 0 < positions < settings.max_input:
+        raise ModelError(f"max_input is {settings.max_input}, but {settings.model} has {positions} positions; lower it")
+    return settings.max_input or positions or otherwise
 
 
 class SourceText:
@@ -30,13 +40,15 @@ class SourceText:
         if self._backend:
             self._backend.enable_truncation(most_tokens, direction=self.tokenizer.truncation_side)
 
-    def text(self, value: Any) -> str:
-        """The value's text, inside the stage's prompt."""
+    def text(self, value: Any, names: Mapping[str, Any] | None = None) -> str:
+        """The value's text, inside the stage's prompt. `names` are the other values that the prompt names."""
+        if self._prompt:
+            return fill(self._prompt, texts_for(self._prompt, {**(names or {}), "input": value}))
         if isinstance(value, Mapping) and "text" in value:
             value = value["text"]
         if not isinstance(value, str):
             raise ValueError(f"the model takes text, not {type(value).__name__}")
-        return PROMPT_FIELD.sub(lambda found: found[1] or value, self._prompt) if self._prompt else value
+        return value
 
     def tokenize(self, *texts: str) -> tuple[np.ndarray, list[int]]:
         """The ids of a text or a pair, as `int64[T]`, and their token types."""

@@ -10,6 +10,7 @@ from stepline.ipc.control import Load, ModelInfo
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.trial import BATCH_SIZES
 from stepline.workers.cuda.device import Device
+from stepline.workers.errors import ModelError
 from stepline.workers.hf.model import LanguageModel
 from stepline.workers.models.kinds import GenerateModel
 from stepline.workers.values import State, dtype_name
@@ -23,6 +24,8 @@ class CausalModel(GenerateModel):
     def __init__(self, load: Load, device: Device) -> None:
         """Loads the model, and gives it a cache for its slots."""
         settings = load.settings
+        if settings.kv_bytes:
+            raise ModelError("kv_bytes does not apply to a causal model; remove it, and set slots")
         module = LanguageModel(settings, device.torch_device)
         fitting = device.free_bytes(load.sharers) * 3 // 4 // module.row_bytes
         self._slots = max(1, min(load.slots_limit, fitting)) if settings.slots == "auto" else settings.slots

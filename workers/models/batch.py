@@ -47,7 +47,7 @@ class BatchModel(Model):
             return BatchResult(ys, None)
 
         n = len(lengths)
-        with _without_cudnn_attention():
+        with without_cudnn_attention():
             result = self.module(xs, lengths)
         match result:
             case (ys, Tensor() as counts) if _starts_with(ys, n, dimensions=2):
@@ -72,7 +72,7 @@ def mix(chosen: Tensor, first: Value, second: Value | None = None) -> Value:
 
 
 @contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
+def without_cudnn_attention() -> Iterator[None]:
     """cuDNN's attention, which torch prefers on recent GPUs, takes a tenth of a second or more for each new shape."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -81,11 +81,9 @@ class Comparison(NamedTuple):
 
 def compare_stage(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
     """`xs` and `actual` are the stage's input and output in the pipeline."""
-    if hasattr(stage.loop, "steer"):
-        return _compare_tokens(stage, xs, actual, query)
     if stage.settings.hf_name:
-        run = stage.run(xs, query)
-        return Comparison(Difference(actual, run.steps, stage.tolerance), run.truncated, [])
+        compare = _compare_tokens if getattr(stage.loop, "can_be_steered", True) else _compare_once
+        return compare(stage, xs, actual, query)
 
     def replay(flipped: list[Tie]) -> tuple[Run, Difference, list[Tie]]:
         run = Run()
@@ -133,6 +131,15 @@ def _likeliest(found: list[Tie], flipped: list[Tie], step: int, values: Any, per
         return not is_at_step, tie.change != values, tie.closeness
 
     return sorted(earlier, key=rank)[:_TRIES_PER_TIE]
+
+
+def _compare_once(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
+    """Beam search cannot be made to take another side of a tie. It can say whether there was one."""
+    run, reason = stage.run(xs, query), None
+    difference = Difference(actual, run.steps, stage.tolerance)
+    if difference.step is not None and hasattr(stage.loop, "near_tie"):
+        reason = stage.loop.near_tie([int(tensors(step)[0]) for step in actual], difference.step, stage.tolerance)
+    return Comparison(difference, run.truncated, [], reason)
 
 
 def _compare_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:

@@ -7,21 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from stepline.ipc.settings import StageSettings
-from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_config
 from stepline.workers.hf.encoders.recipe import read_recipe
-from stepline.workers.hf.source_text import SourceText
-
-_NO_LIMIT = 2**20
-
-
-def most_tokens(settings: StageSettings, config: Any) -> int:
-    """`max_input`, or else as many tokens as the model has positions."""
-    positions = getattr(config, "max_position_embeddings", -1)
-    positions = positions if positions > 0 else _NO_LIMIT
-    if settings.max_input and settings.max_input > positions:
-        raise ModelError(f"max_input is {settings.max_input}, but {settings.model} has {positions} positions; lower it")
-    return settings.max_input or positions
+from stepline.workers.hf.source_text import SourceText, most_tokens
 
 
 def has_token_types(config: Any) -> bool:
@@ -29,6 +17,8 @@ def has_token_types(config: Any) -> bool:
 
 
 class ClassifierCodec:
+    gives_text = False
+
     def __init__(self, settings: StageSettings) -> None:
         config = load_config(settings)
         self._source = SourceText(settings, most_tokens(settings, config))
@@ -36,18 +26,18 @@ class ClassifierCodec:
         self._has_types, self._has_prompt = has_token_types(config), settings.prompt is not None
         self._gives_types = "token_type_ids" in self._source.tokenizer.model_input_names
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Any:
         """A text, or a pair: a list of two texts, or a mapping of two."""
         if isinstance(value, Mapping) and "text_pair" in value:
             value = [value.get("text"), value["text_pair"]]
-        elif isinstance(value, Mapping) and len(value) == 2:
+        elif isinstance(value, Mapping) and len(value) == 2 and not self._has_prompt:
             value = list(value.values())
         texts = value if isinstance(value, list | tuple) else [value]
         if texts is value and len(texts) != 2:
             raise ValueError(f"a classifier takes a text or a pair of texts, not a list of {len(texts)}")
         if texts is value and self._has_prompt:
             raise ValueError("prompt shapes one text, and this is a pair; remove it")
-        ids, types = self._source.tokenize(*map(self._source.text, texts))
+        ids, types = self._source.tokenize(*(self._source.text(text, names) for text in texts))
         return {"ids": ids, "types": np.array(types, np.int64) * self._gives_types} if self._has_types else ids
 
     def decode(self, steps: Tensor) -> dict[str, Any]:
@@ -60,6 +50,8 @@ class ClassifierCodec:
 class EmbedderCodec:
     """Where sentence-transformers would cut a long text, so does this, unless the stage sets `max_input`."""
 
+    gives_text = False
+
     def __init__(self, settings: StageSettings) -> None:
         self._recipe = recipe = read_recipe(settings)
         self._source = SourceText(settings, limit := most_tokens(settings, load_config(settings)))
@@ -67,8 +59,8 @@ class EmbedderCodec:
             limit = min(limit, recipe.most_tokens or self._source.tokenizer.model_max_length)
             self._source.truncate_at(limit)
 
-    def encode(self, value: Any) -> np.ndarray:
-        text = self._recipe.prefix + self._source.text(value)
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> np.ndarray:
+        text = self._recipe.prefix + self._source.text(value, names)
         return self._source.tokenize(text.lower() if self._recipe.lower_case else text)[0]
 
     def decode(self, steps: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_config, load_model
-from stepline.workers.hf.encoders.codec import has_token_types, most_tokens
+from stepline.workers.hf.encoders.codec import has_token_types
 from stepline.workers.hf.encoders.recipe import Pooler, read_recipe
+from stepline.workers.hf.source_text import most_tokens
 from stepline.workers.models.batch import BatchModel, is_real
 from stepline.workers.models.plain_loop import join
 from stepline.workers.values import Value, each
@@ -104,7 +105,7 @@ class EncoderModel(BatchModel):
 class PlainEncoder:
     """The plain loop: the model's own forward, on one query. It is called as a `PlainLoop` is."""
 
-    truncated = False
+    truncated = can_be_steered = False
 
     def __init__(
         self, build: Callable[[StageSettings], Encoder], settings: StageSettings, index: int, device: torch.device

@@ -1,0 +1,168 @@
+"""Encoder-decoders give what generate() gives each query alone, while queries join and leave the batch."""
+
+import random
+
+import pytest
+import torch
+from hf.encoder_helpers import (
+    END,
+    GERMAN,
+    PAD,
+    load,
+    random_texts,
+    run_in_process,
+    save_seq2seq,
+    word_tokenizer,
+)
+from hf.language_helpers import settings_for
+from transformers.models.bart.modeling_bart import BartDecoderLayer
+
+from stepline import Pipeline, Stage
+from stepline.errors import QueryError
+from stepline.workers.errors import ModelError
+from stepline.workers.hf.seq2seq.reference import PlainSeq2Seq
+from stepline.workers.hf.seq2seq.slots import Ranges
+
+pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
+
+TOKENIZER = word_tokenizer()
+QUERIES = [*zip(random_texts(7), [12, 1, 20, 2, 16, 9, 20], strict=True), ("w1 <pad> w2 <pad> w3", 14)]
+SUMMARIES = {"forced_bos_token_id": 7, "forced_eos_token_id": END, "min_length": 5, "no_repeat_ngram_size": 2}
+
+
+def generated(model, queries=QUERIES, **options):
+    outputs = []
+    for text, steps in queries:
+        inputs = TOKENIZER(text, return_tensors="pt", return_token_type_ids=False)
+        tokens = model.generate(**inputs, max_new_tokens=steps, **options)[0, 1:].tolist()
+        outputs.append(tokens[: len(tokens) - (tokens[-1] == END)])
+    return outputs
+
+
+def ours(folder, device="cpu", **keys):
+    model, codec = load(folder, device, **keys | {"generate": {"max_steps": 20} | keys.get("generate", {})})
+    return run_in_process(model, [(codec.encode(text), steps) for text, steps in QUERIES])
+
+
+def plain(folder, **keys):
+    loop = PlainSeq2Seq(settings_for(folder, **keys), 0, torch.device("cpu"))
+    for key, (text, steps) in enumerate(QUERIES):
+        tokens = loop.outputs(list(TOKENIZER(text, return_tensors="pt").input_ids.T), key, {}, steps)
+        yield list(map(int, tokens)), loop.truncated
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("t5", {}),
+        ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+        ("mt5", {}),
+        ("bart", {}),
+        ("mbart", {"scale_embedding": True}),
+        ("marian", {"scale_embedding": True, "activation_function": "swish", "decoder_vocab_size": 64}),
+        ("m2m_100", {}),
+        ("pegasus", {}),
+    ],
+)
+def test_each_family_equals_generate_greedily_and_with_beams(family, options, device, tmp_path):
+    model = save_seq2seq(tmp_path, family, **options)
+    for beams in (1, 3):
+        found = ours(tmp_path, device, generate={"beams": beams})
+        assert [tokens for tokens, _ in found] == generated(model, num_beams=beams)
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        SUMMARIES,
+        SUMMARIES | {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True},
+        {"num_beams": 2, "length_penalty": 1.5, "early_stopping": "never", "min_new_tokens": 3},
+        {"num_beams": 3, "length_penalty": 0.0, "repetition_penalty": 1.7},
+        {"num_beams": 3, "renormalize_logits": True, "bad_words_ids": [[PAD], [END], *([i] for i in range(8, 40))]},
+        {"num_beams": 2, "bad_words_ids": [[a, b] for a in range(0, 64, 2) for b in range(3, 64, 2)] + [[5, 5, 5]]},
+        {"repetition_penalty": 3.0, "suppress_tokens": list(range(30, 50)), "begin_suppress_tokens": list(range(30))},
+        {"no_repeat_ngram_size": 1, "forced_bos_token_id": 9, "begin_suppress_tokens": list(range(10, 60))},
+    ],
+)
+def test_the_generation_config_is_followed(generation, device, tmp_path):
+    unchanged = generated(save_seq2seq(tmp_path, "bart", vocab_size=300), num_beams=generation.get("num_beams", 1))
+    expected = generated(save_seq2seq(tmp_path, "bart", generation, vocab_size=300))
+    found = ours(tmp_path, device)
+    assert [tokens for tokens, _ in found] == expected != unchanged
+    assert found == list(plain(tmp_path, generate={"max_steps": 20}))
+
+
+def test_samples_follow_the_querys_key_and_queries_wait_for_room_in_a_small_cache(tmp_path):
+    greedy = generated(save_seq2seq(tmp_path, "t5"))
+    keys = {"generate": {"temperature": 30.0, "top_k": 9, "max_steps": 20}, "max_input": 32}
+    found = ours(tmp_path, **keys, kv_bytes=60 * 576, slots=4)
+    assert found == list(plain(tmp_path, **keys))
+    assert [tokens for tokens, _ in found] != greedy
+
+
+def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
+    model = save_seq2seq(tmp_path, "m2m_100", {"num_beams": 2, "max_length": 12})
+    queries = [(text, 1 + number % 11) for number, text in enumerate(random_texts(16))]
+    expected = generated(model, [(f"w9 {text}", steps) for text, steps in queries], forced_bos_token_id=GERMAN)
+    stage = Stage(f"hf:{tmp_path}", device=device, slots=5, prompt="w9 {input}", generate={"language": "deu_Latn"})
+    with Pipeline([stage], tf32=False) as pipe:
+        too_long = pipe.submit("w1 " * 70)
+        futures = [pipe.submit(text, max_steps=None if steps == 11 else steps) for text, steps in queries]
+        assert [future.result() for future in futures] == TOKENIZER.batch_decode(expected, skip_special_tokens=True)
+        with pytest.raises(QueryError, match="73 tokens, and the stage takes 64"):
+            too_long.result()
+
+
+def test_verify_tells_a_near_tie_between_beams_from_a_fault(tmp_path):
+    save_seq2seq(tmp_path, "bart", {"num_beams": 2, "min_length": 9})
+    loop = PlainSeq2Seq(settings_for(tmp_path), 0, torch.device("cpu"))
+    tokens = list(map(int, loop.outputs(list(torch.tensor([[0], [9], [2]])), 0, {}, 8)))
+    other = [*tokens[:3], 3, *tokens[4:]]
+    assert loop.near_tie(other, 3, 1e-4) is None
+    assert "apart in log-probability" in loop.near_tie(other, 3, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("generation", "keys", "cause"),
+    [
+        ({"encoder_no_repeat_ngram_size": 2}, {}, r"generation_config: \{encoder_no_repeat_ngram_size: null\}"),
+        ({"num_beams": 2}, {"generate": {"top_p": 0.9}}, "set beams: 1 to sample"),
+        ({}, {"generate": {"max_steps": 65}}, "room for 1 to 64"),
+        ({}, {"generate": {"stop": 64}}, "ids run from 0 to 63"),
+        ({}, {"generate": {"language": "w1"}}, "no token for the language 'w1'"),
+        ({}, {"generate": {"source_language": "deu_Latn"}}, "takes no source_language"),
+        ({}, {"args": {"generation_config": {"beams": 2}}}, "a mapping that may set"),
+        ({}, {"chat": True}, "chat does not apply"),
+        ({}, {"kv_bytes": 1000}, "kv_bytes is 1,000; lower max_input"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(generation, keys, cause, tmp_path):
+    save_seq2seq(tmp_path, "bart", generation)
+    with pytest.raises(ModelError, match=cause):
+        load(tmp_path, **keys)
+
+
+def test_a_forward_that_differs_is_refused(tmp_path, monkeypatch):
+    save_seq2seq(tmp_path, "bart")
+    forward = BartDecoderLayer.forward
+    monkeypatch.setattr(BartDecoderLayer, "forward", lambda self, x, *a, **k: forward(self, 1.1 * x, *a, **k))
+    with pytest.raises(ModelError, match="differs from its own forward"):
+        load(tmp_path)
+
+
+def test_a_causal_model_refuses_beams(llama):
+    with pytest.raises(ModelError, match="beams is for encoder-decoders"):
+        load(llama, generate={"beams": 2})
+
+
+def test_ranges_never_overlap_and_join_up_again():
+    ranges, held, draw = Ranges(100), {}, random.Random(0)
+    for _ in range(2000):
+        if (start := ranges.take(size := draw.randint(1, 30))) is not None:
+            assert start + size <= 100 and all(start + size <= a or a + n <= start for a, n in held.items())
+            held[start] = size
+        else:
+            ranges.give_back(start := draw.choice(list(held)), held.pop(start))
+    for start, size in held.items():
+        ranges.give_back(start, size)
+    assert ranges.take(100) == 0

@@ -1,0 +1,163 @@
+"""An encoder-decoder's arithmetic: the encoder on inputs packed end to end, and one step of the decoder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepline.workers.compile.fuse import describe_card
+from stepline.workers.cuda.device import Device
+from stepline.workers.hf.seq2seq import ops
+from stepline.workers.hf.seq2seq.layers import Linear, Stack, take_apart
+from stepline.workers.hf.seq2seq.ops import Places
+from stepline.workers.models.batch import without_cudnn_attention
+
+GROUP = 128
+"""The logits are padded with minus infinity to a multiple of this, and by one at least."""
+_WIDEST_HEAD = 256
+# On a GPU, inputs this short are padded to any length in between, as another launch would cost more.
+_SHORT = 64
+# The positions in one batch of the encoder. A CPU's should stay in its cache.
+_GPU_PREFILL, _CPU_PREFILL = 24576, 2048
+
+
+class Network:
+    """A model of text. Its decoder takes at most `capacity` steps."""
+
+    input_dtype = torch.int64
+    _is_long = False
+
+    def __init__(self, model: Any, device: Device, capacity: int, fuses: bool) -> None:
+        self.device, self.dtype = device, model.dtype
+        self._encoder, self._decoder = take_apart(model)
+        self._layers, self._heads = self._decoder.layers, self._decoder.heads
+        self._width = len(self._layers[0].qkv.weight) // (3 * self._heads)
+        self.place_bytes = 2 * len(self._layers) * self._heads * self._width * self.dtype.itemsize
+        """The keys and values of one position, in all layers."""
+        self._pool = torch.empty(0)
+        self.known_ids = 0 if self._encoder.tokens is None else len(self._encoder.tokens)
+        """The size of the encoder's vocabulary, if it reads tokens."""
+        self.prefill_positions = _CPU_PREFILL if device.stream is None else _GPU_PREFILL
+        bias = self._decoder.position_bias
+        self._bias = bias(capacity, 1)[0, :, :, 0].contiguous() if bias else None
+
+        head = model.get_output_embeddings().weight
+        self.vocabulary, padding = len(head), GROUP - len(head) % GROUP
+        shift = getattr(model, "final_logits_bias", head.new_zeros(len(head))).flatten().to(head.dtype)
+        self._head = Linear(
+            functional.pad(head, (0, 0, 0, padding)), functional.pad(shift, (0, padding), value=-np.inf)
+        )
+        head.data = self._head.weight[: self.vocabulary]  # Embeddings that are tied to it need no copy of their own.
+        scales = getattr(model.config, "scale_decoder_outputs", False)
+        self._output_scale = model.config.d_model**-0.5 if scales else 1.0
+
+        fits = self.dtype != torch.float64 and self._width <= _WIDEST_HEAD
+        self.is_fused = bool(fuses and fits and describe_card(device.torch_device) and find_spec("triton"))
+        """It runs Triton kernels, and a CUDA graph can hold its step."""
+        self.ops: Any = import_module("stepline.workers.hf.seq2seq.kernels") if self.is_fused else ops
+
+    def allocate(self, places: int) -> None:
+        """Make the pool, in place of any earlier one. It is never cleared, as nothing reads what it has not written."""
+        self._pool = self._head.weight.new_empty(len(self._layers), 2, self._heads, places, self._width)
+
+    def sources(self, lengths: np.ndarray) -> np.ndarray:
+        """The positions that the encoder gives for inputs of so many steps."""
+        return lengths
+
+    def prefill_count(self, sources: np.ndarray) -> int:
+        """How many of these inputs go through the encoder together."""
+        return max(1, int(np.count_nonzero(sources.cumsum() <= self.prefill_positions)))
+
+    def prefill(self, xs: Tensor, lengths: np.ndarray, starts: np.ndarray) -> None:
+        """Encode inputs that lie end to end, longest first. Their keys and values go to the pool, at `starts`."""
+        sources = self.sources(lengths)
+        positions = np.arange(sources.sum()) - (sources.cumsum() - sources).repeat(sources)
+        on_device, places = self.device.upload(np.stack([positions, positions + starts.repeat(sources)]))
+        with self._attention_scope():
+            attention = _PackedAttention(self._encoder, sources, self.device)
+            memory = self._run(self._encoder, self._embed_source(xs, lengths, on_device), attention)
+        for layer, pool in zip(self._layers, self._pool, strict=True):
+            assert layer.cross is not None
+            new = layer.cross.kv(memory).view(len(memory), 2, self._heads, self._width)
+            # Indexing costs by the element, not by the byte.
+            word = self.dtype if self._width * self.dtype.itemsize % 8 else torch.int64
+            pool.view(word).index_copy_(2, places, new.view(word).permute(1, 2, 0, 3))
+
+    def step(self, tokens: Tensor, places: Places) -> Tensor:
+        """From `int64[n, beams]` to the logits of the next tokens, `[n * beams, padded vocabulary]`."""
+        positions = places.positions.clamp(min=0)[:, None].expand_as(tokens)
+        x = self._decoder.embed(tokens.flatten(), positions.flatten())
+        places = places._replace(is_long=self._is_long)
+        hidden = self._run(self._decoder, x, self.ops.Attention(self._pool, places, self._decoder.scale, self._bias))
+        return self._head(hidden if self._output_scale == 1 else hidden * self._output_scale)
+
+    def _attention_scope(self) -> AbstractContextManager[Any]:
+        return without_cudnn_attention()
+
+    def _embed_source(self, ids: Tensor, lengths: np.ndarray, positions: Tensor) -> Tensor:
+        if (unplaced := self._encoder.unplaced_token) is not None:
+            skipped = functional.pad((ids == unplaced).cumsum(0), (1, 0))
+            firsts = torch.arange(len(ids), device=ids.device) - positions
+            positions = positions - (skipped[:-1] - skipped[firsts])
+        return self._encoder.embed(ids, positions)
+
+    def _run(self, stack: Stack, x: Tensor, attention: Any) -> Tensor:
+        hidden = stack.first_norm(x) if stack.first_norm else x
+        for sublayer, norm in zip(_sublayers(stack, attention), stack.norms, strict=True):
+            x, hidden = self.ops.add_norm(x if stack.first_norm else hidden, sublayer(hidden), norm)
+        return hidden
+
+
+def _sublayers(stack: Stack, attention: Any) -> Iterator[Callable[[Tensor], Tensor]]:
+    def attend(before: Linear, over: Callable[[int, Tensor], Tensor], number: int, after: Linear, x: Tensor) -> Tensor:
+        return after(over(number, before(x)))
+
+    for number, layer in enumerate(stack.layers):
+        yield partial(attend, layer.qkv, attention.over_own, number, layer.out)
+        if layer.cross:
+            yield partial(attend, layer.cross.q, attention.over_source, number, layer.cross.out)
+        yield layer.feed_forward
+
+
+class _PackedAttention:
+    """The encoder's attention. Inputs are padded for it alone, in groups of like length."""
+
+    def __init__(self, stack: Stack, lengths: np.ndarray, device: Device) -> None:
+        self._heads, self._scale = stack.heads, stack.scale
+        self._groups: list[tuple[int, int, Tensor | None]] = []
+        bias = stack.position_bias(lengths.item(0), lengths.item(0)) if stack.position_bias else None
+        firsts, spread, is_real = lengths.cumsum() - lengths, [], []
+        while len(lengths):
+            longest = lengths.item(0)
+            shortest = longest if device.stream is None else 0 if longest <= _SHORT else longest // 2
+            count = int(np.count_nonzero(lengths >= shortest))
+            steps, own = np.arange(longest), lengths[:count, None]
+            spread.append((firsts[:count, None] + np.minimum(steps, own - 1)).ravel())
+            is_real.append((steps < own).ravel())
+            mask = None if bias is None else bias[:, :, :longest, :longest].contiguous()
+            if not is_real[-1].all():
+                is_key = device.upload(is_real[-1]).view(count, 1, 1, longest)
+                mask = is_key if mask is None else mask.where(is_key, -torch.inf).contiguous()
+            self._groups.append((count, longest, mask))
+            firsts, lengths = firsts[count:], lengths[count:]
+        real, self._padding = np.concatenate(is_real), None
+        if not real.all():
+            self._padding = device.upload(np.concatenate(spread)), device.upload(real.nonzero()[0])
+
+    def over_own(self, layer: int, qkv: Tensor) -> Tensor:
+        if self._padding:
+            qkv = qkv.index_select(0, self._padding[0])
+        outputs, sizes = [], [count * length for count, length, _ in self._groups]
+        for (count, length, mask), part in zip(self._groups, qkv.split(sizes), strict=True):
+            q, k, v = part.view(count, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
+            outputs.append(mixed.transpose(1, 2).reshape(count * length, -1))
+        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return out.index_select(0, self._padding[1]) if self._padding else out
