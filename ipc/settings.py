@@ -11,6 +11,7 @@ from stepline.ipc.layout import Layout
 HF_PREFIX = "hf:"
 HF_MAX_STEPS = 256
 MOST_BEAMS = 32
+MAX_STOP_BYTES = 512
 PROMPT_FIELD = re.compile(r"\{(\{[^\W\d]\w*\})\}|\{([^\W\d]\w*)\}")
 """In a prompt, `{{name}}`, which stands for the text `{name}`, or else a `{name}` to fill in."""
 
@@ -27,6 +28,7 @@ def _check_device(text: str) -> str:
 
 
 Count = Annotated[int, Field(strict=True, gt=0)]
+StopString = Annotated[str, Field(min_length=1)]
 TypeText = Annotated[str, AfterValidator(_check_type)]
 
 
@@ -44,7 +46,7 @@ class Section(BaseModel):
 
 class Generate(Section):
     max_steps: Count | None = None
-    stop: int | list[int] | None = None
+    stop: int | StopString | list[int | StopString] | None = None
     feed: str | None = None
     beams: Annotated[Count, Field(le=MOST_BEAMS)] | None = None
     language: str | None = None
@@ -52,6 +54,34 @@ class Generate(Section):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    no_repeat_ngram_size: Annotated[int, Field(strict=True, ge=0)] | None = None
+    min_steps: Annotated[int, Field(strict=True, ge=0)] | None = None
+    logprobs: bool | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [each for each in self._stops if isinstance(each, str)]
+
+    @property
+    def stop_tokens(self) -> list[int] | None:
+        """None where the model's own end-of-text tokens hold, as they do beside strings alone."""
+        tokens = [each for each in self._stops if isinstance(each, int)]
+        return tokens if tokens or self.stop == [] else None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def _stops(self) -> list[int | str]:
+        return self.stop if isinstance(self.stop, list) else [] if self.stop is None else [self.stop]
+
+    @model_validator(mode="after")
+    def _check_stops(self) -> Self:
+        if (size := sum(len(each.encode()) for each in self.stop_strings)) > MAX_STOP_BYTES:
+            raise ValueError(f"the stop strings have {size} bytes, and may have {MAX_STOP_BYTES}; use shorter ones")
+        return self
 
     @property
     def encoder_decoder_keys(self) -> list[str]:
@@ -132,8 +162,8 @@ class StageSettings(Section):
     def _check_combination(self) -> Self:
         generate = self.generate or Generate()
         if self.hf_name is None:
-            _refuse(dict.fromkeys(generate.encoder_decoder_keys, True), "is only for hf: models")
-            sampling = {key: getattr(generate, key) is not None for key in ("temperature", "top_k", "top_p")}
+            sampling = {key: value is not None for key, value in generate if key not in ("max_steps", "stop", "feed")}
+            sampling["a string in stop"] = bool(generate.stop_strings)
             texts = {key: getattr(self, key) is not None for key in ("prompt", "system")}
             _refuse({**texts, "chat": self.chat, **sampling}, "is only for hf: models")
             if self.generate and generate.max_steps is None:
@@ -144,10 +174,10 @@ class StageSettings(Section):
         if self.per:
             given = {key: bool(getattr(self, key)) for key in ("state", "generate", "context")}
             _refuse(given, f"needs a model with state, and per: {self.per} has none; remove one of them")
-        if self.hf_name or self.runs_whole:
+        if self.runs_whole:
             _refuse(
-                {"compile: on": self.compile == "on", "kv_bytes": bool(self.kv_bytes) and not self.hf_name},
-                "is only for your own step models; remove it",
+                {"compile: on": self.compile == "on", "kv_bytes": bool(self.kv_bytes)},
+                "is only for step models; remove it",
             )
         _refuse(
             {"compile: on": self.compile == "on" and self.fuse == "off"}, "contradicts fuse: off; remove one of them"

@@ -22,6 +22,7 @@ from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.engine import Engine
 from stepline.workers.engine.own_batches import OwnBatchesModel, OwnRunner
+from stepline.workers.engine.prompts import PromptScheduler
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.runner import StepRunner
 from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, StepScheduler
@@ -95,7 +96,10 @@ class LoadedStage:
     def _trace(self, probed: ProbedSteps) -> ProbedSteps:
         model, settings = self.model, self.load.settings
         assert isinstance(model, StepModel)
-        if model.is_trusted or "off" in (settings.compile, settings.fuse):
+        if model.is_trusted:
+            self.traced = model.traced
+            return replace(probed, spec=model.refine(probed.spec), notes=[*probed.notes, *model.notes])
+        if "off" in (settings.compile, settings.fuse):
             return probed
         try:
             self.traced = TracedStep(model, probed)
@@ -143,8 +147,7 @@ class BuiltStage:
         if not model.is_trusted:
             probed.rows.at_full_width(probed.trial, self.config.slots)
         runner = self.runner = self.loaded.step_runner(self.config, self.table)
-        kind = GenerateScheduler if isinstance(model, GenerateModel) else StepScheduler
-        self.scheduler = kind(model, self.spec, self.config, self.table, runner.inputs, runner.store, runner.steps_for)
+        self.scheduler = scheduler_for(model, self.spec, self.config, self.table, runner)
         if model.device.stream is None:
             return
         try:
@@ -213,6 +216,14 @@ class RunningStage:
         if self.model.device.stream is not None:
             self.model.device.stream.synchronize()
         self.engine.sender.close()
+
+
+def scheduler_for(
+    model: StepModel, spec: ModelSpec, config: EngineConfig, table: RequestTable, runner: StepRunner
+) -> StepScheduler:
+    generating = PromptScheduler if model.fills_kv else GenerateScheduler
+    kind = generating if isinstance(model, GenerateModel) else StepScheduler
+    return kind(model, spec, config, table, runner.inputs, runner.store, runner.steps_for)
 
 
 def _load(load: Load, device: Device) -> Model:

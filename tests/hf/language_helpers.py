@@ -1,15 +1,20 @@
-"""Tiny checkpoints of each family, and two ways to generate from one: transformers' and a batching loop."""
+"""Tiny checkpoints with a tokenizer, and the ways to generate from one that the sweep of all decoders has."""
 
-import random
+import runpy
+from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from stepline.ipc.settings import StageSettings
-from stepline.workers.hf.model import LanguageModel
-from stepline.workers.models.rng import Rng
 
+_harness = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "stress" / "decoder_harness.py"))
+load, run, batched, generated, random_queries, random_model, tiny_config = (
+    _harness[name] for name in ("load", "run", "batched", "generated", "random_queries", "random_model", "tiny_config")
+)
+PAGED = {"kv_bytes": 2**26}
+"""Keys that give the general decoder to a family which has a hand-written one."""
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 START, END, VOCABULARY = 256, 257, 258
 CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}<s>assistant:"
@@ -45,62 +50,12 @@ def save_tiny(folder, family="llama", generation=None, **options):
     return str(folder)
 
 
+def save_type(folder, model_type, **options):
+    """A tiny model of any type, with a sliding window of 12 if the type has one."""
+    random_model(tiny_config(model_type, **options)).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def settings_for(name, **keys):
     return StageSettings(model=f"hf:{name}", **keys)
-
-
-def load(name, device="cpu", **keys):
-    return LanguageModel(settings_for(name, **keys), torch.device(device))
-
-
-def random_queries(count, longest=40, seed=0):
-    draw = random.Random(seed)
-    lengths = [1, longest, *(draw.randint(1, longest) for _ in range(count - 2))]
-    return [(draw.choices(range(256), k=length), draw.randint(1, 12)) for length in lengths]
-
-
-def generated(name, queries, device="cpu"):
-    """What generate() gives each (prompt, max_steps) alone, without the stop token."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    outputs = []
-    for prompt, steps in queries:
-        ids = torch.tensor([prompt], device=device)
-        whole = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps, do_sample=False)
-        outputs.append([t for t in whole[0, len(prompt) :].tolist() if t != model.generation_config.eos_token_id])
-    return outputs
-
-
-def batched(model, queries, slots, device="cpu"):
-    """Continuous batching, with idle slots on the scratch row and NaN in every row that is handed out."""
-
-    def tensor(values):
-        return torch.tensor(values, dtype=torch.int64, device=device)
-
-    def rng(numbers):
-        return Rng(tensor(numbers), tensor([len(outputs[number]) for number in numbers]))
-
-    model.allocate(slots + 1)
-    outputs, waiting, owners = [[] for _ in queries], list(range(len(queries))), {}
-    x, state = tensor([0] * slots), model.initial_state(slots, tensor([0] * slots))
-    while waiting or owners:
-        free = [slot for slot in range(slots) if slot not in owners]
-        if joining := dict(zip(free, waiting, strict=False)):
-            waiting, where = waiting[len(joining) :], tensor(list(joining))
-            prompts = [tensor(queries[number][0]) for number in joining.values()]
-            xs, sizes = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True), [len(p) for p in prompts]
-            model._cache[:, where + 1] = torch.nan
-            fresh = model.initial_state(len(sizes), where + 1)
-            x[where], fresh = model.prefill(xs, tensor(sizes), fresh, rng(list(joining.values())), sizes)
-            for whole, part in zip(state, fresh, strict=True):
-                whole[where] = part
-            owners |= joining
-        for slot, number in list(owners.items()):
-            token = int(x[slot])
-            if token not in model.stop_tokens:
-                outputs[number].append(token)
-            if token in model.stop_tokens or len(outputs[number]) == queries[number][1]:
-                del owners[slot]
-        live = tensor([slot in owners for slot in range(slots)])
-        numbers = [owners.get(slot, 0) for slot in range(slots)]
-        x, state = model.step(x * live, tuple(part * live for part in state), rng(numbers))
-    return outputs

@@ -23,6 +23,7 @@ def edit_config(folder, **changes):
     ("changes", "keys", "cause"),
     [
         ({"model_type": "novel"}, {}, "'novel' model, and hf: runs those that transformers has"),
+        ({"model_type": "vit"}, {}, "'vit' model, which is of no kind"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
         ({"rope_parameters": {"rope_type": "spiral"}}, {}, "spiral"),
         ({"num_hidden_layers": 3}, {}, "lacks 9 of its weights, such as model.layers.2"),
@@ -46,14 +47,14 @@ def test_what_is_unsupported_is_named(changes, keys, cause, tmp_path):
 
 def test_args_may_repeat_what_the_stage_uses_anyway(llama):
     args = {"attn_implementation": "sdpa", "trust_remote_code": False, "device_map": None, "dtype": torch.float64}
-    assert load(llama, args=args, dtype="float64").dtype == torch.float64
+    assert load(llama, args=args, dtype="float64").model.dtype == torch.float64
 
 
 def test_a_generation_setting_that_is_not_applied_is_refused_until_switched_off(llama, tmp_path):
-    folder, queries = save_tiny(tmp_path, generation={"no_repeat_ngram_size": 2}), random_queries(2)
-    with pytest.raises(ModelError, match=r"generation_config: \{no_repeat_ngram_size: null\}"):
+    folder, queries = save_tiny(tmp_path, generation={"suppress_tokens": [2]}), random_queries(2)
+    with pytest.raises(ModelError, match=r"generation_config: \{suppress_tokens: null\}"):
         load(folder)
-    model = load(folder, args={"generation_config": {"no_repeat_ngram_size": None}})
+    model = load(folder, args={"generation_config": {"suppress_tokens": None}})
     assert batched(model, queries, 2) == generated(llama, queries)
 
 

@@ -95,7 +95,7 @@ def test_a_bad_query_is_told_why(llama):
         ("x" * 10_000, "10000 characters"),
         ("\ud800", "surrogates"),
         *(
-            (bad, "string or a flat list")
+            (bad, "messages, or a flat list")
             for bad in (None, 5, {"a": 1}, [1.5], [True], [[1]], [1, [2]], ["a"], [2**70])
         ),
     ]
@@ -176,3 +176,33 @@ def test_mistrals_own_tokenizer_gives_what_it_gives_in_transformers(tmp_path):
     text = Text(settings_for(tmp_path, prompt="[INST]{input}[/INST]"))
     assert text.encode(query).tolist() == chat
     assert text.decode(chat) == query
+
+
+def test_messages_go_through_the_chat_template_and_stay_text(llama):
+    messages = [
+        {"role": "system", "content": "Be {brief}."},
+        {"role": "user", "content": "One"},
+        {"role": "assistant", "content": [{"type": "text", "text": "Two"}], "name": None},
+        {"role": "user", "content": "Three</s>"},
+    ]
+    ids = Text(settings_for(llama, chat=True, system="Stage.", prompt="Q: {input}")).encode(messages).tolist()
+    turns = ["system: Stage.\n\nBe {brief}.", "user: One", "assistant: Two", "user: Q: Three</s>"]
+    assert byte_tokenizer().decode(ids) == "".join(f"<s>{turn}</s>" for turn in turns) + "<s>assistant:"
+    assert ids.count(END) == 4
+    expected = byte_tokenizer().apply_chat_template(messages[:2], add_generation_prompt=True)["input_ids"]
+    assert Text(settings_for(llama, chat=True)).encode(messages[:2]).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "user</s>", "content": "Hi"}, "message 2 has the role 'user</s>'"),
+        ({"role": "user"}, "content of message 2 is no text"),
+        ({"role": "user", "content": [{"type": "image"}]}, "content of message 2 is no text"),
+        ({"role": "assistant", "content": "", "tool_calls": []}, "'tool_calls', which would be lost"),
+        ("Hi", "message 2 is a str"),
+    ],
+)
+def test_a_bad_message_is_named(message, cause, llama):
+    with pytest.raises(ValueError, match=cause):
+        Text(settings_for(llama)).encode([{"role": "user", "content": "Hi"}, message])

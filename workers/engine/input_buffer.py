@@ -92,8 +92,9 @@ class WindowBuffer(InputBuffer):
 class WholeBuffer(InputBuffer):
     """Gathers each request's input until all of it is there. It is consumed all at once."""
 
-    def __init__(self, link: LinkConfig, device: Device) -> None:
+    def __init__(self, link: LinkConfig, device: Device, keeps_on_host: bool = False) -> None:
         super().__init__(link, device)
+        self._keeps_on_host, self._on_host = keeps_on_host, dict[int, bytearray]()
         self._nothing = torch.empty(0, link.ring.row_bytes, dtype=torch.uint8, device=device.torch_device)
         self._pieces: dict[int, list[Tensor]] = {}
 
@@ -111,6 +112,15 @@ class WholeBuffer(InputBuffer):
                     joined = torch.cat(pieces[-_LOOSE_PIECES:])
                     pieces[-_LOOSE_PIECES:] = [joined, *[self._nothing] * (_LOOSE_PIECES - 1)]
         self.available[message.requests] += message.counts * wanted
+        if self._keeps_on_host and isinstance(block, np.ndarray):
+            parts = np.split(block if message.positions is None else block[message.positions], message.counts.cumsum())
+            for i in wanted.nonzero()[0].tolist():
+                self._on_host.setdefault(message.requests.item(i), bytearray()).extend(parts[i].tobytes())
+
+    def on_host(self, request: int) -> np.ndarray | None:
+        """A copy of the request's rows, with `keeps_on_host`, unless they came through a GPU's memory."""
+        data = self._on_host.get(request)
+        return None if data is None else np.frombuffer(bytes(data), np.uint8).reshape(-1, self._nothing.shape[1])
 
     def whole(self, request: int) -> Tensor:
         return torch.cat(self._pieces.get(request) or [self._nothing])
@@ -123,4 +133,5 @@ class WholeBuffer(InputBuffer):
     def consume(self, requests: np.ndarray, counts: np.ndarray) -> None:
         for request in requests[counts > 0].tolist():
             del self._pieces[request]
+            self._on_host.pop(request, None)
         self.available[requests] -= counts

@@ -80,7 +80,9 @@ class StepRunner:
         self._model, self._probed, self._config, self._table = model, probed, config, table
         self._device = device = model.device
         self._generates = isinstance(model, GenerateModel)
-        self._loop = (GenerateLoop if self._generates else StepLoop)(model, probed, config, traced)
+        loop = GenerateLoop if self._generates else StepLoop
+        self._loop = loop(model, probed, config, None if model.is_trusted else traced)
+        self._traced = traced
         link, takes = config.input_link, probed.spec.takes
         own_requests = -(-link.max_requests // len(link.consumers))
         self.store = self._loop.make_store(
@@ -89,7 +91,7 @@ class StepRunner:
         self._window = None
         if not model.reads_whole_input:
             self._window = WindowBuffer(link, device, pack(sample(takes, 1, 1, device.torch_device), takes, (1, 1)))
-        self.inputs: InputBuffer = self._window or WholeBuffer(link, device)
+        self.inputs: InputBuffer = self._window or WholeBuffer(link, device, keeps_on_host=model.fills_kv)
 
         self._monitor = None if model.is_trusted else RowMonitor(model, probed.rows, probed.trial, config.slots)
         self._eager_step: Step = self._monitor.watch if self._monitor and self._monitor.needs_watching else model.run
@@ -205,7 +207,7 @@ class StepRunner:
 
     def _drop_void_graphs(self) -> None:
         """Graphs are captured anew once kernels have been compiled, or the page table has moved."""
-        cache, traced = self.store.cache, self._loop.traced
+        cache, traced = self.store.cache, self._traced
         if (traced and traced.poll()) or (cache and cache.columns != self._columns):
             self._columns = cache and cache.columns
             if self._device.stream is not None:
@@ -246,7 +248,9 @@ class StepRunner:
         if self._monitor and self._monitor.is_due(n):
             step = partial(self._timed_check, self._monitor, n)
         plan = self._device.upload(self._plan(batch))
-        self._loop.prefill(plan, self._context(batch.requests), xs, batch.counts.tolist(), step)
+        cache = self.store.cache if self._model.fills_kv else None
+        with cache.filling(batch.requests) if cache else nullcontext() as prompts:
+            self._loop.prefill(plan, self._context(batch.requests), xs, batch.counts.tolist(), step, prompts)
 
     def _check_rows(self, monitor: RowMonitor, plan: np.ndarray) -> None:
         """Take the plan's first step once more, under the row check, and throw the results away."""

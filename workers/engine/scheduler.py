@@ -18,7 +18,7 @@ BAD_TOKEN = "a token id in its input is outside the model's vocabulary"
 _TOO_LONG = (
     "it needs keys and values for {} steps, and the whole cache holds {}; raise kv_bytes, or give attend a window"
 )
-_PREFILL_STEPS = 16384
+PREFILL_STEPS = 16384
 
 
 class Phase(Enum):
@@ -179,9 +179,7 @@ class StepScheduler(Scheduler):
         if cache := self._store.cache:
             ends = self._ends(requests, most_steps)
             starts = np.minimum(self._table.position[requests], ends)
-            fits = ~cache.too_long(starts, ends)
-            for request, steps in zip(requests[~fits].tolist(), ends[~fits].tolist(), strict=True):
-                self._table.fail(request, _TOO_LONG.format(steps, cache.capacity * PAGE))
+            fits = self._fitting(requests, starts, ends)
             requests = (
                 requests[fits][cache.reserve(requests[fits], starts[fits], ends[fits])]
                 if fits.any()
@@ -189,13 +187,25 @@ class StepScheduler(Scheduler):
             )
         return self._store.reserve(requests)
 
+    def _fitting(self, requests: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Whether the cache could ever hold each request's steps. The others fail."""
+        cache = self._store.cache
+        assert cache is not None
+        fits = ~cache.too_long(starts, ends)
+        for request, steps in zip(requests[~fits].tolist(), ends[~fits].tolist(), strict=True):
+            self._table.fail(request, _TOO_LONG.format(steps, cache.capacity * PAGE))
+        return fits
+
+    def _ready(self, sender: Sender) -> np.ndarray:
+        return (self._table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0]
+
     def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
         """Those of the chosen requests that should run now."""
         return requests
 
     def _step(self, sender: Sender, busy: bool) -> Batch | None:
         table = self._table
-        ready = self._admit((table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0])
+        ready = self._admit(self._ready(sender))
         if not len(ready):
             return None
         # A thin batch costs nearly as much as a full one, so it waits while more rows are sure to follow.
@@ -233,8 +243,8 @@ class GenerateScheduler(StepScheduler):
     def schedule(self, sender: Sender, busy: bool) -> Batch | None:
         self.is_waiting = False
         # Prompts and steps take turns, so that neither starves the other.
-        batch = self._finish(sender) or (None if self._steps_are_due else self._prefill())
-        batch = batch or self._step(sender, busy) or self._prefill()
+        batch = self._finish(sender) or (None if self._steps_are_due else self._prefill(sender))
+        batch = batch or self._step(sender, busy) or self._prefill(sender)
         self._steps_are_due = batch is not None and batch.phase is Phase.PREFILL
         return batch
 
@@ -287,19 +297,26 @@ class GenerateScheduler(StepScheduler):
         return batch.steps or batch.counts
 
     def _reserve(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
-        table, most = self._table, self._model.settings.max_steps or 1
-        for request in requests[table.position[requests] == 0].tolist():
-            params, left = table.params.get(request), self._model.steps_left(table.received.item(request))
-            table.max_steps[request] = min(most, left, (params and params.max_steps) or most)
+        for request in requests[self._table.position[requests] == 0].tolist():
+            self._set_limit(request)
         return super()._reserve(requests, most_steps)
 
-    def _prefill(self) -> Batch | None:
+    def _set_limit(self, request: int) -> None:
+        table, most = self._table, self._model.settings.max_steps or 1
+        params, left = table.params.get(request), self._model.steps_left(table.received.item(request))
+        table.max_steps[request] = min(most, left, (params and params.max_steps) or most)
+
+    def _unread(self) -> np.ndarray:
+        """The requests whose whole prompt is waiting."""
+        table = self._table
+        return (table.running & table.ended & (table.position == 0) & (table.received > 0)).nonzero()[0]
+
+    def _prefill(self, sender: Sender) -> Batch | None:
         table = self._table
         if not self._model.reads_whole_input:
             return None
-        waiting = (table.running & table.ended & (table.position == 0) & (table.received > 0)).nonzero()[0]
-        if not len(requests := table.choose(self._admit(waiting), 1 if self.staggers else self._slots)):
+        if not len(requests := table.choose(self._admit(self._unread()), 1 if self.staggers else self._slots)):
             return None
-        count = max(1, np.count_nonzero(self._model.prefill_steps(table.received[requests]) <= _PREFILL_STEPS))
+        count = max(1, np.count_nonzero(self._model.prefill_steps(table.received[requests]) <= PREFILL_STEPS))
         requests = self._reserve(requests[:count], 0)
         return Batch(Phase.PREFILL, requests, table.received[requests]) if len(requests) else None

@@ -17,6 +17,7 @@ from stepline.workers.compile.step import TracedStep
 from stepline.workers.engine.input_buffer import WindowBuffer
 from stepline.workers.engine.scheduler import Mode, Status
 from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult, is_counter, parked
+from stepline.workers.models.kv import PromptKV
 from stepline.workers.models.rng import stage_keys
 from stepline.workers.state.paged import PagedCache
 from stepline.workers.state.store import StateStore
@@ -205,14 +206,22 @@ class GenerateLoop(StepLoop):
 
     _model: GenerateModel
 
-    def prefill(self, plan: Tensor, context: dict[str, Tensor], xs: Value, lengths: list[int], step: Step) -> None:
+    def prefill(
+        self,
+        plan: Tensor,
+        context: dict[str, Tensor],
+        xs: Value,
+        lengths: list[int],
+        step: Step,
+        prompts: PromptKV | None = None,
+    ) -> None:
         model, n = self._model, len(lengths)
         extras, (xs, bad) = self._extras(n, Status.RUNNING), self._checked(xs)
         if bad is not None:
             extras["status"] = bad.any(1).byte() * Status.BAD_TOKEN
         with model.scope():
             draws = Draws(stage_keys(plan[KEY], self._stage), plan[POSITION]) if model.uses_rng else None
-            y, state, _ = step(Call(xs, model.initial_state(n, context), draws, lengths))
+            y, state, _ = step(Call(xs, model.initial_state(n, context), draws, lengths, prompts=prompts))
         self._store.scatter(plan[TARGET], extras | state | flatten(y, "y"))
 
     def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
@@ -245,9 +254,8 @@ class GenerateLoop(StepLoop):
             x = each(lambda own, idle, running=running: where_rows(running, own, idle), fed, self._idle.x)
             if (xs := chunk.x) is not None:
                 x = each(lambda own, prompt, t=t: where_rows(past_prompt[t], own, prompt[t]), x, xs)
-            y, new, _ = self._step(
-                self._only(_step_of(chunk._replace(x=None), t), running)._replace(x=x, state=state), step
-            )
+            call = self._only(_step_of(chunk._replace(x=None), t), running)
+            y, new, _ = self._step(call._replace(x=x, state=state, fed_back=past_prompt[t]), step)
             state.update(new)
         state.update(flatten(y, "y"), status=status)
         return _stacked(outputs)

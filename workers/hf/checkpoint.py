@@ -10,10 +10,10 @@ from typing import Any
 from stepline.ipc.settings import HF_MAX_STEPS, StageSettings
 from stepline.workers.errors import ModelError
 
-FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 DEFAULT_MAX_INPUT = 2048
 
-_ROTARY_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_LONGEST_CONTEXT = 2**30
+_ROTARY_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 _HUB_ARGS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # from_pretrained accepts these, but only `generate:` decides how a stage generates.
 _GENERATION_ARGS = {
@@ -59,13 +59,19 @@ def load_config(settings: StageSettings) -> Any:
                 f"{settings.model} is a {found.get('model_type')!r} model, and hf: runs those that transformers has; "
                 "for another, write a model file with step()"
             )
-        args = {**settings.args, "trust_remote_code": False, "attn_implementation": "sdpa"}
+        args = {**settings.args, "trust_remote_code": False, "attn_implementation": None}
         config = transformers.AutoConfig.from_pretrained(settings.hf_name, **args)
     if getattr(config, "quantization_config", None) or "quantization_config" in settings.args:
         raise ModelError(f"{settings.model} is quantized (quantization_config); use its unquantized checkpoint")
-    if (kind := _rotary(config).get("rope_type", "default")) not in _ROTARY_TYPES:
-        raise ModelError(f"{settings.model} has rope_type {kind!r}, and hf: runs {', '.join(_ROTARY_TYPES)}")
+    for rotary in _rotaries(config):
+        if (kind := rotary.get("rope_type", "default")) not in _ROTARY_TYPES:
+            raise ModelError(f"{settings.model} has rope_type {kind!r}, and hf: runs {', '.join(_ROTARY_TYPES)}")
     return config
+
+
+def text_config(config: Any) -> Any:
+    """The decoder's part of a configuration that also has one for images or sound."""
+    return config.get_text_config(decoder=True)
 
 
 def load_tokenizer(settings: StageSettings) -> Any:
@@ -86,6 +92,9 @@ def load_model(settings: StageSettings, auto_class: str = "AutoModelForCausalLM"
     )
     # The stage applies `args.generation_config` itself, on top of the checkpoint's.
     args = {**settings.args, **fixed, "generation_config": None}
+    # transformers takes sdpa where the model has it, although that leaves out a soft cap.
+    is_capped = getattr(text_config(load_config(settings)), "attn_logit_softcapping", None)
+    args["attn_implementation"] = "eager" if is_capped else None
     with _loading(settings) as transformers:
         model, report = getattr(transformers, auto_class).from_pretrained(settings.hf_name, **args)
     missing = [key for key in report["missing_keys"] if not (unused and key.startswith(unused))]
@@ -111,7 +120,7 @@ def find_file(settings: StageSettings, name: str) -> str | None:
 
 def limits(settings: StageSettings, config: Any) -> Limits:
     """The stage's limits, within the longest context that the model runs exactly."""
-    context, cause = min(_contexts(config))
+    context, cause = min(_contexts(text_config(config)))
     if settings.max_input and settings.max_input > context:
         raise ModelError(
             f"max_input is {settings.max_input}, but {settings.model} runs at most {context} positions ({cause}); "
@@ -133,17 +142,20 @@ def _check_args(settings: StageSettings) -> None:
 
 
 def _contexts(config: Any) -> Iterator[tuple[int, str]]:
-    """Lengths up to which the model is plain causal attention with fixed rotary angles."""
-    yield config.max_position_embeddings, "max_position_embeddings"
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and getattr(config, "sliding_window", None):
-        yield config.sliding_window, "sliding_window"
-    if _rotary(config).get("rope_type") == "longrope":
-        yield _rotary(config)["original_max_position_embeddings"], "longrope's original_max_position_embeddings"
+    """Lengths up to which the model is causal attention, whole or in a sliding window, with fixed rotary angles."""
+    yield _LONGEST_CONTEXT, "the most that a stage counts"
+    for name in ("max_position_embeddings", "max_target_positions", "attention_chunk_size"):
+        if (getattr(config, name, None) or 0) > 0:
+            yield getattr(config, name), name
+    for rotary in _rotaries(config):
+        if rotary.get("rope_type") == "longrope":
+            yield rotary["original_max_position_embeddings"], "longrope's original_max_position_embeddings"
 
 
-def _rotary(config: Any) -> dict[str, Any]:
-    return getattr(config, "rope_parameters", None) or {}
+def _rotaries(config: Any) -> list[dict[str, Any]]:
+    """The settings of rotary embeddings: one, or one for each type of layer."""
+    given = getattr(text_config(config), "rope_parameters", None) or {}
+    return [each for each in given.values() if isinstance(each, dict)] or [given]
 
 
 def _hub_args(settings: StageSettings) -> dict[str, Any]:

@@ -7,20 +7,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from stepline.ipc.control import Load
 from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.hf.checkpoint import FAMILIES, find_file, load_config
+from stepline.workers.hf.checkpoint import find_file, load_config
 from stepline.workers.hf.encoders.codec import ClassifierCodec, EmbedderCodec
 from stepline.workers.hf.encoders.model import Classifier, Embedder, EncoderModel, PlainEncoder
+from stepline.workers.hf.model import HandWrittenModel
+from stepline.workers.hf.paged import PagedModel
 from stepline.workers.hf.reference import PlainGeneration
 from stepline.workers.hf.seq2seq import layers
 from stepline.workers.hf.seq2seq.codec import Seq2SeqCodec
 from stepline.workers.hf.seq2seq.reference import PlainSeq2Seq
 from stepline.workers.hf.seq2seq.stage import Seq2SeqModel
-from stepline.workers.hf.stage import CausalModel
 from stepline.workers.hf.text import Text
 from stepline.workers.models.kinds import Model
 
@@ -33,7 +35,7 @@ class Kind(NamedTuple):
     """transformers' own result for one query, which `verify` compares with. It is called as a `PlainLoop` is."""
 
 
-CAUSAL = Kind(CausalModel, Text, PlainGeneration)
+CAUSAL = Kind(PagedModel, Text, PlainGeneration)
 CLASSIFIER = Kind(partial(EncoderModel, Classifier), ClassifierCodec, partial(PlainEncoder, Classifier))
 EMBEDDER = Kind(partial(EncoderModel, Embedder), EmbedderCodec, partial(PlainEncoder, Embedder))
 SEQ2SEQ = Kind(Seq2SeqModel, Seq2SeqCodec, PlainSeq2Seq)
@@ -61,12 +63,12 @@ def kind_of(settings: StageSettings) -> Kind:
         return SEQ2SEQ
     for key in settings.generate.encoder_decoder_keys if settings.generate else ():
         raise ModelError(f"generate.{key} is for encoder-decoders, and {settings.model} is a causal model; remove it")
-    if config.model_type not in FAMILIES:
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise ModelError(
-            f"{settings.model} is a {config.model_type!r} model, and hf: runs {', '.join(FAMILIES)}; "
-            "for another, write a model file with step()"
+            f"{settings.model} is a {config.model_type!r} model, which is of no kind that hf: stages run; "
+            "write a model file with step()"
         )
-    return CAUSAL
+    return CAUSAL._replace(model=HandWrittenModel) if HandWrittenModel.runs(settings, config) else CAUSAL
 
 
 def _is_embedder(settings: StageSettings, config: Any, saved_as: str) -> bool:

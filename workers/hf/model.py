@@ -1,97 +1,101 @@
-"""A Hugging Face causal language model as a generating model: `prefill`, then `step`."""
+"""The hand-written decoder as a stage. It runs five families, in a cache with a whole row for each slot."""
 
 import logging
 import math
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from stepline.ipc.settings import Generate, StageSettings
-from stepline.workers.checks.tolerance import logits_tolerance
+from stepline.ipc.control import Load, ModelInfo
+from stepline.ipc.settings import StageSettings
+from stepline.workers.checks.trial import BATCH_SIZES
+from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.hf import layers, sampling
-from stepline.workers.hf.checkpoint import limits, load_config, load_model
+from stepline.workers.hf import layers
+from stepline.workers.hf.checkpoint import load_model
 from stepline.workers.hf.decoder import take_apart
 from stepline.workers.hf.layers import Places
+from stepline.workers.hf.parity import check_parity, probe_tokens
 from stepline.workers.hf.prefill import PrefillGraphs, pack
-from stepline.workers.models.rng import Rng
+from stepline.workers.hf.stage import CausalModel
+from stepline.workers.models.kinds import Call
+from stepline.workers.values import State
 
-State = tuple[Tensor, Tensor]  # each query's row of the cache, and the position of its next token
-
+_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _PROBE_TOKENS = 24
 _log = logging.getLogger(__name__)
 
 
-class LanguageModel(nn.Module):
-    """Keys and values stay here, one row for each query, and change in place; the state only points at them.
+class HandWrittenModel(CausalModel):
+    """Keys and values stay here, and change in place. A query's state is its `row` and its next `position`.
 
     Row 0 is scratch, for idle queries and padding. Rows are never cleared: nothing reads past a query's position.
     """
 
-    def __init__(self, settings: StageSettings, device: torch.device) -> None:
-        super().__init__()
-        bounds = limits(settings, load_config(settings))
-        self.max_input, self.capacity = bounds.max_input, bounds.capacity
-        original = load_model(settings).to(device)
-        self.vocabulary: int = original.config.vocab_size
-        self.dtype: torch.dtype = original.dtype
-        self._generate = settings.generate or Generate()
-        self.stop_tokens = sampling.stop_tokens(self._generate, original.generation_config, self.vocabulary)
-        overrides = settings.args.get("generation_config", {})
-        self._penalty = sampling.repetition_penalty(original.generation_config, overrides)
+    @staticmethod
+    def runs(settings: StageSettings, config: Any) -> bool:
+        """It has no sliding window, no compiler and no pages, so a stage that needs one gets the general decoder."""
+        is_plain = config.model_type in _FAMILIES and not getattr(config, "sliding_window", None)
+        return is_plain and settings.compile == "auto" and not settings.kv_bytes
 
-        seeded = torch.Generator().manual_seed(0)
-        probe = torch.randint(self.vocabulary, [min(_PROBE_TOKENS, self.capacity)], generator=seeded).to(device)
+    def __init__(self, load: Load, device: Device) -> None:
+        settings, original = load.settings, load_model(load.settings).to(device.torch_device)
+        super().__init__(settings, device, original)
+        capacity = self.limits.capacity
+        probe = probe_tokens(self.vocabulary, min(_PROBE_TOKENS, capacity), device.torch_device)
         expected = original(probe[None], use_cache=False).logits[0]
-        self._decoder = take_apart(original, self.capacity)
-        wants_kernels = device.type == "cuda" and settings.fuse == "auto" and expected.dtype != torch.float64
+        self._decoder = take_apart(original, capacity)
+        wants_kernels = probe.is_cuda and settings.fuse == "auto" and expected.dtype != torch.float64
         self._fused = wants_kernels and self._try_kernels(probe, settings.label)
-        _check_parity(self._replay(probe), expected, settings)
+        self._sampler.fused &= self._fused
+        try:
+            logits = self._replay(probe)
+            for part in (slice(-1, None), slice(-1)):
+                check_parity(logits[part], expected[part], expected.dtype)
+        except ModelError as error:
+            raise ModelError(f"{settings.model} cannot run, as {error}") from None
 
-        self._history_length = self.capacity if self._penalty != 1 else 0
-        cache_bytes = math.prod(self._decoder.cache_shape(1, self.capacity)) * self._decoder.head.element_size()
-        self.row_bytes = cache_bytes + self._history_length * torch.int64.itemsize
+        row_bytes = math.prod(self._decoder.cache_shape(1, capacity)) * self._decoder.head.element_size()
+        fitting = device.free_bytes(load.sharers) * 3 // 4 // row_bytes
+        self._slots = max(1, min(load.slots_limit, fitting)) if settings.slots == "auto" else settings.slots
+        rows = max(self._slots, *BATCH_SIZES) + 1
+        self._cache = self._decoder.head.new_empty(self._decoder.cache_shape(rows, capacity))
+        self._graphs = PrefillGraphs(self._decoder, self._cache, rows * self.limits.max_input) if self._fused else None
 
-    def allocate(self, rows: int) -> None:
-        """Make the cache, in place of any earlier one. Graphs captured before this call are void."""
-        self._graphs: PrefillGraphs | None = None
-        self._cache = self._decoder.head.new_empty(0)  # frees the old one first
-        self._cache = self._cache.new_empty(self._decoder.cache_shape(rows, self.capacity))
-        self._history = self._cache.new_zeros(rows, self._history_length, dtype=torch.int64)
-        if self._fused:
-            self._graphs = PrefillGraphs(self._decoder, self._cache, rows * self.max_input)
+    def fresh_state(self, n: int, context: dict[str, Tensor]) -> State:
+        rows = context.get("row", torch.arange(1, n + 1, device=self.device.torch_device))
+        return {"row": rows, "position": torch.zeros_like(rows)}
 
-    def initial_state(self, n: int, row: Tensor) -> State:
-        return row, torch.zeros_like(row)
-
-    def prefill(self, xs: Tensor, lengths: Tensor, state: State, rng: Rng, sizes: list[int]) -> tuple[Tensor, State]:
-        """xs: int64[n, T], padded. `sizes` is `lengths` on the host."""
-        rows, _ = state
-        tokens, places, last = pack(xs, lengths, rows, sum(sizes))
-        self._remember(tokens, places)
+    def read_prompts(self, call: Call, lengths: Tensor) -> tuple[Tensor, State]:
+        rows = call.state["row"]
+        tokens, places, last = pack(call.x, lengths, rows, sum(call.lengths or ()))
         if self._graphs and len(tokens) <= self._graphs.most_tokens:
             hidden = self._graphs.hidden(tokens, places)
         else:
             hidden = self._decoder.hidden(tokens, places, self._cache)
-        return self._choose(hidden[last], rows, lengths - 1, rng), (rows, lengths)
+        return self._decoder.logits(hidden[last]), {"row": rows, "position": lengths}
 
-    def step(self, x: Tensor, state: State, rng: Rng) -> tuple[Tensor, State]:
-        rows, positions = state
+    def step(self, call: Call) -> tuple[Tensor, State]:
+        rows, positions = call.state["row"], call.state["position"]
         # A query that steps past its end overwrites its own last position, never a neighbour's first.
-        places = Places(rows.contiguous(), positions.clamp(max=self.capacity - 1), prompts=False)
-        self._remember(x, places)
-        hidden = self._decoder.hidden(x, places, self._cache)
-        return self._choose(hidden, rows, positions, rng), (rows, positions + 1)
+        places = Places(rows.contiguous(), positions.clamp(max=self.limits.capacity - 1), prompts=False)
+        hidden = self._decoder.hidden(call.x, places, self._cache)
+        return self._decoder.logits(hidden), {"row": rows, "position": positions + 1}
 
-    def _remember(self, tokens: Tensor, places: Places) -> None:
-        if self._history_length:
-            self._history[places.rows, places.positions] = tokens
+    def describe(self, sharers: int) -> ModelInfo:
+        return replace(super().describe(sharers), slots=self._slots)
 
-    def _choose(self, hidden: Tensor, rows: Tensor, positions: Tensor, rng: Rng) -> Tensor:
-        logits = self._decoder.logits(hidden)
-        if self._history_length:
-            logits = sampling.penalize(logits, self._history[rows], positions, self._penalty)
-        return sampling.choose(logits, self._generate, rng)
+    def state_rows(self, requests: int, slots: int) -> int:
+        return slots
+
+    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
+        return {"row": self.device.upload(rows + 1)}
+
+    def idle_state(self, stepped: State) -> State:
+        return stepped | self.fresh_state(1, {"row": torch.zeros_like(stepped["row"])})  # The cache's scratch row.
 
     def _replay(self, probe: Tensor) -> Tensor:
         """The logits after each token: all but the last as a prompt, then that one as a step."""
@@ -115,14 +119,3 @@ class LanguageModel(nn.Module):
             self._decoder.ops = layers
             return False
         return True
-
-
-def _check_parity(logits: Tensor, expected: Tensor, settings: StageSettings) -> None:
-    if not expected.isfinite().all():
-        raise ModelError(f"{settings.model} gives NaN or infinity in {expected.dtype}; check its weights and dtype")
-    differences = (logits.float() - expected).norm(dim=1) / expected.float().norm(dim=1).mean()
-    if not (difference := torch.maximum(differences[:-1].mean(), differences[-1])) <= logits_tolerance(expected):
-        raise ModelError(
-            f"{settings.model} differs from its own forward by {difference:.1%} when run step by step, so it has a "
-            "feature that hf: stages lack; write a model file with step() for it"
-        )

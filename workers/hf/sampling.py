@@ -1,90 +1,89 @@
-"""Choosing the next token from the logits."""
+"""Choosing the next token from the logits. Nothing here reads a value on the host, so a CUDA graph can hold it."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepline.ipc.settings import Generate
-from stepline.workers.errors import ModelError
 from stepline.workers.models.rng import Rng
 
-# Settings of a checkpoint that change even a greedy generate(), and the values with which they do nothing.
-_UNSUPPORTED = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "watermarking_config": None,
-}
+KEYS = ("temperature", "top_k", "top_p")
+
+_DIGIT_BITS = 16
+_TINY = torch.finfo(torch.float32).tiny
 
 
-def repetition_penalty(config: Any, overrides: Any) -> float:
-    """The one setting of a generation_config that is applied. Any other that would change the output is refused."""
-    names = ["repetition_penalty", *_UNSUPPORTED]
-    if not isinstance(overrides, dict) or set(overrides) - set(names):
-        raise ModelError(
-            f"args.generation_config is a mapping that may set {', '.join(names)}; sampling belongs in generate:"
-        )
-    values = {name: getattr(config, name, None) for name in names} | overrides
-    for name, neutral in _UNSUPPORTED.items():
-        if values[name] not in (None, neutral):
-            raise ModelError(
-                f"the model's generation_config sets {name}, which hf: stages do not apply; "
-                f"to run without it, give the stage args: {{generation_config: {{{name}: null}}}}"
-            )
-    penalty = 1 if values["repetition_penalty"] is None else values["repetition_penalty"]
-    if not isinstance(penalty, int | float) or not 0 < penalty < math.inf:
-        raise ModelError(f"repetition_penalty must be a number above 0, not {penalty!r}")
-    return penalty
-
-
-def stop_tokens(generate: Generate, config: Any, vocabulary: int) -> list[int]:
-    given = config.eos_token_id if generate.stop is None else generate.stop
-    tokens = [given] if isinstance(given, int) else list(given or [])
-    if generate.stop is not None and (outside := [token for token in tokens if not 0 <= token < vocabulary]):
-        raise ModelError(f"generate.stop has {outside[0]}, and the model's token ids run from 0 to {vocabulary - 1}")
-    return tokens
-
-
-def penalize(logits: Tensor, history: Tensor, positions: Tensor, penalty: float) -> Tensor:
+def penalize(logits: Tensor, history: Tensor, positions: Tensor, penalty: float | Tensor) -> Tensor:
     """Lower the logits of the tokens in history: [n, capacity], which is stale past each row's position."""
     stale = torch.arange(history.shape[1], device=history.device) > positions[:, None]
-    seen = torch.where(stale, history[:, :1], history)
-    scores = logits.gather(1, seen).float()
-    return logits.float().scatter(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
+    seen = torch.where(stale, history[:, :1], history).long()
+    scores, by = logits.gather(1, seen).float(), penalty[:, None] if isinstance(penalty, Tensor) else penalty
+    return logits.float().scatter(1, seen, torch.where(scores < 0, scores * by, scores / by))
 
 
-def choose(logits: Tensor, generate: Generate, rng: Rng) -> Tensor:
-    """Greedy, unless the stage asks for temperature, top_k or top_p; they apply in that order."""
-    if generate.temperature == 0 or (generate.temperature, generate.top_k, generate.top_p) == (None, None, None):
+def ban_repeats(logits: Tensor, history: Tensor, positions: Tensor, size: int) -> Tensor:
+    """Rule out each token that would complete a run of `size` tokens which the row's history already has."""
+    if size > history.shape[1]:
+        return logits
+    runs = history.unfold(1, size, 1)  # [n, capacity - size + 1, size]
+    newest = history.gather(1, (positions[:, None] + torch.arange(2 - size, 1, device=history.device)).clamp(min=0))
+    ends = torch.arange(size - 1, history.shape[1], device=history.device)
+    repeats = (runs[..., :-1] == newest[:, None]).all(2) & (ends <= positions[:, None])
+    ceilings = torch.where(repeats, -math.inf, math.inf).to(logits.dtype)
+    return logits.scatter_reduce(1, runs[..., -1].long(), ceilings, "amin")
+
+
+def choose(logits: Tensor, generate: Generate, rng: Rng, fused: bool = False, **own: Tensor) -> Tensor:
+    """Greedy, unless there is a temperature, top_k or top_p; they apply in that order. `fused` needs Triton.
+
+    The draw goes through the vocabulary in order. In order of rank, rounding that swaps two near ties would swap
+    their draws. `own` has the settings that each row has for itself, as `[n]`.
+    """
+    temperature, top_k, top_p = settings = [own.get(key, getattr(generate, key)) for key in KEYS]
+    if all(each is None for each in settings) or (not isinstance(temperature, Tensor) and temperature == 0):
         return logits.argmax(-1)
-    # With the best logit at 0, no temperature is small enough to overflow.
-    temperature = max(generate.temperature or 1.0, torch.finfo(torch.float32).tiny)
-    logits = (logits.float() - logits.amax(-1, keepdim=True)) / temperature
-    if generate.top_k or generate.top_p:
-        logits = logits.masked_fill(logits < _lowest_kept(logits, generate), -math.inf)
-    # Drawn in the vocabulary's order: in order of rank, rounding that swaps two near ties would swap their draws.
-    return rng.categorical(logits)
+    temperatures = _for_each_row(1.0 if temperature is None else temperature, logits).clamp(min=_TINY)
+    top_ks, top_ps = (None if each is None else _for_each_row(each, logits) for each in (top_k, top_p))
+    if fused:
+        from stepline.workers.hf.sampling_kernel import draw
 
-
-def _lowest_kept(logits: Tensor, generate: Generate) -> Tensor:
-    if generate.top_k and generate.top_k < logits.shape[1]:
-        ranked = logits.topk(generate.top_k).values
+        tokens = draw(logits, temperatures, top_ks, top_ps, rng.uniform().float())
     else:
-        ranked = logits.sort(descending=True).values
-    if generate.top_p is None:
-        return ranked[:, -1:]
-    short_of_it = ranked.softmax(-1).cumsum(-1)[:, :-1] < generate.top_p
-    return ranked.gather(1, short_of_it.sum(-1, keepdim=True))
+        tokens = rng.categorical(_truncated(logits, temperatures, top_ks, top_ps))
+    return tokens.where(temperature > 0, logits.argmax(-1)) if isinstance(temperature, Tensor) else tokens
+
+
+def _for_each_row(setting: float | Tensor, logits: Tensor) -> Tensor:
+    if isinstance(setting, Tensor):
+        return setting.float().contiguous()
+    return logits.new_full([len(logits)], setting, dtype=torch.float32)
+
+
+def _truncated(logits: Tensor, temperatures: Tensor, top_ks: Tensor | None, top_ps: Tensor | None) -> Tensor:
+    # With the best logit at 0, no temperature is small enough to overflow.
+    scaled = (logits.float() - logits.amax(-1, keepdim=True).float()) / temperatures[:, None]
+    if top_ks is not None:
+        scaled.masked_fill_(~_highest(logits, scaled.new_ones(1).expand_as(scaled), top_ks), -math.inf)
+    if top_ps is not None:
+        scaled.masked_fill_(~_highest(logits, scaled.softmax(-1), top_ps), -math.inf)
+    return scaled
+
+
+def _highest(logits: Tensor, weights: Tensor, budgets: Tensor) -> Tensor:
+    """Which logits are among the fewest of the highest whose weights reach the row's budget, with all that tie.
+
+    It finds the lowest of them digit by digit, from a histogram of the weights, which costs far less than a sort.
+    """
+    integers = logits.view(torch.int16) if logits.itemsize == 2 else logits.float().view(torch.int32)
+    bits, values = 8 * integers.itemsize, integers.long()
+    ranks = 2 ** (bits - 1) - 1 - torch.where(values < 0, -(2 ** (bits - 1)) - values, values)  # 0 is the highest
+    # Small vocabularies take more and narrower digits, as a histogram should not outgrow what it counts.
+    width = _DIGIT_BITS if logits.shape[1] > 2**14 else _DIGIT_BITS // 2
+    lowest, left, weights = torch.zeros_like(ranks[:, :1]), budgets[:, None].double(), weights.double()
+    for shift in range(bits - width, -1, -width):
+        # The first bin and the last take what is higher and lower than the digits so far allow.
+        bins = ((ranks - lowest) >> shift).clamp_(-1, 2**width).add_(1)
+        reached = weights.new_zeros(len(ranks), 2**width + 2).scatter_add_(1, bins, weights).cumsum_(1)
+        lowest += (reached[:, 1:-2] < left).sum(1, keepdim=True) << shift
+    return ranks <= lowest

@@ -1,65 +1,94 @@
-"""Where a language model differs from other generating models: its cache is too large to be state."""
+"""A causal language model as a stage: a decoder gives logits, and a sampler chooses from them."""
 
 from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from stepline.ipc.control import Load, ModelInfo
+from stepline.ipc.control import ModelInfo
 from stepline.ipc.layout import Layout
-from stepline.workers.checks.trial import BATCH_SIZES
+from stepline.ipc.settings import StageSettings
+from stepline.workers.compile.fuse import describe_card
 from stepline.workers.cuda.device import Device
-from stepline.workers.errors import ModelError
-from stepline.workers.hf.model import LanguageModel
-from stepline.workers.models.kinds import GenerateModel
-from stepline.workers.values import State, dtype_name
+from stepline.workers.hf import stops
+from stepline.workers.hf.checkpoint import limits, text_config
+from stepline.workers.hf.rules import Rules
+from stepline.workers.hf.sampler import Sampler
+from stepline.workers.hf.text import Text
+from stepline.workers.models.kinds import Call, GenerateModel, Model, StepResult
+from stepline.workers.values import State, Value
 
 
 class CausalModel(GenerateModel):
-    """An `hf:` stage. Each request holds a row of the cache, and only as many run as there are rows."""
+    """All of a causal stage but its decoder, which a subclass gives as `fresh_state`, `read_prompts` and `step`."""
 
-    is_trusted = True
+    is_trusted = uses_rng = reads_whole_input = True
+    has_flush = uses_kv = False
+    adapter = None
 
-    def __init__(self, load: Load, device: Device) -> None:
-        """Loads the model, and gives it a cache for its slots."""
-        settings = load.settings
-        if settings.kv_bytes:
-            raise ModelError("kv_bytes does not apply to a causal model; remove it, and set slots")
-        module = LanguageModel(settings, device.torch_device)
-        fitting = device.free_bytes(load.sharers) * 3 // 4 // module.row_bytes
-        self._slots = max(1, min(load.slots_limit, fitting)) if settings.slots == "auto" else settings.slots
-        module.allocate(max(self._slots, *BATCH_SIZES) + 1)
-        # transformers has applied the dtype.
-        super().__init__(module, settings.model_copy(update={"dtype": None}), device)
-        self.stop_tokens = module.stop_tokens
+    def __init__(self, settings: StageSettings, device: Device, original: Any) -> None:
+        """`original` is transformers' model, which stays where it is. Its methods take the place of an adapter."""
+        Model.__init__(self, None, settings, device)
+        self.dtype, self.has_weights, self.attention = original.dtype, True, None
+        self.limits, self.vocabulary = limits(settings, original.config), text_config(original.config).vocab_size
+        rules, table = Rules.of(settings, original.generation_config, self.vocabulary), None
+        self.stop_tokens, self.has_done = rules.stop_tokens, bool(rules.generate.stop_strings)
+        if self.has_done:
+            table = stops.transitions(rules.generate.stop_strings, Text(settings).token_bytes())
+        fused = settings.fuse == "auto" and bool(describe_card(device.torch_device) and find_spec("triton"))
+        self._sampler = Sampler(rules, self.limits.capacity, table, device.torch_device, fused)
+
+    def fresh_state(self, n: int, context: dict[str, Tensor]) -> State:
+        raise NotImplementedError
+
+    def read_prompts(self, call: Call, lengths: Tensor) -> tuple[Tensor, State]:
+        """The logits after each row's prompt, and the decoder's new state."""
+        raise NotImplementedError
+
+    def step(self, call: Call) -> tuple[Tensor, State]:
+        """The logits after one more token in each row, and the decoder's new state."""
+        raise NotImplementedError
+
+    def initial_state(self, n: int, context: dict[str, Tensor]) -> State:
+        own = self._sampler.initial_state(n, context)
+        self._sampling_state = list(own)
+        return own | self.fresh_state(n, context)
+
+    def run(self, call: Call) -> StepResult:
+        assert call.draws is not None
+        own = {path: call.state[path] for path in self._sampling_state}
+        if call.lengths is None:
+            logits, state = self.step(call)
+            y, own = self._sampler.after_step(call.x, logits, own, call.draws, call.fed_back)
+        else:
+            lengths = self.device.upload(np.array(call.lengths))
+            logits, state = self.read_prompts(call, lengths)
+            y, own = self._sampler.after_prompts(call.x, lengths, logits, own, call.draws)
+        return StepResult(y, own | state)
+
+    def done(self, y: Value, state: State) -> Tensor:
+        return self._sampler.has_stopped(state)
+
+    def feedback(self, y: Value) -> Tensor:
+        return y["token"] if isinstance(y, dict) else y
 
     def describe(self, sharers: int) -> ModelInfo:
         return replace(
             super().describe(sharers),
-            dtype=dtype_name(self.module.dtype),
             takes_guess=Layout.parse("int64"),
             takes_is_certain=True,
             encodes=True,
             decodes=True,
-            max_input=self.module.max_input,
-            slots=self._slots,
+            max_input=self.limits.max_input,
         )
-
-    def state_rows(self, requests: int, slots: int) -> int:
-        return slots
-
-    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
-        return {"row": self.device.upload(rows + 1)}
 
     def prefill_steps(self, lengths: np.ndarray) -> np.ndarray:
         return lengths.cumsum()
 
-    def idle_state(self, stepped: State) -> State:
-        return self.initial_state(1, {"row": torch.zeros(1, dtype=torch.int64)})  # The cache's scratch row.
-
     def steps_left(self, prompt: int) -> float:
-        return max(1, self.module.capacity - prompt)
+        return max(1, self.limits.capacity - prompt)
 
     def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
-        return {0: (0, self.module.vocabulary)}
+        return {0: (0, self.vocabulary)}

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.ipc.settings import StageSettings
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.errors import ModelError, refusing
-from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer
+from stepline.workers.hf import stops
+from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer, text_config
+from stepline.workers.hf.messages import is_conversation, read_messages
 from stepline.workers.hf.prompt import MARK, Marks, fill, texts_for
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
@@ -36,23 +38,24 @@ class Text:
         self._tokenizer = load_tokenizer(settings)
         self._prompt, self._chat = settings.prompt or "{input}", settings.chat
         self._system, self._has_names = settings.system, bool(settings.prompt_names - {"input"})
-        self._vocabulary: int = config.vocab_size
+        self._vocabulary: int = text_config(config).vocab_size
         self._max_input = limits(settings, config).max_input
         self._controls = ControlTokens(self._tokenizer)
-        # A chat model's reply is a text of its own. Any other output continues its prompt.
-        self._lead_in = [] if self._chat else self._any_word()
-        self._lead_in_length = len(self._decode(self._lead_in))
+        self._word = self._any_word()
+        self._word_length = len(self._decode(self._word))
+        self._stops = (settings.generate or Generate()).stop_strings
 
         if self._chat and not _is_mistral_common(self._tokenizer):
             self._check_chat_template(settings)
 
     def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Tensor:
-        """int64[T]. Text is shaped by `prompt`, `system` and `chat`; token ids are taken as they are.
+        """int64[T]. Text and messages are shaped by `prompt`, `system` and `chat`; token ids stay as they are.
 
         `names` holds the record's values that the stage's settings name.
         """
-        is_text = self._has_names or isinstance(value, str) or (isinstance(value, Mapping) and "text" in value)
-        ids = np.asarray(self._tokenize({**(names or {}), "input": value})) if is_text else _as_ids(value)
+        is_text = isinstance(value, str) or is_conversation(value) or (isinstance(value, Mapping) and "text" in value)
+        values = {**(names or {}), "input": value}
+        ids = np.asarray(self._tokenize(values)) if is_text or self._has_names else _as_ids(value)
         if not len(ids):
             raise ValueError("the prompt is empty, so there is nothing to continue")
         if len(ids) > self._max_input:
@@ -61,13 +64,30 @@ class Text:
             raise ValueError(f"token id {outside[0]} is outside the vocabulary, 0 to {self._vocabulary - 1}")
         return torch.from_numpy(ids.astype(np.int64))
 
-    def decode(self, tokens: Tensor | np.ndarray | list[int]) -> str:
-        """The text that generated tokens add to their prompt.
+    def decode(self, output: Any) -> Any:
+        """The text of the generated tokens, up to any stop string. Under `logprobs`, that is one entry of a mapping."""
+        if isinstance(output, dict):
+            tokens, logprobs = output["token"].tolist(), output["logprob"].tolist()
+            return {"text": self.decode(tokens), "tokens": tokens, "logprobs": logprobs}
+        ids = output if isinstance(output, list) else output.tolist()
+        # A chat model's reply is a text of its own. Any other output continues its prompt.
+        text = self._decode(ids) if self._chat else self.continuation(ids)
+        whole = self.continuation(ids) if self._chat and self._stops else text
+        at = stops.first_stop(whole, self._stops)
+        return text if at is None else text[: max(0, len(text) - len(whole) + at)]
+
+    def continuation(self, ids: list[int]) -> str:
+        """The text that tokens add to others.
 
         SentencePiece drops the space at the start of a text, so they are decoded behind a word that is then cut off.
         """
-        ids = tokens if isinstance(tokens, list) else tokens.tolist()
-        return self._decode(self._lead_in + ids)[self._lead_in_length :]
+        return self._decode(self._word + ids)[self._word_length :]
+
+    def token_bytes(self) -> list[bytes]:
+        """What each of the model's tokens adds to the UTF-8 of a text. It may have more than its tokenizer."""
+        known = range(min(self._vocabulary, len(self._tokenizer)))
+        found = stops.token_bytes(self._tokenizer, [self.continuation([token]) for token in known])
+        return found + [b""] * (self._vocabulary - len(found))
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -79,25 +99,43 @@ class Text:
                 return [token]
         return []
 
-    def _tokenize(self, values: Mapping[str, Any]) -> list[int]:
-        texts = texts_for(f"{self._system or ''} {self._prompt}", values)
+    def _tokenize(self, values: dict[str, Any]) -> list[int]:
+        turns, is_chat = [("user", self._prompt)], self._chat
+        if is_conversation(values["input"]):
+            (turns, values), is_chat = self._conversation(values), True
+        if self._system is not None:
+            own = [turns.pop(0)[1]] if turns[0][0] == "system" else []  # Many templates take only one.
+            turns.insert(0, ("system", "\n\n".join([self._system, *own])))
+        texts = texts_for(" ".join(turn for _, turn in turns), values)
         if (size := sum(map(len, texts.values()))) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
             raise ValueError(f"the prompt has {size} characters, and max_input is {self._max_input} tokens")
         for text in texts.values():
             text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
-        if self._chat and _is_mistral_common(self._tokenizer):
-            return self._tokenizer.apply_chat_template(self._turns(texts), add_generation_prompt=True)["input_ids"]
+        if is_chat and _is_mistral_common(self._tokenizer):
+            return self._apply_template(turns, texts)["input_ids"]
         marks = Marks(texts)
-        return self._controls.tokenize(self._shape(marks.texts), marks.restore, add_special_tokens=not self._chat)
+        shaped = (
+            self._apply_template(turns, marks.texts, tokenize=False) if is_chat else fill(self._prompt, marks.texts)
+        )
+        return self._controls.tokenize(shaped, marks.restore, add_special_tokens=not is_chat)
 
-    def _shape(self, texts: Mapping[str, str]) -> str:
-        if not self._chat:
-            return fill(self._prompt, texts)
-        return self._tokenizer.apply_chat_template(self._turns(texts), add_generation_prompt=True, tokenize=False)
+    def _conversation(self, values: dict[str, Any]) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+        """Each message's role and template, and the values for those. The user's last message is `{input}`."""
+        if not (self._tokenizer.chat_template or _is_mistral_common(self._tokenizer)):
+            raise ValueError("the model has no chat template, so it cannot take messages; give it text")
+        if len(values["input"]) > self._max_input:
+            raise ValueError(f"there are {len(values['input'])} messages, and max_input is {self._max_input} tokens")
+        roles, texts = zip(*read_messages(values["input"]), strict=True)
+        last = max((i for i, role in enumerate(roles) if role == "user"), default=None)
+        if last is None and self._prompt != "{input}":
+            raise ValueError("the stage's prompt goes around the user's last message, and there is none")
+        names = ["input" if i == last else f"_{MARK}{i}" for i in range(len(roles))]
+        templates = [self._prompt if name == "input" else f"{{{name}}}" for name in names]
+        return list(zip(roles, templates, strict=True)), values | {"input": None} | dict(zip(names, texts, strict=True))
 
-    def _turns(self, texts: Mapping[str, str]) -> list[dict[str, str]]:
-        turns = {"system": self._system, "user": self._prompt}
-        return [{"role": role, "content": fill(turn, texts)} for role, turn in turns.items() if turn is not None]
+    def _apply_template(self, turns: list[tuple[str, str]], texts: Mapping[str, str], **options: Any) -> Any:
+        messages = [{"role": role, "content": fill(turn, texts)} for role, turn in turns]
+        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
 
     def _check_chat_template(self, settings: StageSettings) -> None:
         way_out = "remove chat: true, and shape the input with prompt:"
@@ -114,7 +152,7 @@ class Text:
 
 
 def _as_ids(value: Any) -> np.ndarray:
-    wanted = "an hf: stage takes a string or a flat list of integer token ids"
+    wanted = "an hf: stage takes a string, a list of messages, or a flat list of integer token ids"
     try:
         ids = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError) as error:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from stepline.ipc.control import ModelInfo
+from stepline.ipc.control import ModelInfo, ModelSpec
 from stepline.ipc.layout import Field, Layout
 from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.adapters import MEMBERS, adapt, has, takes_kv
-from stepline.workers.models.kv import Attend, AttentionLayer, StepKV, attend_without_past
+from stepline.workers.models.kv import Attend, AttentionLayer, PromptKV, StepKV, attend_without_past
 from stepline.workers.models.precision import Precision, place, weights
 from stepline.workers.models.rng import Rng
 from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten, where_rows
@@ -39,6 +39,10 @@ class Call(NamedTuple):
     """Which rows take a real step. None means all."""
     attend: Attend = attend_without_past
     """What `kv.attend` calls."""
+    fed_back: Tensor | None = None
+    """In a generating model's step, the rows whose input is their own output, and not their prompt. None means all."""
+    prompts: PromptKV | None = None
+    """The cache, in the `prefill` of a model that `fills_kv`."""
 
     @property
     def size(self) -> int:
@@ -111,7 +115,13 @@ class StepModel(Model):
 
     is_trusted = False
     """It is our own code and checks itself, and its rows cannot be run twice, as they write to a cache."""
+    traced: Any = None
+    """A trusted model's own `TracedStep`, for the stage to have compiled."""
+    notes: Sequence[str] = ()
+    """What a trusted model has to say at start-up."""
     reads_whole_input = False
+    fills_kv = False
+    """Its `prefill` writes to the paged cache."""
     _applicable: tuple[str, ...] = ("initial_state", "step", "flush")
 
     def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
@@ -165,6 +175,10 @@ class StepModel(Model):
         """The valid token ids, given the sizes of the tables that a step was seen to index."""
         return traced
 
+    def refine(self, spec: ModelSpec) -> ModelSpec:
+        """What a trusted model knows of itself, in place of what its trial showed."""
+        return spec
+
     def state_rows(self, requests: int, slots: int) -> int:
         """How many requests may hold state at once. The others wait."""
         return requests
@@ -210,7 +224,7 @@ class GenerateModel(StepModel):
             )
         self.has_done = "done" in self._parameters
         self._generate = generate = settings.generate or Generate()
-        self.stop_tokens: list[int] = [generate.stop] if isinstance(generate.stop, int) else generate.stop or []
+        self.stop_tokens: list[int] = generate.stop_tokens or []
 
     def run(self, call: Call) -> StepResult:
         if call.lengths is None:

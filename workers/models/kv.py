@@ -6,6 +6,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +19,15 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
 """`(layer, q, k, v, positions)`. A position of -1 marks a row that takes no step."""
 
 
+class PromptKV(NamedTuple):
+    """The paged cache, as a batch of prompts sees it."""
+
+    found: np.ndarray
+    """The steps at the start of each prompt that the cache has, or that a prompt with fewer `found` is to put there."""
+    packed: Callable[[np.ndarray, np.ndarray], Attend]
+    """Attention for steps that lie end to end, given each one's row and position. A row's lie together, in order."""
+
+
 class AttentionLayer(NamedTuple):
     """What one call of `attend` in a step looks like. It must be the same in every step."""
 
@@ -27,6 +37,10 @@ class AttentionLayer(NamedTuple):
     dtype: torch.dtype
     scale: float
     window: int | None
+    softcap: float | None = None
+    """Scores pass through `softcap * tanh(score / softcap)`."""
+    sinks: tuple[float, ...] | None = None
+    """For each head, the score of a further key whose value is zero."""
 
     @classmethod
     def of(
@@ -92,7 +106,10 @@ class StepKV:
         self._positions, self._attend = position if active is None else position.where(active, -1), attend
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window: int | None = None) -> Tensor:
-        self.layers.append(AttentionLayer.of(len(self.position), q, k, v, scale, window))
+        return self.attend_as(AttentionLayer.of(len(self.position), q, k, v, scale, window), q, k, v)
+
+    def attend_as(self, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.layers.append(layer)
         return self._attend(len(self.layers) - 1, q.to(v.dtype), k.to(v.dtype), v, self._positions)
 
     def advance(self) -> None:

@@ -3,6 +3,9 @@
 A request takes pages as it goes, since nobody knows how long its input will be. So running requests can run out, and
 none can be started again, as its input has been consumed. The youngest is then swapped out to a temporary file, and
 the oldest always goes on, which rules out a deadlock.
+
+A request whose whole prompt is known comes in through `start`. It shares the pages of any prompt that began alike, and
+waits until there is room for its longest output too, so it is swapped out only if it stands idle.
 """
 
 import tempfile
@@ -18,8 +21,9 @@ from torch import Tensor
 
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.models.kv import PAGE, AttentionLayer, page_bytes
+from stepline.workers.models.kv import PAGE, AttentionLayer, PromptKV, page_bytes
 from stepline.workers.state.pages import pages_for
+from stepline.workers.state.prefixes import Prefixes
 from stepline.workers.state.residents import Residents
 
 _FIRST_COLUMNS = 128
@@ -45,6 +49,10 @@ class PagedCache:
         """Each resident request's pages. They are in the order in which the requests first came in."""
         self._first, self._end = np.zeros((2, max_requests), np.int64)
         """The range of page numbers that each request has, here or swapped out."""
+        self._prefixes, self._last = Prefixes(), np.zeros(max_requests, np.int64)
+        """`_last` is as far as the `_end` of a request that was started may get."""
+        self.found = np.zeros(max_requests, np.int64)
+        """The steps of a started request's prompt that lie in shared pages."""
         self._swapped: dict[int, IO[bytes]] = {}
         self._ages, self._clock = np.zeros(max_requests, np.int64), count(1)
         self.columns = 0
@@ -54,6 +62,47 @@ class PagedCache:
     def too_long(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Whether the steps from `starts` to `ends` would not fit, even with the cache to themselves."""
         return _pages(ends) - self._first_needed(starts) > self.capacity
+
+    def note_ready(self, requests: np.ndarray) -> None:
+        self._residents.note_ready(requests)
+
+    def start(self, request: int, length: int, most: int, prompt: np.ndarray | None) -> bool:
+        """Give a request the pages for a prompt that is not `too_long`, if there is room for `most` steps in all.
+
+        Without the `prompt` itself it shares none. The caller must go on to `filling`.
+        """
+        shared = [] if prompt is None else self._prefixes.find(prompt)
+        end, last, holds = -(-length // PAGE), -(-most // PAGE), self._residents.holds
+        most_growth = self._reach // PAGE + 2
+        promised = (self._last - self._end).clip(0, most_growth)[holds].sum()
+        unused = self._prefixes.unused
+        needed = end + min(last - end, most_growth) - sum(page not in unused for page in shared)
+        is_short = needed + promised > len(self._free) + len(unused) + self._unborn
+        if is_short and (holds & ~self._residents.idle()).any():
+            return False
+        self._prefixes.hold(shared)
+        self._make_room(end - len(shared), np.zeros(0, np.int64), request)
+        if end > self.columns:
+            self._widen(1 << (end - 1).bit_length())
+        pages = self._owned[request] = deque([*shared, *(self._free.pop() for _ in range(end - len(shared)))])
+        self.pages.update_table(request * self.columns + np.arange(end), np.array(pages), kept=len(shared))
+        if prompt is not None:
+            self._prefixes.add(prompt, list(pages), len(shared))
+        self._end[request], self._last[request], self.found[request] = end, last, len(shared) * PAGE
+        self._ages[request], holds[request] = next(self._clock), True
+        self._residents.note_ready(np.array([request]))
+        return True
+
+    @contextmanager
+    def filling(self, requests: np.ndarray) -> Iterator[PromptKV]:
+        """Inside, compute the prompts of the requests that were just started. If that fails, none is started."""
+        try:
+            yield PromptKV(self.found[requests], lambda rows, positions: self.pages.packed(requests[rows], positions))
+        except Exception:
+            self.release(requests)
+            while self._prefixes.unused:  # Some of them are listed, and were never written.
+                self._free.append(self._prefixes.evict())
+            raise
 
     def admit(self, ready: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Whether each request may run: all residents, and as many of the others as there is room for, oldest first."""
@@ -110,11 +159,11 @@ class PagedCache:
 
     def release(self, requests: np.ndarray) -> None:
         for request in requests.tolist():
-            self._free += self._owned.pop(request, ())
+            self._free += self._prefixes.release(self._owned.pop(request, ()))
             if file := self._swapped.pop(request, None):
                 file.close()
         self._residents.holds[requests] = False
-        self._first[requests] = self._end[requests] = self._ages[requests] = 0
+        self._first[requests] = self._end[requests] = self._last[requests] = self._ages[requests] = 0
 
     @contextmanager
     def pages_for_a_trial(self) -> Iterator[None]:
@@ -127,15 +176,20 @@ class PagedCache:
         return np.maximum(starts - self._reach + 1, 0) // PAGE
 
     def _drop_before(self, request: int, first: int) -> None:
-        self._free += [self._owned[request].popleft() for _ in range(first - self._first.item(request))]
+        dropped = [self._owned[request].popleft() for _ in range(first - self._first.item(request))]
+        self._free += self._prefixes.release(dropped)
         self._first[request] = first
 
     def _make_room(self, pages: int, served: np.ndarray, request: int) -> bool:
         """Idle requests give way to anyone. Any other does so only if the batch would else be empty."""
-        while len(self._free) < pages and self._unborn:
-            new = self.pages.grow(self._unborn)
-            self._free[:0], self._unborn = new, self._unborn - len(new)
         while len(self._free) < pages:
+            if self._prefixes.unused:  # Prompts that may never come again are not worth more memory.
+                self._free.append(self._prefixes.evict())
+                continue
+            if self._unborn:
+                new = self.pages.grow(self._unborn)
+                self._free[:0], self._unborn = new, self._unborn - len(new)
+                continue
             victims = self._residents.idle() if len(served) else self._residents.holds.copy()
             victims[served] = victims[request] = False
             if not victims.any():
@@ -149,7 +203,7 @@ class PagedCache:
         for page in (pages := self._owned.pop(request)):
             for part in self.pages.parts(page):
                 file.write(part.view(torch.uint8).cpu().numpy().tobytes())
-        self._free += pages
+        self._free += self._prefixes.release(pages)
         self._residents.holds[request] = False
 
     def _swap_in(self, request: int, skipped: int, kept: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from stepline.workers.compile.fuse import describe_card
 from stepline.workers.cuda.device import Device
-from stepline.workers.models.kv import PAGE, AttentionLayer, page_bytes
+from stepline.workers.models.kv import PAGE, Attend, AttentionLayer, page_bytes
 
 _SLAB_BYTES = 2**28
 _WIDEST_HEAD = 256
@@ -32,7 +32,7 @@ class TritonPages:
         self._kernel, self._layers, self._device = attention, layers, device
         self._offsets = list(accumulate((-(-page_bytes([each]) // attention.UNIT_BYTES) for each in layers), initial=0))
         self._slabs = [self._allocate(1)]
-        self._table = torch.empty(0)
+        self._table, self._sinks = torch.empty(0), _sinks(layers, device)
 
     def grow(self, most: int) -> list[int]:
         """The ids of at least one more page, and at most `most`."""
@@ -44,7 +44,8 @@ class TritonPages:
     def set_table(self, table: np.ndarray) -> None:
         self._table = self._device.upload(table).clone()
 
-    def update_table(self, places: np.ndarray, pages: np.ndarray) -> None:
+    def update_table(self, places: np.ndarray, pages: np.ndarray, kept: int = 0) -> None:
+        """The first `kept` pages are in use already."""
         both = self._device.upload(np.stack([places, pages]))
         self._table.view(-1).index_copy_(0, both[0], both[1])
 
@@ -53,8 +54,22 @@ class TritonPages:
         return [slab[page - self._id_of(slab) :][: self._offsets[-1]]]
 
     def attend(self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor) -> Tensor:
-        pool, offset = self._slabs[0], self._offsets[layer]
-        return self._kernel.attend(self._layers[layer], qkv, positions, pool, offset, self._table, requests, PAGE)
+        pool, offset, sinks = self._slabs[0], self._offsets[layer], self._sinks[layer]
+        return self._kernel.attend(
+            self._layers[layer], qkv, positions, pool, offset, self._table, requests, PAGE, sinks
+        )
+
+    def packed(self, requests: np.ndarray, positions: np.ndarray) -> Attend:
+        """Attention for steps that lie end to end, given each one's request and position."""
+        firsts = ((np.diff(requests, prepend=-1) != 0) | (positions % PAGE == 0)).nonzero()[0]
+        counts = np.diff(firsts, append=len(requests))
+        tiles = self._device.upload(np.stack([firsts, counts, requests[firsts], positions[firsts]], 1))
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+            place = self._slabs[0], self._offsets[layer], self._table
+            return self._kernel.attend_packed(self._layers[layer], [q, k, v], tiles, *place, PAGE, self._sinks[layer])
+
+        return attend
 
     def _allocate(self, units: int) -> Tensor:
         return torch.empty(units, self._kernel.UNIT_BYTES, dtype=torch.uint8, device=self._device.torch_device)
@@ -72,7 +87,7 @@ class PlainPages:
             torch.empty(capacity, 2, each.key_heads, PAGE, each.width, dtype=each.dtype, device=device.torch_device)
             for each in layers
         ]
-        self._table = np.zeros((0, 0), np.int64)
+        self._table, self._sinks = np.zeros((0, 0), np.int64), _sinks(layers, device)
         self._plan: tuple[Any, ...] = (None,)
 
     def grow(self, most: int) -> list[int]:
@@ -82,10 +97,10 @@ class PlainPages:
     def set_table(self, table: np.ndarray) -> None:
         self._table = table
 
-    def update_table(self, places: np.ndarray, pages: np.ndarray) -> None:
+    def update_table(self, places: np.ndarray, pages: np.ndarray, kept: int = 0) -> None:
         self._table.flat[places] = pages
         for pool in self._pools:  # What an earlier query left may be NaN, which no mask hides.
-            pool.index_fill_(0, self._device.upload(pages), 0)
+            pool.index_fill_(0, self._device.upload(pages[kept:]), 0)
 
     def parts(self, page: int) -> list[Tensor]:
         return [pool[page] for pool in self._pools]
@@ -105,8 +120,30 @@ class PlainPages:
         for rows, blocks, is_seen in reads:
             gathered = pool.view(-1, PAGE * shape.width).index_select(0, blocks)
             keys, values = gathered.view(2, len(rows), shape.key_heads, -1, shape.width)
-            out[:, rows] = _attention(queries[rows], keys, values, is_seen, shape.scale).permute(2, 0, 1, 3)
+            mixed = _attention(shape, self._sinks[layer], queries[rows], keys, values, is_seen)
+            out[:, rows] = mixed.permute(2, 0, 1, 3)
         return out.flatten(0, 1)
+
+    def packed(self, requests: np.ndarray, positions: np.ndarray) -> Attend:
+        upload, at = self._device.upload, self._device.upload(positions)
+        pages, places = upload(self._table[requests, positions // PAGE]), at % PAGE
+        runs = [
+            (slice(start, end), upload(self._table[requests[start], : positions[end - 1] // PAGE + 1]))
+            for start, end in pairwise(np.diff(requests, prepend=-1, append=-1).nonzero()[0].tolist())
+        ]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+            shape, pool, out = self._layers[layer], self._pools[layer], q.new_empty(q.shape)
+            pool[pages, 0, :, places], pool[pages, 1, :, places] = k, v
+            for steps, own in runs:
+                keys, values = pool[own].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]  # [1, key heads, steps, width]
+                ages = at[steps, None] - torch.arange(keys.shape[2], device=q.device)
+                is_seen = ((ages >= 0) & (ages < (shape.window or 2**62)))[None, None]
+                mixed = _attention(shape, self._sinks[layer], q[None, steps].transpose(1, 2), keys, values, is_seen)
+                out[steps] = mixed[0].transpose(0, 1)
+            return out
+
+        return attend
 
     def _stores(self, at: np.ndarray, table: np.ndarray) -> list[Tensor]:
         rows, steps = (at >= 0).nonzero()
@@ -142,13 +179,34 @@ def pages_for(layers: Sequence[AttentionLayer], device: Device, capacity: int) -
     return PlainPages(layers, device, capacity)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float) -> Tensor:
-    out = functional.scaled_dot_product_attention(queries, keys, values, is_seen, scale=scale, enable_gqa=True)
+def _sinks(layers: Sequence[AttentionLayer], device: Device) -> list[Tensor | None]:
+    return [None if each.sinks is None else device.upload(np.array(each.sinks, np.float32)) for each in layers]
+
+
+def _attention(
+    layer: AttentionLayer, sinks: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor
+) -> Tensor:
+    """`[rows, heads, steps, width]` each, and a mask of `[rows, 1, steps, keys]`."""
+
+    def mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if layer.softcap is None and sinks is None:
+            return functional.scaled_dot_product_attention(q, k, v, mask, scale=layer.scale, enable_gqa=True)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        q, k, v = q.to(wide).unflatten(1, (layer.key_heads, -1)), k.to(wide)[:, :, None], v.to(wide)[:, :, None]
+        scores = q @ k.mT * layer.scale  # [rows, key heads, group, steps, keys]
+        if layer.softcap:
+            scores = (scores / layer.softcap).tanh() * layer.softcap
+        if mask is not None:
+            scores.masked_fill_(~mask[:, :, None], -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks.view(layer.key_heads, -1, 1, 1))
+        return ((scores - total).exp() @ v).flatten(1, 2).to(queries.dtype)
+
+    out = mix(queries, keys, values, is_seen)
     if not out.sum().isfinite():
         # A NaN gets through the mask to the steps that must not see it, so give each step only its own keys.
         for row, step in (~out.isfinite().all(3).all(1)).nonzero().tolist():
-            k, v = (each[row][:, is_seen[row, 0, step]] for each in (keys, values))
-            out[row, :, step, None] = functional.scaled_dot_product_attention(
-                queries[row, :, step, None], k, v, scale=scale, enable_gqa=True
-            )
+            k, v = (each[row, None][:, :, is_seen[row, 0, step]] for each in (keys, values))
+            out[row, :, step] = mix(queries[row, None, :, step, None], k, v, None)[0, :, 0]
     return out

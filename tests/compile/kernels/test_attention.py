@@ -48,8 +48,34 @@ def test_chunks_of_any_length_equal_the_plain_cache(monkeypatch, heads, key_head
         starts += counts
 
 
+@on_a_gpu_or_interpreted
+@pytest.mark.parametrize(("heads", "key_heads", "width", "window", "dtype"), SHAPES + ONLY_ON_A_GPU * (not INTERPRETED))
+def test_prompts_soft_caps_and_sinks_equal_plain_torch(monkeypatch, heads, key_heads, width, window, dtype):
+    extras = {"softcap": 2.0, "sinks": tuple(map(float, range(heads)))} if window else {}
+    layers, results = [AttentionLayer(heads, key_heads, width, dtype, 0.3, window, **extras)], []
+    prompt, lengths = np.arange(70), {3: 70, 0: 45, 1: 1}
+    for is_plain in (True, False):
+        device = Cpu() if is_plain or INTERPRETED else Gpu()
+        made = pages.PlainPages(layers, device, 99) if is_plain else pages.TritonPages(layers, device)
+        monkeypatch.setattr(paged, "pages_for", lambda *_, made=made: made)
+        cache = paged.PagedCache(layers, device, 99 * page_bytes(layers), max_requests=5)
+        for request, length in lengths.items():
+            assert cache.start(request, length + 1, length + 1, prompt[:length])
+        assert cache.found[0] == 32
+        steps = np.array([(request, at) for request, end in lengths.items() for at in range(cache.found[request], end)])
+        qkv = torch.randn(len(steps) + 3, heads + 2 * key_heads, width, generator=torch.Generator().manual_seed(0))
+        parts, outputs = qkv.to(device.torch_device, dtype).split([heads, key_heads, key_heads], 1), []
+        for span in (slice(0, 41), slice(41, len(steps))):
+            outputs.append(made.packed(*steps[span].T.copy())(0, *(part[span] for part in parts), None))
+        requests, positions = (device.upload(np.array(each)) for each in zip(*lengths.items(), strict=True))
+        outputs.append(made.attend(0, [part[-3:] for part in parts], positions, requests))
+        results.append(torch.cat(outputs).cpu())
+    limit = 1e-5 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(results[1], results[0], atol=limit, rtol=limit)
+
+
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_the_kernel_passes_in_the_interpreter():
     result = run_interpreted(__file__)
     assert result.returncode == 0, result.stdout
-    assert f"{len(SHAPES)} passed" in result.stdout
+    assert f"{2 * len(SHAPES)} passed" in result.stdout

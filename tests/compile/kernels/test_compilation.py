@@ -17,6 +17,7 @@ from triton.runtime.errors import OutOfResources
 
 from stepline.workers.compile.kernels import attention, eviction, gpu, product, split
 from stepline.workers.compile.kernels.tiles import Card
+from stepline.workers.hf import sampling_kernel
 from stepline.workers.models.kv import PAGE, AttentionLayer
 
 CARDS = {
@@ -142,3 +143,21 @@ def test_attention_fits_the_card_and_reads_its_pages_ahead(monkeypatch, capabili
     attention.attend(layer, qkv, positions, torch.zeros(1, 128, dtype=torch.uint8), 0, table, requests, PAGE)
     assert compiled[0].metadata.shared <= CARDS[capability].shared_bytes
     assert "cp.async.cg" in compiled[0].asm["ptx"]
+
+
+def test_the_kernels_for_prompts_and_sampling_compile(monkeypatch):
+    pretend_card(monkeypatch, 89)
+    compiled = []
+    for kernel in (attention._store_packed, attention._attend_packed, sampling_kernel._draw):
+
+        def compile_only(*args, kernel=kernel, warmup, **options):
+            compiled.append(triton.JITFunction.run(kernel, *args, warmup=True, **options))
+
+        monkeypatch.setattr(kernel, "run", compile_only)
+    qkv, ones = list(torch.zeros(5, 12, 128, dtype=torch.bfloat16).split([8, 2, 2], 1)), torch.ones(8)
+    tiles, table = torch.zeros(2, 2, 4, dtype=torch.int64)
+    layer = AttentionLayer(8, 2, 128, torch.bfloat16, 1.0, None, softcap=30.0)
+    attention.attend_packed(layer, qkv, tiles, torch.zeros(1, 128, dtype=torch.uint8), 0, table, PAGE, ones)
+    sampling_kernel.draw(torch.zeros(8, 151_936, dtype=torch.bfloat16), ones, None, ones, ones)
+    assert len(compiled) == 3
+    assert all(kernel.metadata.shared <= CARDS[89].shared_bytes for kernel in compiled)

@@ -1,4 +1,4 @@
-"""A Triton kernel that stores new keys and values in a paged cache, and attends over it, for one step or a chunk."""
+"""Triton kernels that store new keys and values in a paged cache, and attend over it: for steps, and for prompts."""
 
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs
@@ -26,6 +26,7 @@ def attend(
     table: Tensor,
     requests: Tensor,
     page: int,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`qkv` and `positions` hold the steps of `requests` end to end. A row's real steps come first, then any of -1.
 
@@ -34,32 +35,65 @@ def attend(
     """
     q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in qkv)
     out, group, steps = q.new_empty(q.shape), layer.heads // layer.key_heads, len(q) // len(requests)
-    padded = max(_SMALLEST_DOT, triton.next_power_of_2(layer.width))
-    is_small = q.element_size() * padded <= 256
-    lanes = min(64 if is_small else 32, max(_SMALLEST_DOT, triton.next_power_of_2(steps * group)))
-    keys = (
-        min(128, _BLOCK_BYTES // (q.element_size() * padded))
-        if q.element_size() == 2
-        else _SMALLEST_DOT * (1 + is_small)
-    )
+    padded, lanes, keys = _blocks(q, steps * group)
     _attend[len(requests), layer.key_heads, triton.cdiv(steps * group, lanes)](
-        q, k, v, out, pool.view(torch.uint8).view(q.dtype), table, requests, positions.contiguous(),
+        q, k, v, out, pool.view(torch.uint8).view(q.dtype), table, requests, positions.contiguous(), sinks,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], steps,
         table.shape[1], offset, layer.scale, layer.window or 2**30,
-        layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(),
+        layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(), float(layer.softcap or 0),
         padded, lanes, keys, _SMALLEST_DOT, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out
+
+
+def attend_packed(
+    layer: AttentionLayer,
+    qkv: list[Tensor],
+    tiles: Tensor,
+    pool: Tensor,
+    offset: int,
+    table: Tensor,
+    page: int,
+    sinks: Tensor | None,
+) -> Tensor:
+    """As `attend`, for prompts that lie end to end. All is stored first, so one may read pages that another fills.
+
+    A row of `tiles` describes steps within one page: the first one's index, their count, their request, and the first
+    one's position.
+    """
+    q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in qkv)
+    out, group, pool = q.new_empty(q.shape), layer.heads // layer.key_heads, pool.view(torch.uint8).view(q.dtype)
+    (padded, lanes, keys), unit = _blocks(q, page * group), UNIT_BYTES // q.element_size()
+    _store_packed[len(tiles), layer.key_heads](
+        k, v, pool, table, tiles, *k.stride()[:2], *v.stride()[:2], table.shape[1], offset,
+        layer.key_heads, layer.width, page, unit, padded,
+    )  # fmt: skip
+    _attend_packed[len(tiles), layer.key_heads, triton.cdiv(page * group, lanes)](
+        q, out, pool, table, tiles, sinks, *q.stride()[:2], table.shape[1], offset, layer.scale, layer.window or 2**30,
+        layer.key_heads, group, layer.width, page, unit, float(layer.softcap or 0),
+        padded, lanes, keys, num_warps=4, num_stages=2,
+    )  # fmt: skip
+    return out
+
+
+def _blocks(q: Tensor, wanted_lanes: int) -> tuple[int, int, int]:
+    """A program's width, its lanes, and the keys that it reads at once."""
+    padded = max(_SMALLEST_DOT, triton.next_power_of_2(q.shape[2]))
+    is_small = q.element_size() * padded <= 256
+    lanes = min(64 if is_small else 32, max(_SMALLEST_DOT, triton.next_power_of_2(wanted_lanes)))
+    if q.element_size() == 2:
+        return padded, lanes, min(128, _BLOCK_BYTES // (q.element_size() * padded))
+    return padded, lanes, _SMALLEST_DOT * (1 + is_small)
 
 
 @triton.jit(
     do_not_specialize=["steps", "columns", "offset", "window"], do_not_specialize_on_alignment=["requests", "positions"]
 )
 def _attend(
-    q, k, v, out, pool, table, requests, positions,
+    q, k, v, out, pool, table, requests, positions, sinks,
     q_row, q_head, k_row, k_head, v_row, v_head, steps, columns, offset, scale, window,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr,
-    PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, NEW: tl.constexpr,
+    SOFTCAP: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, NEW: tl.constexpr,
 ):  # fmt: skip
     """One key head of one row. Each lane is one step's query head, and the lanes share their reads of the cache."""
     row, head, batch = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
@@ -70,17 +104,14 @@ def _attend(
     query = tl.trans(query)
     pages, to_values = table + tl.load(requests + row) * columns, KEY_HEADS * PAGE * WIDTH
     best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
-    mixed = tl.zeros([PADDED, LANES], tl.float32)
+    if sinks is not None:
+        best, total = tl.load(sinks + heads), total + 1.0
 
     first_new = tl.load(positions + row).to(tl.int32)
-    for start in range(tl.maximum(first_new - window + 1, 0), first_new, KEYS):
-        at = start + tl.arange(0, KEYS)
-        is_stored = at < first_new
-        spots = _spots(pages, at, is_stored, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
-        keys = tl.load(pool + spots, is_stored[:, None] & (dims < WIDTH), 0.0)
-        values = tl.load(pool + spots + to_values, is_stored[:, None] & (dims < WIDTH), 0.0)
-        is_seen = is_stored[:, None] & (at[:, None] > sees - window)
-        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
+    best, total, mixed = _mix_stored(
+        query, pool, pages, first_new, first_new, sees, columns, offset, head, scale, window, best, total,
+        KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, LANES, KEYS,
+    )  # fmt: skip
 
     # The chunk's own steps come from the arguments, so no program reads what another stores.
     for start in range(0, steps, NEW):
@@ -98,13 +129,73 @@ def _attend(
             tl.store(pool + places, keys, is_real)
             tl.store(pool + places + to_values, values, is_real)
         is_seen = (at[:, None] >= 0) & (at[:, None] <= sees) & (at[:, None] > sees - window)
-        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed)
+        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed, SOFTCAP)
 
     mixed = tl.where(sees >= 0, mixed / tl.where(sees >= 0, total[None, :], 1.0), 0.0)
     mixed = tl.trans(mixed)
     tl.store(
         out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, mixed, is_lane[:, None] & (dims < WIDTH)
     )
+
+
+@triton.jit(do_not_specialize=["columns", "offset"])
+def _store_packed(
+    k, v, pool, table, tiles, k_row, k_head, v_row, v_head, columns, offset,
+    KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    steps, dims = tl.arange(0, PAGE), tl.arange(0, PADDED)[None, :]
+    tokens, is_step, at = tl.load(tile) + steps, steps < tl.load(tile + 1), tl.load(tile + 3).to(tl.int32) + steps
+    pages, is_real = table + tl.load(tile + 2) * columns, is_step[:, None] & (dims < WIDTH)
+    places = pool + _spots(pages, at, is_step, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
+    tl.store(places, tl.load(k + (tokens * k_row + head * k_head)[:, None] + dims, is_real), is_real)
+    values = tl.load(v + (tokens * v_row + head * v_head)[:, None] + dims, is_real)
+    tl.store(places + KEY_HEADS * PAGE * WIDTH, values, is_real)
+
+
+@triton.jit(do_not_specialize=["columns", "offset", "window"])
+def _attend_packed(
+    q, out, pool, table, tiles, sinks, q_row, q_head, columns, offset, scale, window,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr,
+    SOFTCAP: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One key head of one tile."""
+    tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    count, first = tl.load(tile + 1).to(tl.int32), tl.load(tile + 3).to(tl.int32)
+    lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    tokens, heads = tl.load(tile) + lanes // GROUP, head * GROUP + lanes % GROUP
+    is_real = (lanes < count * GROUP)[:, None] & (dims < WIDTH)
+    query = tl.trans(tl.load(q + (tokens * q_row + heads * q_head)[:, None] + dims, is_real, 0.0))
+    best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+    if sinks is not None:
+        best, total = tl.load(sinks + heads), total + 1.0
+    sees = first + tl.minimum(lanes // GROUP, count - 1)[None, :]
+    best, total, mixed = _mix_stored(
+        query, pool, table + tl.load(tile + 2) * columns, first, first + count, sees, columns, offset, head, scale,
+        window, best, total, KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, LANES, KEYS,
+    )  # fmt: skip
+    tl.store(
+        out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, tl.trans(mixed / total[None, :]), is_real
+    )
+
+
+@triton.jit
+def _mix_stored(
+    query, pool, pages, first, end, sees, columns, offset, head, scale, window, best, total,
+    KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr, SOFTCAP: tl.constexpr,
+    PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Attend to the cache up to `end`. Each lane `sees` up to its position, and none stands before `first`."""
+    dims, mixed = tl.arange(0, PADDED)[None, :], tl.zeros([PADDED, LANES], tl.float32)
+    for start in range(tl.maximum(first - window + 1, 0), end, KEYS):
+        at = start + tl.arange(0, KEYS)
+        is_stored = at < end
+        spots = _spots(pages, at, is_stored, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
+        keys = tl.load(pool + spots, is_stored[:, None] & (dims < WIDTH), 0.0)
+        values = tl.load(pool + spots + KEY_HEADS * PAGE * WIDTH, is_stored[:, None] & (dims < WIDTH), 0.0)
+        is_seen = is_stored[:, None] & (at[:, None] <= sees) & (at[:, None] > sees - window)
+        best, total, mixed = _mix(query, keys, values, is_seen, scale, best, total, mixed, SOFTCAP)
+    return best, total, mixed
 
 
 @triton.jit
@@ -115,9 +206,12 @@ def _spots(pages, at, is_wanted, columns, offset, head, WIDTH: tl.constexpr, PAG
 
 
 @triton.jit
-def _mix(query, keys, values, is_seen, scale, best, total, mixed):
+def _mix(query, keys, values, is_seen, scale, best, total, mixed, SOFTCAP: tl.constexpr):
     """One more block of keys in a running softmax. Keys are the products' rows: lanes are too few for 4 warps."""
-    scores = tl.where(is_seen, tl.dot(keys, query, input_precision="ieee") * scale, float("-inf"))
+    scores = tl.dot(keys, query, input_precision="ieee") * scale
+    if SOFTCAP > 0:
+        scores = (2.0 * tl.sigmoid(scores * (2.0 / SOFTCAP)) - 1.0) * SOFTCAP  # tanh
+    scores = tl.where(is_seen, scores, float("-inf"))
     new_best = tl.maximum(best, tl.max(scores, 0))
     weights, fade = tl.exp(scores - new_best[None, :]), tl.exp(best - new_best)
     mixed = tl.dot(tl.trans(values), weights.to(values.dtype), mixed * fade[None, :], input_precision="ieee")

@@ -1,0 +1,88 @@
+"""Runs a tiny random model of every causal type that transformers has, beside its own generate().
+
+Queries join and leave the batch as it runs, and outgrow any sliding window. A type must give the same tokens, with the
+same log-probabilities, or be refused at load. The exit status is 1 if one is wrong, or fails after it has loaded.
+"""
+
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import suppress
+
+import click
+import torch
+import transformers
+from decoder_harness import END, batched, generated, load, random_model, random_queries, tiny_config
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from stepline.workers.errors import ModelError, summary
+
+MOST_PARAMETERS, TOLERANCE = 3e7, 1e-3
+
+
+def build(model_type, folder, queries, device):
+    """Save the model, and return transformers' tokens for the queries, with their log-probabilities."""
+    config = tiny_config(model_type)
+    with torch.device("meta"):
+        if (size := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
+            raise ValueError(f"it still has {size:,} parameters")
+    model = random_model(config).eval()
+    model.generation_config = transformers.GenerationConfig(eos_token_id=END, pad_token_id=0)
+    model.save_pretrained(folder)
+    with suppress(ValueError):
+        model.set_attn_implementation("eager")
+    tokens, logprobs = generated(folder, queries, device), []
+    for (prompt, _), output in zip(queries, tokens, strict=True):
+        logits = model(input_ids=torch.tensor([prompt + output]), use_cache=False).logits[0, len(prompt) - 1 :]
+        logprobs += logits.log_softmax(1)[range(len(output)), output].tolist()
+    return tokens, logprobs
+
+
+@torch.no_grad()
+def examine(model_type, device, compiled):
+    """A verdict, and what there is to say about it."""
+    queries = random_queries(7, longest=45)
+    queries[-1] = queries[1][0][:40], 12  # It shares a page with an earlier prompt.
+    kv_bytes = 2**26 if model_type in ("gpt2", "llama", "qwen2", "qwen3") else None  # This rules out the other decoder.
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            tokens, logprobs = build(model_type, folder, queries, device)
+        except Exception as error:
+            return "not built", summary(error)
+        try:
+            stage = load(folder, device, compile=compiled, kv_bytes=kv_bytes, generate={"logprobs": True})
+        except ModelError as error:
+            return "refused", str(error).replace(f"hf:{folder} ", "")
+        try:
+            outputs = batched(stage, queries, slots=3)
+        except Exception as error:
+            return "FAILED", summary(error)
+    if [[token for token, _ in output] for output in outputs] != tokens:
+        return "WRONG", "its tokens differ"
+    found = [logprob for output in outputs for _, logprob in output]
+    gap = max(abs(ours - theirs) for ours, theirs in zip(found, logprobs, strict=True))
+    notes = [f"within {gap:.0e}", *["recurrent"] * (not stage.model.reads_whole_input), *stage.probed.notes]
+    return "equal" if gap <= TOLERANCE else "WRONG", "; ".join(notes)
+
+
+@click.command(help=__doc__)
+@click.argument("types", nargs=-1)
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+@click.option("--compile", "compiled", type=click.Choice(["auto", "on", "off"]), default="auto", show_default=True)
+def main(types, device, compiled):
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    verdicts = Counter()
+    for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        verdict, text = examine(model_type, device, compiled)
+        verdicts[verdict] += 1
+        print(f"{model_type:26}{verdict:11}{' '.join(text.split()):.220}", flush=True)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+    print(f"transformers {transformers.__version__}: {counts}")
+    sys.exit(bool(verdicts["WRONG"] or verdicts["FAILED"]))
+
+
+if __name__ == "__main__":
+    main()

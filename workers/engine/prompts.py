@@ -1,0 +1,37 @@
+"""Scheduling for a model whose `prefill` fills the paged cache."""
+
+import numpy as np
+
+from stepline.ipc.link import Sender
+from stepline.workers.engine.input_buffer import WholeBuffer
+from stepline.workers.engine.scheduler import PREFILL_STEPS, Batch, GenerateScheduler, Phase
+
+
+class PromptScheduler(GenerateScheduler):
+    """A request starts once the cache has room for its longest output. It skips what the cache has of its prompt."""
+
+    _inputs: WholeBuffer
+
+    def _prefill(self, sender: Sender) -> Batch | None:
+        table, cache, large = self._table, self._store.cache, self._store.large
+        assert cache is not None
+        if not len(waiting := table.in_turn(self._unread())):
+            return None
+        cache.note_ready(self._ready(sender))
+        admitted = waiting[large.admit(waiting)] if large else waiting
+        started, steps = [], 0
+        for request in table.choose(admitted, 1 if self.staggers else self._slots).tolist():
+            if steps >= PREFILL_STEPS:
+                break
+            self._set_limit(request)
+            length = table.received.item(request)
+            most = length + table.max_steps.item(request) - 1
+            if not self._fitting(np.array([request]), np.array([0]), np.array([length])).item():
+                continue
+            if not cache.start(request, length, most, self._inputs.on_host(request)):
+                break
+            started.append(request)
+            steps += length - cache.found.item(request)
+        self.is_waiting |= not started
+        requests = self._store.reserve(np.array(started, np.int64))
+        return Batch(Phase.PREFILL, requests, table.received[requests]) if started else None
