@@ -1,6 +1,7 @@
 """Reads `.npz` and `.safetensors` files, which hold either a row or a whole array for each query."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from stepline.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from stepline.formats.results import table_id
 
 _LENGTHS = "lengths"
+_LIKE_LENGTHS = re.compile(r"(?i)(seq_|input_)?len(gth)?s?")
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _NAMES_CHECKED = 100
 # What zipfile, and NumPy's reading of a header, raise on damaged bytes or on a password.
@@ -49,6 +51,10 @@ def _records(archive: "_Npz | _Safetensors", columns: InputColumns) -> Iterator[
             yield None, load, partial(_carried_of_array, load, columns)
         return
     names = {role: archive.names[place] for role, place in columns.require(archive.names).items()}
+    if _LENGTHS not in archive.names:
+        for name in filter(_LIKE_LENGTHS.fullmatch, archive.names):
+            if name not in names.values() and archive.shape(name) == archive.shape(names[INPUT])[:1]:
+                raise RecordError(f"{name} is not used; call it {_LENGTHS} to cut the rows' padding, or else remove it")
     shapes = {name: archive.shape(name) for name in archive.names if name in (*names.values(), _LENGTHS)}
     if () in shapes.values() or len({shape[0] for shape in shapes.values()}) > 1:
         found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())

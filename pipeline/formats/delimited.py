@@ -27,6 +27,7 @@ _NO_SEPARATOR = "\ud800"
 # Quoted or plain is decided by this many rows with quotes, if one kind's signs outnumber the other's by this factor.
 _ROWS_SAMPLED = 1000
 _CLEAR_MAJORITY = 10
+_TOO_MANY_CELLS = "; put quotes around a cell that holds the separator, or name every column, even one of row names"
 
 
 class _Header(NamedTuple):
@@ -218,8 +219,10 @@ class _Table:
             if place < len(cells) and (cells[place].strip() or role in self._may_be_empty)
         }
         if not self._fits(cells):
-            advice = "; put quotes around a cell that holds the separator" if len(cells) > self._width else ""
+            advice = _TOO_MANY_CELLS if len(cells) > self._width else ""
             record[INPUT] = RecordError(f"the row has {len(cells)} cells and the header has {self._width}{advice}")
+        elif self._width > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == self._header.names:
+            record[INPUT] = RecordError("the row repeats the header, as in joined files; give them as separate inputs")
         elif self._separator == ";" and DECIMAL_COMMA.fullmatch(record[INPUT]):
             # Spreadsheets use semicolons in just the countries that write decimals with a comma.
             record[INPUT] = AmbiguousNumber(record[INPUT])

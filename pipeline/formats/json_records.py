@@ -64,6 +64,11 @@ def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         while scanner.peek() not in ("", "]"):
             line = scanner.line
             value, text = scanner.value()
+            if line == 1 and not in_array and not scanner.peek() and _is_table_of_columns(value, columns):
+                raise RecordError(
+                    "it is one object with a whole column under each key, and a record for each query is needed; "
+                    'from pandas, write it with to_json(orient="records")'
+                )
             record = {columns.names[INPUT]: value} if bare and not isinstance(value, dict) else value
             yield line, partial(_parse_item, record, text, columns), partial(_carried, record, text, columns)
             if in_array and not scanner.take(","):
@@ -71,6 +76,16 @@ def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
         if (in_array and not scanner.take("]")) or scanner.peek():
             found = repr(scanner.peek()) if scanner.peek() else "the end of the file"
             raise RecordError(f"line {scanner.line}: not valid JSON: did not expect {found}")
+
+
+def _is_table_of_columns(value: Any, columns: InputColumns) -> bool:
+    """Whether it is what pandas' `to_json()` writes by default, or `to_dict("list")`, which has a list of ids."""
+    places, parts = (columns.find(tuple(value)), list(value.values())) if isinstance(value, dict) else ({}, [])
+    if INPUT not in places or not isinstance(inputs := parts[places[INPUT]], list | dict) or not inputs:
+        return False
+    if ID in places:
+        return type(ids := parts[places[ID]]) is type(inputs) and len(ids) == len(inputs)
+    return isinstance(inputs, dict) and all(map(str.isdigit, inputs))
 
 
 def parse_json_record(line: str, columns: InputColumns) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Keeps track of the files that the models were made from, so that results of two versions are never mixed.
 
 Workers report what the models read (see `workers/file_watcher.py`). Native code can open files unseen, so whatever the
-settings name counts as read too. Paths are strings, as any text in `args` is tried as one, and `Path` raises on some.
+settings name counts as read too, as do such files in the model's source. Paths are strings, as any text in `args` is
+tried as one, and `Path` raises on some.
 """
 
 # ruff: noqa: PTH110, PTH111, PTH112, PTH116, PTH117, PTH118
 
 import math
 import os
+import re
 import stat
 import sys
 import threading
@@ -40,6 +42,10 @@ from stepline.workers.file_versions import (
 # A named folder counts whole within these limits. Past them, only the files directly in it with these endings do.
 _MAX_FOLDER_ENTRIES, _MAX_FOLDER_BYTES = 1000, 16 << 30
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json", ".txt", ".model", ".jinja")
+_NATIVE_FILE = re.compile(
+    r"""["']([^"'\n\0]{1,1000}\.(?:parquet|arrow|feather|db|duckdb|sqlite3?|h5|hdf5|onnx|model|faiss|index)"""
+    r"""|[^"'\n\0]{0,1000}tokenizer\.json)["']"""
+)
 # A scheduler adds a log beside the job each time that it runs it.
 _LOG_SUFFIXES = (".log", ".out", ".err")
 # A model may write another file for each query, or read one. Only a job must remember all that it reads.
@@ -118,6 +124,10 @@ class ModelFiles:
             for text in (code, weights, weights.partition(":")[0]):
                 if version := self._add_file(self.path(text)):
                     version.source = "model"
+            inputs = {os.path.realpath(path) for path in config.inputs}
+            for path in _native_files_in(self.path(code), self.folder) if code else ():
+                if os.path.realpath(path) not in inputs and self._counts(path):
+                    self._add_file(path)
             for text in texts_in([stage.args, stage.hf_name, weights.partition(":")[0]]):
                 path = self.path(os.path.expanduser(text))
                 if not os.path.isdir(path):
@@ -385,6 +395,14 @@ def describe(phrases: Iterable[str]) -> str:
 
 def _key(folder: str, pattern: str) -> str:
     return f"{folder}/{pattern}"
+
+
+def _native_files_in(code: str, folder: str) -> list[str]:
+    """The paths that a model's source may mean by its strings, where their formats are opened by native code."""
+    with suppress(OSError):
+        names = _NATIVE_FILE.findall(Path(code).read_text(errors="replace"))
+        return [os.path.normpath(os.path.join(root, name)) for name in names for root in (folder, Path(code).parent)]
+    return []
 
 
 def _code_file(model: str, folder: str) -> str:

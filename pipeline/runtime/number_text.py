@@ -34,6 +34,7 @@ _LIKELY_ONE_NUMBER = _pattern(_DECIMALS, _thousands(","), _thousands(" ") + r"\.
 # These are doubted only beside the forms above: 1.234 and 1 234.
 _MAYBE_THOUSANDS = _pattern(_thousands("[. ]"))
 _LIST = _pattern(rf"{_NUMBER}(?:\s*+,\s*+{_NUMBER})++\s*+,?", rf"{_NUMBER}(?:\s++{_NUMBER})++")
+_PRINTED = re.compile(rf"\s*+(?:(?:array|tensor)?\([\[\s]*+{_NUMBER}|\[[\[\s]*+{_NUMBER}\s++{_NUMBER})")
 
 
 class AmbiguousNumber(str):
@@ -79,6 +80,10 @@ def parse_numbers(text: str) -> Any:
         raise ValueError(f"{text[:40]!r} has both spaces and commas between numbers; write decimals with a point")
     if bare and "," in text and not all(part.strip() for part in text.split(",")[:-1]):
         raise ValueError(f"{text[:40]!r} lacks a number before a comma")
+    if _PRINTED.match(text):
+        raise ValueError(
+            f"{text[:40]!r} is a printed array or tuple, which may lack digits; write JSON, as in [1, 2.5]"
+        )
     try:
         if not bare:
             return json.loads(text)

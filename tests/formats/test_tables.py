@@ -2,11 +2,13 @@ import csv
 import io
 import random
 
+import numpy as np
 import pytest
 from input_files import config_for, read
 
 from stepline.errors import SetupError
 from stepline.formats import InputFiles
+from stepline.runtime.number_text import parse_numbers
 
 
 def inputs(path):
@@ -96,3 +98,37 @@ def test_rows_are_numbered_as_other_readers_number_them(file, name, content, exp
     path = file(name, content)
     assert inputs(path) == expected
     assert InputFiles(config_for(path)).first_renumbered_row() == first_renumbered
+
+
+def test_the_second_header_of_joined_files_is_no_query(file):
+    first, header, second = read(file("in.csv", "\ufeffid,input\n1,a\n\ufeffid,input\n2,b\n"))
+    assert (first, second) == (("1", "a"), ("2", "b"))
+    assert "line 3: the row repeats the header" in header[1]
+    assert inputs(file("words.csv", "input\noutput\ninput\n")) == ["output", "input"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"id": {"0": "a", "1": "b"}, "input": {"0": "hello", "1": "world"}}',
+        '{\n"input": {"0": "hello"}\n}\n',
+        '{"id": ["a", "b"], "input": [[1, 2], [3]]}',
+    ],
+)
+def test_a_json_object_of_whole_columns_is_not_taken_for_one_query(file, text):
+    with pytest.raises(SetupError, match=r'whole column under each key.*orient="records"'):
+        read(file("in.json", text))
+    assert read(file("one.json", '{"id": "a", "input": [[1, 2], [3]]}')) == [("a", [[1, 2], [3]])]
+
+
+def test_lengths_under_another_name_do_not_leave_the_padding_in(tmp_path):
+    np.savez(tmp_path / "in.npz", input=np.ones((2, 3)), seq_len=[1, 2])
+    with pytest.raises(SetupError, match="seq_len is not used; call it lengths"):
+        read(tmp_path / "in.npz")
+
+
+@pytest.mark.parametrize("cell", ["[1.  2.5 3. ]", "[[1 2]\n [3 4]]", "(1.5, 2.5)", "tensor([1, 2])"])
+def test_a_printed_array_is_named_as_such(cell):
+    with pytest.raises(ValueError, match="is a printed array or tuple"):
+        parse_numbers(cell)
+    assert parse_numbers("[ 1 , 2.5 ]") == [1, 2.5]

@@ -206,3 +206,12 @@ def test_a_module_is_found_without_running_it_and_text_that_names_no_file_is_pas
     args = {"texts": ["", ".", "/", "~nobody-here", "a\0b", "x" * 999], "nested": {"table": "table.bin"}}
     files = named(tmp_path, ["nets/__init__.py", "nets/big.py", "table.bin", "a.txt"], model="nets.big:N", args=args)
     assert set(files.files) == {"nets/big.py", "table.bin"}
+
+
+def test_a_file_for_native_code_counts_if_the_source_names_it(tmp_path):
+    source = "table = pq.read_table('data/table.parquet')\nqueries = 'in.parquet'\nnotes = \"notes.md\""
+    write(tmp_path, {"models.py": source, **dict.fromkeys(("data/table.parquet", "in.parquet", "notes.md"), 1)})
+    files = ModelFiles(str(tmp_path))
+    files.add_named(Config(stages=[{"model": "models.py:M"}], input=tmp_path / "in.parquet", folder=tmp_path))
+    write(tmp_path, dict.fromkeys(("data/table.parquet", "in.parquet", "notes.md"), 22))
+    assert list(files.changes().values()) == ["data/table.parquet has changed"]
