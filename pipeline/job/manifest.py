@@ -110,7 +110,8 @@ class Manifest(BaseModel):
 
     def changes(self, config: Config, source: InputFiles) -> list[str]:
         """How the job that `config` describes now differs from this one, so that none of its results can be kept."""
-        changes, saved, current = [], self.settings, _settings(config)
+        self.model_files.move_to(os.path.realpath(config.folder))
+        changes, saved, current = list(self._changed_edges(config, source)), self.settings, _settings(config)
         # Version 0.3 ignored these args, and they are refused now. Removing them must not cost a job its results.
         hf_stages = [i for i, stage in enumerate(config.stages) if stage.hf_name]
         ignored = tuple(f"stages.{i}.args.{name}" for i in hf_stages for name in FIXED_ARGS)
@@ -120,8 +121,20 @@ class Manifest(BaseModel):
                 changes.append(f"{key} was {before[:60]} and is now {now[:60]}")
         if self.format == 1 and not self.input.is_start_of(source):
             changes.append("the input has changed")
-        self.model_files.move_to(os.path.realpath(config.folder))
         return [*changes, *self.model_files.changes().values()]
+
+    def _changed_edges(self, config: Config, source: InputFiles) -> Iterator[str]:
+        """Version 0.3 sent token ids between an `hf:` stage and a model with a codec, where text now travels."""
+        for i, (producer, consumer) in enumerate(pairwise(config.stages) if self.format == 1 else (), 1):
+            if bool(producer.hf_name) == bool(consumer.hf_name):
+                continue
+            if consumer.via == "steps":
+                self.settings[f"stages.{i}.via"] = json.dumps("steps")
+            elif not (self.finished and not self.failed and self.has_input(source)):
+                member = b"def encode(" if producer.hf_name else b"def decode("
+                code = [Path(self.model_files.path(name)) for name in self.model_files.files if name.endswith(".py")]
+                if any(path.is_file() and member in path.read_bytes() for path in code):
+                    yield f"{consumer.label} got token ids, and would now get text (give it via: steps to resume)"
 
     def has_input(self, source: InputFiles) -> bool:
         return self.input.files[0].is_at(source.files[0].path) if self.format == 1 else self.input.is_of(source)

@@ -13,7 +13,9 @@ from stepline import Pipeline, Stage
 from stepline.config import Config, load_config
 from stepline.console import Console
 from stepline.errors import PipelineError, SetupError
+from stepline.formats import InputFiles
 from stepline.job import Job
+from stepline.job.manifest import InputVersion, Manifest
 from stepline.runtime import Runtime
 from stepline.runtime.model_files import ModelFiles
 from stepline.signals import Signals
@@ -215,3 +217,18 @@ def test_a_file_for_native_code_counts_if_the_source_names_it(tmp_path):
     files.add_named(Config(stages=[{"model": "models.py:M"}], input=tmp_path / "in.parquet", folder=tmp_path))
     write(tmp_path, dict.fromkeys(("data/table.parquet", "in.parquet", "notes.md"), 22))
     assert list(files.changes().values()) == ["data/table.parquet has changed"]
+
+
+def test_a_job_of_version_0_3_resumes_only_with_the_token_ids_that_it_sent(tmp_path):
+    write(tmp_path, {"models.py": "class M:\n    def encode(self, text): ...", "in.txt": "a"})
+
+    def job(**stage):
+        stages = [{"model": "hf:some/model"}, {"model": "models.py:M", **stage}]
+        config = Config(stages=stages, input=tmp_path / "in.txt", folder=tmp_path)
+        return config, InputFiles(config)
+
+    config, source = job()
+    manifest = Manifest.of(config, format=1, input=InputVersion.of(source, hashed=True))
+    assert manifest.changes(*job()) == ["M got token ids, and would now get text (give it via: steps to resume)"]
+    assert manifest.model_copy(update={"finished": True}).changes(*job()) == []
+    assert manifest.changes(*job(via="steps")) == []
