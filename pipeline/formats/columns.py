@@ -51,6 +51,7 @@ class InputColumns:
         self.carries = bool(self._carried)
         self.uses_names = bool(used)
         self.find, self.carried = lru_cache(maxsize=64)(self._find), lru_cache(maxsize=64)(self._find_carried)
+        self._picker = lru_cache(maxsize=64)(self._make_picker)
 
     def _find(self, header: tuple[str, ...]) -> dict[str, int]:
         """Maps each role to its index in `header`."""
@@ -81,10 +82,15 @@ class InputColumns:
             places[name] = place
         return places
 
-    def pick(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def pick(self, record: dict[str, Any]) -> dict[str, Any]:
         """The carried columns of a record."""
-        values = tuple(record.values())
-        return {name: values[place] for name, place in self.carried(tuple(record)).items()}
+        return self._picker(tuple(record))(record)
+
+    def _make_picker(self, header: tuple[str, ...]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        keys = {name: header[place] for name, place in self.carried(header).items()}
+        if tuple(keys) == header:
+            return dict.copy
+        return lambda record: {name: record[key] for name, key in keys.items()}
 
     def bare(self, line: int | None, value: Any, query_id: str | None = None) -> LazyRecord:
         """A record that has no columns but its input, and perhaps an id."""

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from stepline.errors import SetupError
-from stepline.formats.results import Result, json_id, result_json, to_json
+from stepline.formats.results import Result, as_dict, json_id, result_json, to_json
 
 _ROWS_BEFORE_HEADER = 16
 # A spreadsheet runs a cell that starts with one of these, unless it is a number.
@@ -85,7 +85,7 @@ def _write_table(file: IO[bytes], names: dict[str, None], results: Iterable[Resu
         write = csv.writer(text).writerow
         write(map(_cell, ["id", "output", *names, "truncated", "error"]))
         for result in results:
-            carried = names | dict(result.columns.items()) | dict(result.values)
+            carried = {**names, **as_dict(result.columns), **result.values}
             if len(carried) > len(names):
                 return False
             write(map(_cell, [result.id, result.output, *carried.values(), result.truncated, result.error]))
@@ -96,10 +96,12 @@ def _write_table(file: IO[bytes], names: dict[str, None], results: Iterable[Resu
 
 def _cell(value: Any) -> str:
     """Text as it is, and any other value as JSON. An apostrophe before a formula makes a spreadsheet show it."""
+    if type(value) is int:
+        return str(value)
     if not isinstance(value, str):
         is_number = isinstance(value, float) or (isinstance(value, np.ndarray) and not value.ndim)
         value = "" if value is None else to_json(value).decode().strip('"' if is_number else "")
-    return f"'{value}" if _FORMULA.match(value) else value
+    return value if value[:1].isalnum() or not _FORMULA.match(value) else f"'{value}"
 
 
 def _read_csv(path: Path, stages: Collection[str]) -> Iterator[Result]:

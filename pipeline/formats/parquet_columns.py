@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
@@ -107,7 +108,11 @@ def _tensors(values: list[Any], like: Any) -> pa.Array:
         return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
     like = portable_array(like[:0] if like.ndim else like)
     arrays = [(portable_array(each) if each.dtype.kind == "c" else each).ravel() for each in values if each is not None]
-    flat = np.concatenate([np.empty(0, like.dtype), *arrays], dtype=like.dtype, casting="unsafe")
+    if arrays and all(array.dtype == ml_dtypes.bfloat16 for array in arrays):  # Its own cast may hold the GIL.
+        bits = np.concatenate([array.view(np.uint16) for array in arrays], dtype=np.uint32)
+        flat = np.left_shift(bits, 16, out=bits).view(np.float32)
+    else:
+        flat = np.concatenate([np.empty(0, like.dtype), *arrays], dtype=like.dtype, casting="unsafe")
     sizes = np.zeros(len(values), np.int64)
     sizes[~missing] = [array.size for array in arrays]
     if like.ndim == 0:

@@ -129,8 +129,9 @@ def json_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
         item = item.value_type
     convert = _converter(column.type, is_id=True)
     if pa.types.is_integer(item) or item in (pa.float64(), pa.bool_(), pa.string(), pa.large_string()):
-        with suppress(UnicodeError):
-            return column.to_pylist()
+        with suppress(UnicodeError, pa.ArrowException):
+            is_flat = item == column.type and not column.null_count  # Through NumPy, that is ten times as quick.
+            return column.to_numpy(zero_copy_only=False).tolist() if is_flat else column.to_pylist()
 
     def exactly(cell: pa.Scalar) -> Any:
         try:

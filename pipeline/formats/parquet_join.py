@@ -31,7 +31,7 @@ class ParquetJoiner:
         self._rows = 0
 
     def add(self, file: Any) -> None:
-        data = memoryview(file).cast("B")
+        data = memoryview(file).cast("B").toreadonly()
         footer_start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
         self._footer, shift = _read(io.BytesIO(data[footer_start:]), _STRUCT), self._end - len(_MAGIC)
         self._rows += self._footer[_FILE_ROWS][1]

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -19,7 +20,8 @@ from stepline.formats.results import Result
 
 _GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 4096
-_MOST_THREADS = 8
+_MOST_THREADS = 12
+_PLAIN_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _FORMS = b"stepline.forms"
 """The key, in the file's metadata, of how each column's values are stored."""
 
@@ -131,13 +133,23 @@ def _by_column(results: list[Result]) -> _Group:
 
 
 def _lists(rows: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:
+    if len(headers := set(map(tuple, rows))) == 1:
+        return dict(zip(*headers, map(list, zip(*(row.values() for row in rows), strict=True)), strict=True))
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}
+
+
+def _in_arrow(cells: Cells) -> Cells:
+    """Converts a column of one plain type at once, which spares it a second conversion to find that type."""
+    if len(kinds := set(map(type, cells)) - {type(None)}) == 1 and (kind := _PLAIN_TYPES.get(*kinds)):
+        with suppress(OverflowError, UnicodeError):
+            return pa.chunked_array([cells], kind)
+    return cells
 
 
 def _carried(rows: Sequence[Any]) -> dict[str, Cells]:
     """The carried columns. Those that come from Parquet stay in Arrow, and so keep their types."""
     if CarriedRow not in set(map(type, rows)):
-        return _lists(rows)
+        return {name: _in_arrow(cells) for name, cells in _lists(rows).items()}
     parts = []
     for source, run in groupby(rows, lambda row: getattr(row, "source", None)):
         some = list(run)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
+from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,13 +45,17 @@ class Result(NamedTuple):
 def result_json(result: Result) -> bytes:
     carried = b""
     if result.columns:
-        carried = b",%b" % to_json(dict(result.columns.items()))[1:-1]
+        carried = b",%b" % to_json(as_dict(result.columns))[1:-1]
     for name, value in result.values.items():
         carried += b",%b:%b" % (to_json(name), to_json(value))
     if result.error is not None:
         return b'{"id":%b,"error":%b%b}' % (to_json(result.id), to_json(result.error), carried)
     truncated = b',"truncated":true' if result.truncated else b""
     return b'{"id":%b,"output":%b%b%b}' % (to_json(result.id), to_json(result.output), carried, truncated)
+
+
+def as_dict(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return columns if type(columns) is dict else dict(columns.items())
 
 
 def to_json(value: Any) -> bytes:
@@ -63,7 +68,10 @@ def to_json(value: Any) -> bytes:
         return _json_by_item(value)
     try:
         data = orjson.dumps(value)
-        if b"null" not in data or isinstance(value, str):
+        # orjson writes NaN and the infinities as null.
+        if b"null" not in data or isinstance(value, str) or value is None:
+            return data
+        if type(value) is dict and data.count(b"null") == countOf(value.values(), None):
             return data
     except orjson.JSONEncodeError:  # An integer past 64 bits, half a surrogate pair, or RawJson.
         pass

@@ -2,14 +2,10 @@
 
 import errno
 import fcntl
-import hashlib
-import io
 import json
 import os
 import stat
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
@@ -18,15 +14,9 @@ import msgpack
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import output_format
+from stepline.job.disk import UNSUPPORTED, sync_folder, write_synced
 from stepline.job.manifest import Manifest
 from stepline.workers.file_versions import sha256_of
-
-_BLOCK_BYTES = 1 << 20
-_BLOCKS_BEHIND = 32
-# A signal cannot cut a sync short, and one at the end of a large file takes minutes.
-_MAX_UNSYNCED = 16 << 20
-# How a file system says that it has no locks, or no syncs.
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class JobFolder:
@@ -84,7 +74,7 @@ class JobFolder:
             except BlockingIOError:
                 raise self._in_use() from None
             except OSError as error:
-                if error.errno not in _UNSUPPORTED:
+                if error.errno not in UNSUPPORTED:
                     raise
                 self._claim(stack)
             self._discard_temporaries()
@@ -135,7 +125,7 @@ class JobFolder:
         self.journal.unlink(missing_ok=True)
         self.report.unlink(missing_ok=True)
         self.rows.unlink(missing_ok=True)
-        _sync_folder(self.path)
+        sync_folder(self.path)
 
     def output_digest(self) -> str | None:
         return sha256_of(str(self.output)) if self.output.exists() else None
@@ -191,7 +181,7 @@ class JobFolder:
 
     def put_in_place(self, path: Path) -> None:
         self.temporary(path).replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
 
     def _discard_temporaries(self) -> None:
         for path in self.path.glob("*.part"):
@@ -204,72 +194,3 @@ def _is_running(pid: int) -> bool:
     except ProcessLookupError:
         return False
     return True
-
-
-def sync(how: Callable[[int], None], fd: int) -> None:
-    """Call `os.fsync` or `os.fdatasync`. A file system that has no such thing is no error, but a full one is."""
-    try:
-        how(fd)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-def _sync_folder(path: Path) -> None:
-    with suppress(PermissionError), ExitStack() as stack:  # A folder may be writable and not readable.
-        stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-        sync(os.fsync, fd)
-
-
-def write_synced(path: Path, write: Callable[[IO[bytes]], object]) -> str:
-    """Write and sync a file, and return its SHA-256. `write` may seek only in order to start again."""
-    with path.open("wb") as target, ThreadPoolExecutor(1) as thread:
-        raw = _BackgroundWriter(target, thread)
-        with io.BufferedWriter(raw, _BLOCK_BYTES) as file:
-            write(file)
-        raw.wait()
-        target.flush()
-        sync(os.fsync, target.fileno())
-    return raw.digest.hexdigest()
-
-
-class _BackgroundWriter(io.RawIOBase):
-    """A file that hashes, writes and syncs each block in a thread, while the next block is being encoded."""
-
-    def __init__(self, target: IO[bytes], thread: ThreadPoolExecutor) -> None:
-        self._target, self._thread = target, thread
-        self._pending: deque[Future[None]] = deque()
-        self._unsynced = 0
-        self.digest = hashlib.sha256()
-
-    def writable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.wait(_BLOCKS_BEHIND)
-        self._pending.append(self._thread.submit(self._store, bytes(data)))
-        return len(data)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.wait()
-        return self._target.seek(offset, whence)
-
-    def truncate(self, size: int | None = None) -> int:
-        self.wait()
-        self.digest = hashlib.sha256()
-        return self._target.truncate(size)
-
-    def wait(self, but: int = 0) -> None:
-        while len(self._pending) > but:
-            self._pending.popleft().result()
-
-    def _store(self, data: bytes) -> None:
-        self.digest.update(data)
-        self._target.write(data)
-        self._unsynced += len(data)
-        if self._unsynced > _MAX_UNSYNCED:
-            sync(os.fdatasync, self._target.fileno())
-            self._unsynced = 0

@@ -18,7 +18,8 @@ import msgpack
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import InputFiles, Record, Result
-from stepline.job.folder import JobFolder, sync
+from stepline.job.disk import sync
+from stepline.job.folder import JobFolder
 from stepline.job.journal import Journal
 from stepline.job.keys import KeyedInput
 from stepline.runtime.inputs import InputError, InputType
@@ -148,7 +149,7 @@ def _run_writer(job: Connection, source: InputFiles, folder: JobFolder) -> None:
 def _wait_for_row(job: Connection, journal: Journal, row: int) -> int:
     while journal.lacks(row):
         is_complete = job.poll(_JOURNAL_POLL_SECONDS)
-        journal.load()
+        journal.load(checked=False)
         if is_complete and journal.lacks(row):
             raise OSError("the journal is damaged")
     return row

@@ -33,7 +33,7 @@ import numpy as np
 
 from stepline.formats import Result
 from stepline.formats.results import RawJson
-from stepline.job.folder import sync
+from stepline.job.disk import sync
 
 _CHECKSUM = struct.Struct("<I")
 _HEAD = struct.Struct("<QBQQ")
@@ -48,6 +48,7 @@ _SYNC_SECONDS, _SYNC_BYTES = 0.5, 16 << 20
 # Past either backlog the job admits no more queries. The first bounds memory, and the second the time to stop.
 _MAX_UNWRITTEN, _MAX_UNSYNCED = 64 << 20, 512 << 20
 _BUFFERS_A_CALL = 512
+_FAST_BYTES_PER_SECOND = 32 << 20
 
 _Frame = list[Any]
 """The buffers that make up one frame, without its checksum."""
@@ -84,9 +85,9 @@ class Journal:
         """Leaves out the writing end, so that another process gets a read-only copy."""
         return {name: value for name, value in vars(self).items() if name != "_appender"}
 
-    def load(self) -> None:
-        """Index what an earlier run or another process has saved, up to a torn tail."""
-        for row, flags, size in _scan(self._path, self._end):
+    def load(self, checked: bool = True) -> None:
+        """Index what has been saved, up to a torn tail. What a running job has just written need not be `checked`."""
+        for row, flags, size in _scan(self._path, self._end, checked):
             self._note(row, flags, size)
 
     def forget(self, rows: Iterable[int]) -> None:
@@ -134,6 +135,11 @@ class Journal:
 
     def keeps_up(self) -> bool:
         return self._appender.keeps_up()
+
+    @property
+    def wants_order(self) -> bool:
+        """Whether results come so fast that the output would take long to catch up if they came out of order."""
+        return self._appender.bytes_per_second > _FAST_BYTES_PER_SECOND
 
     def add(self, row: int, result: Result, key: bytes = b"", files: Sequence[Any] = ()) -> None:
         flags = _FAILED if result.error is not None else _TRUNCATED * result.truncated
@@ -213,7 +219,7 @@ def _checksum(frame: _Frame) -> bytes:
     return _CHECKSUM.pack(crc)
 
 
-def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, int, int]]:
+def _scan(path: Path, offset: int = 0, checked: bool = True) -> Iterator[tuple[int, int, int]]:
     """The row, flags and size of each frame, up to the first that is cut short or damaged."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         left = os.fstat(file.fileno()).st_size - file.seek(offset)
@@ -221,8 +227,10 @@ def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, int, int]]:
             expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
             row, flags, field_bytes, array_bytes = _HEAD.unpack(head)
             size = _PREFIX + field_bytes + array_bytes
-            if size > left or _checksum([head, file.read(size - _PREFIX)]) != expected:
+            if size > left or (checked and _checksum([head, file.read(size - _PREFIX)]) != expected):
                 return
+            if not checked:
+                file.seek(size - _PREFIX, os.SEEK_CUR)
             left -= size
             yield row, flags, size
 
@@ -242,7 +250,8 @@ class _Appender:
         self._waiting: deque[_Frame] = deque()
         # Offsets in the file. One thread sets each.
         self._end = self._written = self._synced = start
-        self._synced_at = time.monotonic()
+        self._start, self._started_at = start, time.monotonic()
+        self._synced_at = self._started_at
         self._error: BaseException | None = None
         self._closing = threading.Event()
         self._threads = [
@@ -260,6 +269,10 @@ class _Appender:
         self._waiting.append([head + fields, *self._arrays])
         self._end += (size := _PREFIX + len(fields) + array_bytes)
         return size
+
+    @property
+    def bytes_per_second(self) -> float:
+        return (self._end - self._start) / (time.monotonic() - self._started_at)
 
     def keeps_up(self) -> bool:
         """Whether there is room for more. Raises what a write has met, such as a full disk."""

@@ -42,10 +42,10 @@ class KeyedInput:
 
 
 def _exactly(value: Any) -> Any:
-    """Stands for a value that msgpack has no type for."""
+    """Stands for a value that msgpack has no type for. No input has a list that mixes bytes and text."""
     if isinstance(value, np.ndarray):
         content = value.tolist() if value.dtype.hasobject else value.tobytes()
-        return [msgpack.ExtType(0, f"{value.dtype.str}{value.shape}".encode()), content]
+        return [b"array", value.dtype.str, *value.shape, content]
     if isinstance(value, tuple):
         return list(value)
-    return msgpack.ExtType(1, f"{type(value).__name__} {value!a}".encode())
+    return [b"other", type(value).__name__, ascii(value)]

@@ -75,6 +75,9 @@ class Shard(NamedTuple):
 class Results(Protocol):
     """Where results go: a `Journal`, or a pipe."""
 
+    @property
+    def wants_order(self) -> bool: ...
+
     def keeps_up(self) -> bool: ...
 
     def add(self, row: int, result: Result, key: bytes = b"", files: Sequence[Any] = ()) -> None: ...
@@ -110,6 +113,9 @@ def run_queries(
             else:
                 save(request)
         if requests:
+            # The runtime ends a job with its longest queries, and the output could take none of those until the last.
+            for request in requests if results.wants_order else ():
+                request.in_turn = True
             backend.submit(requests)
 
         finished = backend.poll(0 if unread and len(requests) < room else _POLL_SECONDS)

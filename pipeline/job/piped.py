@@ -203,6 +203,8 @@ class _Reader:
 class _InOrder:
     """Takes the journal's place: it hands results to a writing thread, each once all before it have come."""
 
+    wants_order = True
+
     def __init__(
         self,
         rows: range,

@@ -1,6 +1,7 @@
 """Times the reference workload from file to file through the command line, beside the Python API.
 
 A job's time runs from its first query in to the output file in its place and on the disk, as `report.json` gives it.
+The API keeps only each query's last step, also beside the job that keeps them all.
 Every output is checked against the API's, and the first few of those against the plain loop.
 """
 
@@ -104,15 +105,15 @@ def disk_speed(folder: Path) -> float:
     return 128 * len(block) / timed(write)[0]
 
 
-def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds: float | None, dtype: str) -> None:
+def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds: float, keep: str, dtype: str) -> None:
     report = json.loads(output.with_name(f"{output.name}.job").joinpath("report.json").read_text())
     count, seconds = report["queries"], report["seconds"] + report["write_seconds"]
-    found, wanted = last_steps(output, None if api_seconds else list(map(len, queries[:count]))), expected[:count]
+    found, wanted = last_steps(output, None if keep == "last" else list(map(len, queries[:count]))), expected[:count]
     error = float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
     if not error <= TOLERANCE[dtype]:
         raise click.ClickException(f"{output.name}: an output is wrong, by {error:.1e}")
     size, stage = output.stat().st_size / 1e6, report["pipeline"]["stages"][0]
-    ratio = f"{seconds / api_seconds:.2f}" if api_seconds else ""
+    ratio = f"{seconds / api_seconds:.2f}"
     facts = f"{size:,.0f} MB, {size / seconds:,.0f} MB/s; {stage['slots']} slots, chunk {stage['chunk']}"
     times = f"{seconds:.2f} | {report['write_seconds']:.2f} | {ratio}"
     print(f"| {output.name} | {count:,} | {times} | {error:.0e} | {facts} |")
@@ -147,17 +148,19 @@ def main(count: int, full_queries: int, width: int, dtype: str, only: str, **siz
             while any(job.poll() is None and not (folder / f"{case}.reached").exists() for case, job in jobs.items()):
                 time.sleep(0.05)
             api_seconds, outputs = timed(lambda: list(pipe.map(queries)))
+            part_seconds = timed(lambda: list(pipe.map(queries[:full_queries])))[0]
             stage = pipe.report().stages[0]
         expected = torch.stack(outputs).float()
         print(f"{hardware()}, {dtype}\n\n| Run | Queries | Seconds | After the last result | x API | Error | |")
         chosen = f"{stage.slots} slots, chunk {stage.chunk}"
         print(f"{'|---' * 7}|\n| Python API | {count:,} | {api_seconds:.2f} | | | | {chosen} |")
+        print(f"| Python API | {full_queries:,} | {part_seconds:.2f} | | | | |")
         for case, job in jobs.items():
             (folder / case).touch()
             if job.wait():
                 raise click.ClickException(f"the job exited with {job.returncode}")
             _, output, keep = CASES[case]
-            show_job(folder / output, queries, expected, api_seconds if keep == "last" else None, dtype)
+            show_job(folder / output, queries, expected, api_seconds if keep == "last" else part_seconds, keep, dtype)
         print(f"\nThe disk writes {disk_speed(folder) / 1e6:,.0f} MB/s.")
 
 

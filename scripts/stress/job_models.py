@@ -39,3 +39,11 @@ class Widened(Checksum):
 class Narrowed(Checksum):
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return super().step(x[:, -1], state)
+
+
+class Frames(Checksum):
+    """Gives 80 bfloat16 numbers a step, each the low byte of the checksum."""
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        y, state = super().step(x, state)
+        return (y % 256).bfloat16()[:, None].expand(-1, 80), state
