@@ -19,7 +19,7 @@ OURS = "stepline"
 # The eager loop takes many times longer than all the rest, so it runs only this many batches.
 EAGER_BATCHES = 2
 # stepline's run is repeated, up to three times, while the runs so far have taken less than this.
-REPEAT_SECONDS = 1.5
+REPEAT_SECONDS = 5
 # The matrix also runs against release 0.3.0, which has no compiler.
 COMPILES = hasattr(Stage("any.py:model").settings, "compile")
 

@@ -68,6 +68,8 @@ def _build(piece: Piece, library: Path, device: torch.device) -> None:
         exported = torch.export.export(_Module(piece), arguments, dynamic_shapes=(tuple(shapes),), strict=False)
         # Left to itself, Inductor would try each of the CPU's instruction sets in a new process, for half a minute.
         options = _OPTIONS | {"cpp.vec_isa_ok": device.type == "cpu"}
+        # The GPU's own exponential is much quicker, and its error is far below a 16-bit float's rounding.
+        options["use_fast_math"] = all(node.dtype.itemsize <= 2 for node in piece.nodes if node.dtype.is_floating_point)
         built = compile_ahead(exported.module(), arguments, folder / library.name, options)
         piece.load(built, device)
         _check(piece, device)
