@@ -43,6 +43,8 @@ class ModelInfo:
     under_mps: bool
     chunk: int | None = None
     """What `chunk: auto` is, where the model knows best."""
+    joins: bool = False
+    """Its `encode` may return `Parts`."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,16 @@ class ModelSpec:
     """Under `per: batch`, two calls with the same arguments give different results."""
 
 
+class ZipInput(NamedTuple):
+    """One of the links whose steps a stage zips."""
+
+    name: str
+    link: LinkConfig
+    rings_on_gpu: tuple[bool, ...]
+    spans: tuple[tuple[int, int, int], ...]
+    """For each field, its offset in the link's rows, its offset in the zipped rows, and its bytes."""
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """The sizes and links of one replica of a stage."""
@@ -84,7 +96,9 @@ class EngineConfig:
     slots: int
     chunk: int
     input_link: LinkConfig
+    """For a stage that zips, it describes the zipped rows."""
     output_link: LinkConfig
+    """Of several, the one with the smallest window."""
     rings_on_gpu: tuple[bool, ...]
     """For each producer, whether its ring lies in this stage's GPU memory."""
     checks_tokens: bool
@@ -92,12 +106,14 @@ class EngineConfig:
     threads: int = 1
     costs: Costs | None = None
     """Given these, a batch of short requests takes fewer steps than `chunk` where that is faster."""
+    zipped: tuple[ZipInput, ...] = ()
+    output_links: tuple[LinkConfig, ...] = ()
 
 
 @dataclass(frozen=True)
 class BuildResult:
-    offers: list[Any]
-    """A ring for each producer."""
+    offers: list[list[Any]]
+    """For each input link, a ring for each producer."""
     graphs: bool
     notes: list[str]
 
@@ -196,17 +212,17 @@ class Build(Command[BuildResult]):
 
 
 @dataclass(frozen=True)
-class Connect(Command[list[Any]]):
-    """Attach to each consumer's ring, and answer its offer."""
+class Connect(Command[list[list[Any]]]):
+    """Attach to each consumer's ring, and answer its offer. Both are listed by link, and then by replica."""
 
-    offers: list[Any]
+    offers: list[list[Any]]
 
 
 @dataclass(frozen=True)
 class Accept(Command[bool]):
     """Take each producer's answer, and say whether its test pattern arrived intact."""
 
-    answers: list[Any]
+    answers: list[list[Any]]
 
 
 class GetUsage(Command[Usage]):
@@ -232,7 +248,7 @@ class StopProfile(Command[Recording]):
 
 @dataclass(frozen=True)
 class LoadCodec(Command[None]):
-    """Load a model on the CPU, only for its `encode` and `decode`."""
+    """Load a model on the CPU, for its work on whole values."""
 
     grace_seconds = math.inf
 
@@ -244,14 +260,45 @@ class ReturnRecordFiles(Command[None]):
     """From now on, answer each `Encode` with the files that its record names too. A job keeps them."""
 
 
+class CodecCommand(Command[Any]):
+    """Work on one query's value. If it fails, only that query does."""
+
+
 @dataclass(frozen=True)
-class Encode(Command[Any]):
+class Encode(CodecCommand):
+    value: Any
+    names: dict[str, Any] | None = None
+
+
+class Apply(Encode):
+    """Call the function of a `per: value` stage."""
+
+
+@dataclass(frozen=True)
+class Decode(CodecCommand):
+    steps: Steps
+    note: Any = None
+
+
+@dataclass(frozen=True)
+class Join(CodecCommand):
+    values: list[Any]
+    note: Any = None
+
+
+@dataclass(frozen=True)
+class Split(CodecCommand):
     value: Any
 
 
-@dataclass(frozen=True)
-class Decode(Command[Any]):
-    steps: Steps
+class SplitText(NamedTuple):
+    """The answer to `Split`."""
+
+    parts: list[str]
+    separators: list[str]
+    """What stands before each part, and after the last."""
+    nothing: Any
+    """The stage's value if there are no parts."""
 
 
 class CommandMessage(NamedTuple):
@@ -275,6 +322,7 @@ class Reply(NamedTuple):
     failure: Failure | None = None
     files: tuple[Any, ...] = ()
     """For a job's `Encode`, the files that the record names."""
+    seconds: float = 0.0
 
 
 class Heartbeat(NamedTuple):

@@ -66,6 +66,10 @@ class Layout:
     def float_fields(self) -> int:
         return sum(field.is_float for field in self.fields)
 
+    def under(self, name: str) -> tuple[Field, ...]:
+        """Its fields as part of a zipped step: `name`, or for a dict `name.field`."""
+        return tuple(field._replace(name=f"{name}.{field.name}" if self.is_dict else name) for field in self.fields)
+
     def as_integers(self) -> "Layout":
         return Layout(tuple(field._replace(dtype="int64") for field in self.fields))
 

@@ -77,7 +77,7 @@ class Sender:
         self.room = np.full(config.max_requests, config.window or _UNBOUNDED)
         """The steps that each request may still send."""
         self.fenced = all(writer.fenced for writer in writers)
-        self._replica, self._sockets, self._writers = replica, sockets, writers
+        self.replica, self._sockets, self._writers = replica, sockets, writers
         self._next_entry, self._free_entries = [0] * len(writers), [config.ring.depth] * len(writers)
         self._unannounced: deque[tuple[dict[int, int], int]] = deque()
         """For each block, its entry in each channel that got it, and its rows."""
@@ -173,7 +173,7 @@ class Sender:
         address = self.config.consumers[channel]
         markers, self._markers[channel] = self._markers[channel], _Markers([], [], [], [], [])
         self._sockets.send(
-            address.process, DataMessage(address.name, self._replica, size, requests, counts, positions, *markers)
+            address.process, DataMessage(address.name, self.replica, size, requests, counts, positions, *markers)
         )
 
 

@@ -27,6 +27,13 @@ def _check_device(text: str) -> str:
     return text
 
 
+def _check_split(text: str) -> str:
+    if not re.fullmatch(r"sentences|lines|.+:\w+", text):
+        raise ValueError(f"{text!r} is not sentences, lines or file.py:function")
+    return text
+
+
+Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(strict=True, gt=0)]
 StopString = Annotated[str, Field(min_length=1)]
 TypeText = Annotated[str, AfterValidator(_check_type)]
@@ -95,6 +102,10 @@ class StageSettings(Section):
     name: str | None = None
     args: dict[str, Any] = {}
     weights: str | None = None
+    reads: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    split: Annotated[str, AfterValidator(_check_split)] | InstanceOf[Pickled] | None = None
+    save: str | None = None
+    sample_rate: Count | None = None
     via: Literal["steps", "value"] | None = None
     takes: TypeText | dict[str, TypeText] | None = None
     device: Annotated[str, AfterValidator(_check_device)] = "auto"
@@ -106,7 +117,7 @@ class StageSettings(Section):
     compile: Literal["auto", "on", "off"] = "auto"
     kv_bytes: Count | None = None
     state: list[str] | None = None
-    per: Literal["step", "query", "batch"] | None = None
+    per: Literal["step", "query", "batch", "value"] | None = None
     pad: Literal["on", "auto", "off"] | None = None
     context: dict[str, TypeText] = {}
     generate: Generate | None = None
@@ -184,12 +195,17 @@ class StageSettings(Section):
         )
         _refuse({"pad": bool(self.pad) and self.per != "batch"}, "is only for per: batch; remove it")
         _refuse({"system": self.system is not None and not self.chat}, "is a chat's first message; remove chat: false")
-        if unknown := self.prompt_names - {"input"}:
-            raise ValueError(
-                f"prompt can only fill in {{input}}; write {{{{{min(unknown)}}}}} for those very characters"
-            )
-        if not self.prompt_names:
-            raise ValueError("prompt must contain {input}, where each query's text goes")
+        if not self.prompt_names or ("input" not in self.prompt_names and (self.split or isinstance(self.reads, str))):
+            raise ValueError("prompt must contain {input}, where the text that the stage reads goes")
+        if isinstance(self.reads, list):
+            _refuse({"reads": len(set(self.reads)) < len(self.reads)}, "names something twice; remove one")
+            _refuse({"split": bool(self.split)}, "takes one text, and reads is a list; name only one")
+        _refuse({"sample_rate": bool(self.sample_rate) and not self.save}, "is only for a stage with save; remove it")
+        if self.per == "value":
+            keys = "takes", "dtype", "slots", "chunk", "fuse", "compile", "kv_bytes", "keep", "max_input"
+            given = {key: getattr(self, key) != type(self).model_fields[key].default for key in keys}
+            given["device"] = self.device not in ("auto", "cpu")
+            _refuse(given, "does not apply to per: value, which is a plain function on the CPU; remove it")
         return self
 
 

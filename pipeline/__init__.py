@@ -10,8 +10,21 @@ if TYPE_CHECKING:
     from stepline.nn.feed import Feed
     from stepline.nn.shared import Shared
     from stepline.workers.models.kv import KV
+    from stepline.workers.parts import Part, Parts
 
-__all__ = ["KV", "Branches", "Feed", "Pipeline", "PipelineError", "QueryError", "SetupError", "Shared", "Stage"]
+__all__ = [
+    "KV",
+    "Branches",
+    "Feed",
+    "Part",
+    "Parts",
+    "Pipeline",
+    "PipelineError",
+    "QueryError",
+    "SetupError",
+    "Shared",
+    "Stage",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -24,6 +37,8 @@ _HOMES = {
     "Feed": "nn.feed",
     "KV": "workers.models.kv",
     "Shared": "nn.shared",
+    "Part": "workers.parts",
+    "Parts": "workers.parts",
 }
 
 

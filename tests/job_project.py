@@ -36,7 +36,7 @@ class Doubler:
         return self.window - len(self.waiting)
 
     def start(self, samples, count):
-        self.samples = samples
+        self.samples = [sample.input for sample in samples]
 
     def submit(self, queries):
         self.waiting += queries

@@ -1,17 +1,25 @@
-"""A model's `encode` and `decode`. They run in processes of their own, so a slow one never stalls a device."""
+"""A stage's work on whole values: `encode`, `decode`, `join`, `split`, or the function of `per: value`.
+
+It runs in processes of its own, so a slow one never stalls a device.
+"""
 
 import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stepline.ipc.control import SplitText
 from stepline.ipc.layout import Steps
 from stepline.ipc.settings import Pickled, StageSettings
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.load import load_model
 from stepline.workers.models.precision import place
+from stepline.workers.parts import Part, Parts, TensorArray, map_arrays
+from stepline.workers.splitting import load_splitter, split_text
 from stepline.workers.values import each, to_arrays, to_tensors
 
 
@@ -19,22 +27,64 @@ class Codec:
     """A copy of a model on the CPU."""
 
     def __init__(self, settings: StageSettings, seed: int) -> None:
+        self._settings = settings
         self._model = _load_text(settings) if settings.hf_name else load_model(settings, seed)
         self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
+        self._keeps_arrays = bool(settings.hf_name or settings.save or settings.per == "value")
+        if settings.per == "value" and not callable(self._model):
+            raise ModelError(f"per: value needs a function, and a {type(self._model).__name__} cannot be called")
+        with refusing("the function of split failed to load"):
+            self._splitter = load_splitter(settings.split) if settings.split else None
 
-    def encode(self, value: Any) -> Any:
-        if isinstance(value, Pickled):
-            value = pickle.loads(value.data)
-        elif isinstance(value, str):
-            value = str.__str__(value)  # A file's reader may have marked the text, with a subclass of its own.
-        return to_arrays(self._model.encode(value))
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Any:
+        """Steps, a `Part` or `Parts`. `names` are the values that the settings of an `hf:` stage name."""
+        value = self._input(value)
+        if self._settings.hf_name and not isinstance(self._settings.reads, list):
+            value = _text_of(value)
+        named = [{name: _as_given(each) for name, each in names.items()}] if names else []
+        encoded = self._model.encode(value, *named)
+        if isinstance(encoded, Parts):
+            return replace(encoded, parts=list(map(_part_on_host, encoded.parts)))
+        return _part_on_host(encoded) if isinstance(encoded, Part) else to_arrays(encoded)
 
-    def decode(self, steps: Steps) -> Any:
+    def decode(self, steps: Steps, note: Any = None) -> Any:
         # This copy of the model has its own dtype, whatever the stage computes in.
         widened = each(
             lambda x: x.to(torch.promote_types(x.dtype, self._dtype)) if x.is_floating_point() else x, to_tensors(steps)
         )
-        return _plain(self._model.decode(widened))
+        return self._plain(self._model.decode(widened, *_given(note)))
+
+    def join(self, values: Sequence[Any], note: Any = None) -> Any:
+        return self._plain(self._model.join([_as_given(value) for value in values], *_given(note)))
+
+    def apply(self, value: Any) -> Any:
+        return self._plain(self._model(self._input(value)))
+
+    def split(self, value: Any) -> SplitText:
+        assert self._splitter is not None
+        if not isinstance(text := _text_of(_as_given(value)), str):
+            raise ModelError(f"it takes text, or a mapping with the key text, and it got a {type(text).__name__}")
+        return split_text(self._splitter, text, text if getattr(self._model, "gives_text", True) else [])
+
+    def _input(self, value: Any) -> Any:
+        if isinstance(self._settings.reads, list):
+            return {name: _as_given(each) for name, each in value.items()}
+        return _as_given(value)
+
+    def _plain(self, value: Any) -> Any:
+        """JSON. Where arrays are kept, they are NumPy's, since the supervisor has no torch."""
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            if not (self._keeps_arrays and value.ndim) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+                return self._plain(value.tolist()) if value.dtype == object else value.tolist()
+            return to_arrays(value).view(TensorArray) if isinstance(value, Tensor) else np.asarray(value)
+        if isinstance(value, dict):
+            return {self._plain(key): self._plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._plain(item) for item in value]
+        if not isinstance(value, str | int | float | None):
+            kinds = "a JSON value or an array" if self._keeps_arrays else "a JSON value"
+            raise ModelError(f"it should return {kinds}, and it gave a {type(value).__name__}")
+        return value
 
 
 def _load_text(settings: StageSettings) -> Any:
@@ -44,13 +94,23 @@ def _load_text(settings: StageSettings) -> Any:
         return kind_of(settings).codec(settings)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if not isinstance(value, str | int | float | None):
-        raise ModelError(f"decode should return a JSON value, and it gave a {type(value).__name__}")
-    return value
+def _as_given(value: Any) -> Any:
+    """The value with the types that its caller, or its producer, gave it."""
+    if isinstance(value, Pickled):
+        return pickle.loads(value.data)
+    if isinstance(value, str):
+        return str.__str__(value)  # A file's reader may have marked the text, with a subclass of its own.
+    return map_arrays(to_tensors, value)
+
+
+def _text_of(value: Any) -> Any:
+    return value["text"] if isinstance(value, Mapping) and isinstance(value.get("text"), str) else value
+
+
+def _given(note: Any) -> list[Any]:
+    return [] if note is None else [note]
+
+
+def _part_on_host(part: Any) -> Part:
+    part = part if isinstance(part, Part) else Part(part)
+    return replace(part, steps=to_arrays(part.steps), context=to_arrays(dict(part.context)))

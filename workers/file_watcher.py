@@ -24,7 +24,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from stepline.ipc.control import Command, Decode, Encode, Load, LoadCodec
+from stepline.ipc.control import CodecCommand, Command, Encode, Load, LoadCodec
 from stepline.workers.disk_cache import cache_contents
 from stepline.workers.file_versions import UNTRACKED, FileEvent, RecordFile, is_within, list_folder, stamp_of, texts_in
 
@@ -82,7 +82,7 @@ class FileWatcher:
             self._is_loading = True
             self._note_folders(command.settings.args)
             self._install()
-        elif isinstance(command, Encode | Decode):
+        elif isinstance(command, CodecCommand):
             self._query_began_ns = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
             if isinstance(command, Encode):
                 self._texts = list(texts_in(command.value))

@@ -1,13 +1,15 @@
-"""What `encode` may return in place of plain steps. The supervisor reads these, so they need no torch."""
+"""The forms in which values pass between a codec and the supervisor, which has no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
 class Part:
-    """The steps of one row of a batch, with settings of its own."""
+    """What `encode` may return in place of plain steps: those of one row of a batch, with settings of its own."""
 
     steps: Any
     context: Mapping[str, Any] = field(default_factory=dict)
@@ -20,7 +22,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Parts:
-    """A value that runs as several rows, each with random draws of its own.
+    """What `encode` returns for a value that runs as several rows, each with random draws of its own.
 
     Each row is decoded, and the model's `join(values)` makes the stage's value of the results, in order. For a
     consumer that splits its text, `join` is also called on the first few results, while later ones still run.
@@ -30,3 +32,25 @@ class Parts:
     """Steps, or a `Part`, for each row."""
     note: Any = None
     """Unless None, `join` gets it as a second argument."""
+
+
+class TensorArray(np.ndarray):
+    """An array in a value, which was a tensor and becomes one again wherever there is torch."""
+
+
+def map_arrays(function: Callable[[np.ndarray], Any], value: Any) -> Any:
+    """Apply `function` to each `TensorArray` in a value's dicts and lists. It gets a plain array."""
+    if type(value) is TensorArray:
+        return function(value.view(np.ndarray))
+    if type(value) is dict:
+        return {name: map_arrays(function, item) for name, item in value.items()}
+    if type(value) is list and not {TensorArray, dict, list}.isdisjoint(map(type, value)):
+        return [map_arrays(function, item) for item in value]
+    return value
+
+
+def mark_tensors(steps: Any) -> Any:
+    """A model's steps as a value."""
+    if isinstance(steps, dict):
+        return {name: part.view(TensorArray) for name, part in steps.items()}
+    return steps.view(TensorArray)

@@ -1,8 +1,10 @@
 """One replica of a stage, in the three states of its life: loaded, built and running."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ import torch
 from stepline.ipc.control import MAX_QUERY_BYTES, BuildResult, EngineConfig, Load, Measure, ModelSpec, Probe, Usage
 from stepline.ipc.costs import Timing
 from stepline.ipc.cuda import CudaReader
+from stepline.ipc.fan_out import FanOut
 from stepline.ipc.host import HostReader
-from stepline.ipc.link import Receiver, Sender
+from stepline.ipc.link import LinkConfig, Receiver, Sender
 from stepline.ipc.ring import NoRing, Reader
 from stepline.ipc.sockets import Sockets
 from stepline.workers.checks.probe import Probed, ProbedBatches, ProbedSteps, Prober
@@ -28,6 +31,7 @@ from stepline.workers.engine.runner import StepRunner
 from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, StepScheduler
 from stepline.workers.engine.timing import Stopwatch, TimingCache, search
 from stepline.workers.engine.whole_inputs import WholeInputRunner, WholeInputScheduler
+from stepline.workers.engine.zip import Zip
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import GenerateModel, Model, StepModel
@@ -139,9 +143,9 @@ class BuiltStage:
                 self._build_for_steps(self.model, loaded.probed)
         torch.cuda.empty_cache()  # What loading and the trials needed is of more use to the neighbours.
 
-        readers = [self._reader(producer) for producer in range(len(config.input_link.producers))]
-        self.receiver = Receiver(config.input_link, loaded.load.replica, sockets, readers)
-        self.result = replace(self.result, offers=self.receiver.offers())
+        links = [(each.link, each.rings_on_gpu) for each in config.zipped] or [(config.input_link, config.rings_on_gpu)]
+        self.receivers = [self._receiver(link, on_gpu, sockets) for link, on_gpu in links]
+        self.result = replace(self.result, offers=[receiver.offers() for receiver in self.receivers])
 
     def _build_for_steps(self, model: StepModel, probed: ProbedSteps) -> None:
         if not model.is_trusted:
@@ -171,36 +175,61 @@ class BuiltStage:
             self.result.notes.append(_NO_GRAPHS.format(error))
             self.model.fuser = None
 
-    def _reader(self, producer: int) -> Reader:
-        link = self.config.input_link
-        if not link.joins(producer, self.loaded.load.replica):
-            return NoRing()
-        return (CudaReader if self.config.rings_on_gpu[producer] else HostReader)(link.ring)
+    def _receiver(self, link: LinkConfig, rings_on_gpu: tuple[bool, ...], sockets: Sockets) -> Receiver:
+        replica = self.loaded.load.replica
+        readers: list[Reader] = [
+            (CudaReader if on_gpu else HostReader)(link.ring) if link.joins(producer, replica) else NoRing()
+            for producer, on_gpu in enumerate(rings_on_gpu)
+        ]
+        return Receiver(link, replica, sockets, readers)
 
 
 class RunningStage:
     """A stage that is linked at both ends, and has an engine."""
 
-    def __init__(self, built: BuiltStage, offers: list[Any], sockets: Sockets) -> None:
+    def __init__(self, built: BuiltStage, offers: list[list[Any]], sockets: Sockets) -> None:
         self.model, self.config, self.spec = built.model, built.config, built.spec
         device, max_input = self.model.device, built.loaded.info.max_input
-        writers = [NoRing() if offer is None else device.writer(offer) for offer in offers]
+        self._replica, self.receivers, label = built.loaded.load.replica, built.receivers, self.model.settings.label
+        self.senders = [
+            Sender(link, self._replica, sockets, [NoRing() if each is None else device.writer(each) for each in made])
+            for link, made in zip(self.config.output_links, offers, strict=True)
+        ]
+        self._zip = Zip(label, self.config, self.receivers, device) if self.config.zipped else None
         self._traced = built.loaded.traced
         if self.spec.most_steps:
             max_input = min(max_input or self.spec.most_steps, self.spec.most_steps)
         if self.spec.whole_input:
             max_input = min(max_input or MAX_QUERY_BYTES, MAX_QUERY_BYTES // self.spec.takes.row_bytes)
         self.engine = Engine(
-            label=self.model.settings.label,
+            label=label,
             device=device,
-            receiver=built.receiver,
-            sender=Sender(self.config.output_link, built.loaded.load.replica, sockets, writers),
+            receiver=self._zip or self.receivers[0],
+            sender=FanOut(self.senders) if self.senders[1:] else self.senders[0],
             table=built.table,
             inputs=built.runner.inputs,
             scheduler=built.scheduler,
             runner=built.runner,
             max_input=max_input,
         )
+
+    def ports(self) -> dict[str, Callable[[Any], None]]:
+        """What takes the messages of each link, by the name of this end."""
+        ports: dict[str, Callable[[Any], None]] = {
+            sender.config.producers[self._replica].name: self.engine.receive for sender in self.senders
+        }
+        for number, receiver in enumerate(self.receivers):
+            name = receiver.config.consumers[self._replica].name
+            ports[name] = partial(self._zip.receive, number) if self._zip else self.engine.receive
+        return ports
+
+    def step(self) -> bool:
+        """Returns whether another step may find more to do at once."""
+        if self._zip is None:
+            return self.engine.step()
+        for message in self._zip.take():
+            self.engine.receive(message)
+        return self.engine.step() or self._zip.has_news
 
     def usage(self) -> Usage:
         scheduler, fused = self.engine.scheduler, sorted(self.model.fuser.used) if self.model.fuser else []
@@ -215,7 +244,8 @@ class RunningStage:
         self.model.device.activate()
         if self.model.device.stream is not None:
             self.model.device.stream.synchronize()
-        self.engine.sender.close()
+        for sender in self.senders:
+            sender.close()
 
 
 def scheduler_for(

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Worker:
         self._hosted: dict[str, Any] = {}
         """By name: each stage in its present state, or a codec."""
         self._running: dict[str, RunningStage] = {}
+        self._ports: dict[str, Callable[[Any], None]] = {}
+        """What takes the messages of each link, by the name of this end."""
         self._due_at = time.monotonic()
         """When the loop should have come round again."""
 
@@ -56,7 +59,8 @@ class Worker:
         more, heard_at = False, 0.0
         while True:
             self._due_at = time.monotonic()
-            engines = [stage.engine for stage in self._running.values()]
+            stages = list(self._running.values())
+            engines = [stage.engine for stage in stages]
             timeout = 0.0
             spins = self._due_at - heard_at < _LIVE_SPIN_SECONDS
             if not more and not (spins and any(engine.device.stream and engine.table.live.any() for engine in engines)):
@@ -69,20 +73,22 @@ class Worker:
                 if isinstance(message, CommandMessage):
                     self._answer(message)
                 else:
-                    self._running[message.to].engine.receive(message)
+                    self._ports[message.to](message)
             self._files.flush()
-            more = any([engine.step() for engine in engines]) or self._sockets.has_own_messages  # noqa: C419
+            more = any([stage.step() for stage in stages]) or self._sockets.has_own_messages  # noqa: C419
 
     def _answer(self, message: CommandMessage) -> None:
-        command, value, failure = message.command, None, None
+        command, value, failure, began = message.command, None, None, time.monotonic()
         self._due_at += command.grace_seconds
         try:
             self._files.begin(command)
             value = self._execute(message.to, command)
         except Exception as error:
-            is_one_query = isinstance(command, control.Encode | control.Decode)
+            is_one_query = isinstance(command, control.CodecCommand)
             failure = _failure(error, summary(error) if is_one_query else explain(error))
-        self._sockets.send(SUPERVISOR, Reply(message.number, value, failure, self._files.end()))
+        self._sockets.send(
+            SUPERVISOR, Reply(message.number, value, failure, self._files.end(), time.monotonic() - began)
+        )
         if isinstance(command, control.Accept):
             gc.freeze()  # A full collection walks all of torch's objects, for longer than several batches last.
 
@@ -91,10 +97,16 @@ class Worker:
         if isinstance(hosted, LoadedStage | BuiltStage | RunningStage):
             hosted.model.device.activate()
         match hosted, command:
-            case Codec(), control.Encode(value):
-                return hosted.encode(value)
-            case Codec(), control.Decode(steps):
-                return hosted.decode(steps)
+            case Codec(), control.Apply(value):
+                return hosted.apply(value)
+            case Codec(), control.Encode(value, names):
+                return hosted.encode(value, names)
+            case Codec(), control.Decode(steps, note):
+                return hosted.decode(steps, note)
+            case Codec(), control.Join(values, note):
+                return hosted.join(values, note)
+            case Codec(), control.Split(value):
+                return hosted.split(value)
             case Codec(), control.ReturnRecordFiles():
                 self._files.returns_record_files = True
             case None, control.LoadCodec(settings, seed):
@@ -112,7 +124,8 @@ class Worker:
                 return built.result
             case BuiltStage(), control.Connect(offers):
                 self._hosted[name] = self._running[name] = running = RunningStage(hosted, offers, self._sockets)
-                return running.engine.sender.answers()
+                self._ports |= running.ports()
+                return [sender.answers() for sender in running.senders]
             case RunningStage(), _:
                 return _inspect(hosted, command)
             case _:
@@ -134,7 +147,7 @@ def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
     engine = stage.engine
     match command, engine.input_recorder, engine.profiler:
         case control.Accept(answers), _, _:
-            return engine.receiver.accept(answers)
+            return all([each.accept(made) for each, made in zip(stage.receivers, answers, strict=True)])  # noqa: C419
         case control.GetUsage(), _, _:
             return stage.usage()
         case control.RecordInputs(), _, _:

@@ -67,7 +67,7 @@ class InOrder:
         self._news.set()
 
     def _batch_size(self) -> int:
-        is_batching = self._given >= self._alone_until and not self._thread.runtime.encodes
+        is_batching = self._given >= self._alone_until and self._thread.runtime.takes_batches
         return self._scheduler.largest_request if is_batching else 1
 
     def _read_stored(self, sequences: Iterator[Any]) -> bool:

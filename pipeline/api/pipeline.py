@@ -3,16 +3,18 @@
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from os import PathLike
 from typing import Any, Self
 
 from stepline.api.in_order import InOrder
+from stepline.api.records import RecordRun, field_copies
 from stepline.api.results import Result, Stream, split_tensor
 from stepline.api.snapshot import copy_steps, copy_value
 from stepline.api.stage import Stage, validated
 from stepline.config import Config, load_config
+from stepline.config.names import check_names
 from stepline.errors import PipelineError, SetupError
 from stepline.runtime import Report, Request, Runtime
 from stepline.runtime.thread import RuntimeThread
@@ -23,7 +25,8 @@ _log = logging.getLogger("stepline")
 class Pipeline:
     """Runs each model in its own process. The workers start on `with`, or on first use. Any thread may call it.
 
-    `settings` are those of a config: `seed`, `placement`, `mps`, `peer_copies` and `tf32`.
+    `settings` are those of a config: `seed`, `placement`, `mps`, `peer_copies` and `tf32`, and for `run`
+    `columns` and `fields`.
     `max_streams` is how many streams with live input may be open at once.
     """
 
@@ -33,12 +36,13 @@ class Pipeline:
         else:
             described = [(stage if isinstance(stage, Stage) else Stage(stage)).settings for stage in stages]
             self._config = validated(Config, "Pipeline", stages=described, **settings)
-        if unused := settings.keys() & {"input", "output", "fields"}:
+        if unused := settings.keys() & {"input", "output"}:
             raise SetupError(f"Pipeline: {min(unused)} is for a job's files, and a Pipeline has none; remove it")
         if type(max_streams) is not int or max_streams < 0:
             raise SetupError(f"Pipeline: max_streams should be a whole number, not {max_streams!r}")
         self._max_streams = max_streams
-        self._field_names = {"max_steps", *(name for stage in self._config.stages for name in stage.context)}
+        check_names(self._config)
+        self._field_copies = field_copies(self._config)
         self._ignores_max_steps = not any(stage.max_steps for stage in self._config.stages)
         self._ids = itertools.count()
         self._starting = threading.Lock()
@@ -58,7 +62,7 @@ class Pipeline:
         self.close()
 
     def submit(self, sequence: Any, id: Any = None, **fields: Any) -> Result:
-        """Start one query; waits only while the backlog is full. `fields` are `context` values and `max_steps`."""
+        """Start one query; waits only while the backlog is full. `fields` are its columns and `max_steps`."""
         thread = self._started()
         request = self._request(sequence, self._id(id), self._known(fields))
         result = Result(thread, request)
@@ -75,6 +79,14 @@ class Pipeline:
         `sequences` itself, after all the outputs before it.
         """
         return map(_returned_or_raised, self._outcomes(sequences, fields))
+
+    def run(self, records: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The records that a job would write for these, in order, reading only a bounded way ahead.
+
+        A record that fails has an `error` in place of its `output`.
+        """
+        thread = self._started()
+        return RecordRun(self._config, thread, self._copy).results(records)
 
     def stream(self, sequence: Any, id: Any = None, **fields: Any) -> Stream:
         """Outputs as they appear. If `sequence` is an iterator, each step that it yields runs at once."""
@@ -121,9 +133,10 @@ class Pipeline:
         if fields.get("max_steps") is not None and self._ignores_max_steps:
             self._ignores_max_steps = False  # Once is enough.
             _log.warning("max_steps limits only stages that generate, and this pipeline has none")
-        if unknown := fields.keys() - self._field_names:
-            raise TypeError(f"no stage has {min(unknown)!r} in its context; the fields are {sorted(self._field_names)}")
-        return copy_steps(fields)
+        if unknown := fields.keys() - self._field_copies.keys():
+            known = sorted(self._field_copies)
+            raise TypeError(f"no stage reads {min(unknown)!r}, or has it in its context; the fields are {known}")
+        return {name: self._field_copies[name](value) for name, value in fields.items()}
 
     def _request(self, sequence: Any, id: Any, fields: dict[str, Any]) -> Request:
         """A request with a copy of the input, or a failed one if that cannot be copied."""

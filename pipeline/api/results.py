@@ -3,7 +3,7 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Self, cast
@@ -38,6 +38,8 @@ class Result(Future[Any]):
 
     truncated = False
     """Whether generation was cut at `max_steps`."""
+    values: Mapping[str, Any] = {}
+    """Once done: the values of the carried stages, by name."""
 
     def __init__(self, thread: RuntimeThread, request: Request) -> None:
         super().__init__()
@@ -63,7 +65,7 @@ class Result(Future[Any]):
 
     def deliver(self, events: Sequence[Any]) -> None:
         (request,) = events
-        self.truncated = request.truncated
+        self.truncated, self.values = request.truncated, request.values
         self._settle(outcome_of(request))
 
     def fail(self, error: Exception) -> None:
@@ -99,6 +101,8 @@ class Stream(Iterator[Any]):
     truncated = False
     output: Any = None
     """Once exhausted: `decode` of the whole output, if the last stage has one and the input was not live."""
+    values: Mapping[str, Any] = {}
+    """Once exhausted: the values of the carried stages, by name."""
 
     def __init__(self, thread: RuntimeThread, request: Request, live: Iterator[Any] | None) -> None:
         self._events = request.listener = events = _StreamEvents()
@@ -128,7 +132,7 @@ class Stream(Iterator[Any]):
         if isinstance(item, Request):
             if item.error is not None:
                 raise outcome_of(item)
-            self.output, self.truncated = item.output, item.truncated
+            self.output, self.values, self.truncated = item.output, item.values, item.truncated
         raise StopIteration
 
     def close(self) -> None:

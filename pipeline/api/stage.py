@@ -26,6 +26,8 @@ class Stage:
 
     def __init__(self, model: Any, **settings: Any) -> None:
         given = {key: _as_in_config(value) for key, value in settings.items()}
+        if callable(given.get("split")):
+            given["split"] = _pickle(given["split"])
         self.settings = validated(
             StageSettings, "Stage", model=model if isinstance(model, str) else _pickle(model), **given
         )

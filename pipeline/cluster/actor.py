@@ -25,7 +25,7 @@ class ActorReply(NamedTuple):
     """What each call to the actor returns."""
 
     results: bytes
-    """A pickled list of (number, files, output, truncated, error). Ray would store each small array apart."""
+    """A pickled list of (number, files, output, values, truncated, error). Ray would store each small array apart."""
     most_running: int
     """How many queries this pipeline runs at once."""
     report: Report
@@ -115,7 +115,8 @@ class PipelineActor:
 
     def _reply(self, failure: Exception | None = None) -> ActorReply:
         results = [
-            (each.row, each.files, each.output, each.truncated, each.error) for each in _take_all(self._finished)
+            (each.row, each.files, each.output, each.values, each.truncated, each.error)
+            for each in _take_all(self._finished)
         ]
         return ActorReply(
             results=pickle.dumps(results),

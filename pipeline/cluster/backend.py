@@ -115,7 +115,7 @@ class RemotePipeline:
         finished = []
         for number, *result in pickle.loads(reply.results):
             finished.append(request := self.pending.pop(number).request)
-            request.files, request.output, request.truncated, request.error = result
+            request.files, request.output, request.values, request.truncated, request.error = result
         return finished
 
 
@@ -150,7 +150,7 @@ class Cluster:
     def input_type(self) -> None:
         """Each pipeline converts its own inputs."""
 
-    def start(self, samples: Sequence[Any] = (), count: int | None = None) -> None:
+    def start(self, samples: Sequence[Request] = (), count: int | None = None) -> None:
         """Return once a pipeline runs, or raise `SetupError`. `count` is unused, since no pipeline knows its share."""
         began_ns = time.time_ns()
         self._samples = [data for sample in samples if (data := _pickled(sample))]

@@ -1,86 +1,222 @@
 """The graph of a pipeline's stages, and what travels along each of its edges."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
+from stepline.config.names import QUERY, carried_stages, reads_of, stage_named, uses
 from stepline.config.schema import Config
 from stepline.errors import SetupError
 from stepline.ipc.control import ModelInfo
 from stepline.ipc.settings import StageSettings
 
+Via = Literal["steps", "value"]
+
+
+class Members(NamedTuple):
+    """Which of `encode`, `decode` and `join` a stage has."""
+
+    encodes: bool = True
+    decodes: bool = True
+    joins: bool = False
+
+    @classmethod
+    def of(cls, replicas: Sequence[ModelInfo]) -> Self:
+        """A `per: value` stage has no model on a device. It takes and gives values."""
+        return cls(replicas[0].encodes, replicas[0].decodes, replicas[0].joins) if replicas else cls()
+
 
 class Edge(NamedTuple):
-    """Stages are given by their number. None is the query on one side, and the result on the other."""
+    """One thing that a stage gets."""
 
+    name: str
     producer: int | None
-    consumer: int | None
-    via: Literal["steps", "value"]
-    """Steps stream through a ring. A value is what the producer's `decode` gives to the consumer's `encode`."""
+    """The number of a stage, or None for the query or a column."""
+    via: Via
+    """A value is what the producer's `decode` gives, if it has one."""
+    in_ring: bool = False
+    """Steps go straight from one stage to the next. All else passes through the supervisor."""
 
 
-class Segment(NamedTuple):
-    """Stages that stream steps to each other. The supervisor feeds the first, and collects from the last."""
+@dataclass(frozen=True)
+class Node:
+    """A stage in the graph."""
 
-    stages: range
+    index: int
+    settings: StageSettings
+    reads: tuple[Edge, ...]
+    names: tuple[Edge, ...]
+    """The values that its prompt and sampling keys name."""
     encodes: bool
     decodes: bool
+    """Whether `encode` and `decode` are in use."""
+    joins: bool
+    """Whether `encode` may give parts."""
+    gives_value: bool
+    """Whether the result, or another stage, needs its value."""
+    gives_steps: bool
+    """Whether another stage needs its steps from the supervisor."""
+
+    @cached_property
+    def fed(self) -> tuple[Edge, ...]:
+        """What it reads from the supervisor."""
+        return tuple(edge for edge in self.reads if not edge.in_ring)
+
+    @cached_property
+    def rings(self) -> dict[str, int]:
+        """The stages that stream steps to it, by name."""
+        return {edge.name: edge.producer for edge in self.reads if edge.in_ring and edge.producer is not None}
+
+    @cached_property
+    def is_fed(self) -> bool:
+        return bool(self.fed) or not self.reads
+
+    @cached_property
+    def is_collected(self) -> bool:
+        return self.gives_value or self.gives_steps
+
+    @cached_property
+    def is_function(self) -> bool:
+        return self.settings.per == "value"
+
+    @cached_property
+    def takes_mapping(self) -> bool:
+        return isinstance(self.settings.reads, list)
+
+    @cached_property
+    def takes_query(self) -> bool:
+        """Whether its input is the query itself, in one piece."""
+        return self.reads == (Edge(QUERY, None, "value"),) and not (self.takes_mapping or self.settings.split)
 
 
 @dataclass(frozen=True)
 class Graph:
-    edges: tuple[Edge, ...]
+    nodes: tuple[Node, ...]
+    carried: dict[str, int]
+    """The stages whose values a result carries, by name."""
 
     @classmethod
-    def of(cls, stages: Sequence[StageSettings], models: Sequence[ModelInfo]) -> Self:
-        """The chain of these stages. It needs their models, since their members decide what can travel."""
-        if stages[0].via:
-            raise SetupError(
-                f"{stages[0].label}: via says what comes from the stage before, and there is none; remove it"
+    def of(cls, config: Config, members: Sequence[Members]) -> Self:
+        """It needs the loaded models, since their members decide what can travel."""
+        stages, carried = config.stages, carried_stages(config)
+        inputs = [_inputs(config, members, i) for i in range(len(stages))]
+        on_host = [edge for reads, names, _ in inputs for edge in (*reads, *names) if not edge.in_ring]
+        valued = {len(stages) - 1, *carried.values(), *(edge.producer for edge in on_host if edge.via == "value")}
+        stepped = {edge.producer for edge in on_host if edge.via == "steps"}
+        nodes = [
+            Node(
+                i,
+                stage,
+                *inputs[i],
+                i in valued and members[i].decodes,
+                inputs[i][2] and members[i].joins,
+                i in valued,
+                i in stepped,
             )
-        edges = [Edge(None, 0, "value" if models[0].encodes else "steps")]
-        for i in range(1, len(stages)):
-            edges.append(Edge(i - 1, i, _via(stages[i - 1], stages[i], models[i - 1].decodes, models[i].encodes)))
-        return cls((*edges, Edge(len(stages) - 1, None, "value" if models[-1].decodes else "steps")))
+            for i, stage in enumerate(stages)
+        ]
+        return cls(tuple(nodes), carried)
 
     @cached_property
-    def segments(self) -> tuple[Segment, ...]:
-        cuts = [edge for edge in self.edges if edge.via == "value" or None in (edge.producer, edge.consumer)]
-        return tuple(
-            Segment(range(first.consumer or 0, (last.producer or 0) + 1), first.via == "value", last.via == "value")
-            for first, last in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
-        )
+    def segments(self) -> tuple[tuple[Node, ...], ...]:
+        """The groups of stages that rings connect. A query has one index in each."""
+        groups: list[set[int]] = []
+        for node in self.nodes:
+            if not node.is_function:
+                joined = [group for group in groups if group & set(node.rings.values())]
+                groups = [*(group for group in groups if group not in joined), {node.index}.union(*joined)]
+        return tuple(tuple(self.nodes[i] for i in group) for group in sorted(map(sorted, groups)))
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether a query is only steps, which go in at one place and come out at one."""
+        first, *others = self.nodes
+        ends = first.takes_query and not (first.encodes or self.nodes[-1].decodes or self.nodes[-1].settings.save)
+        return ends and not (self.carried or any(each.is_fed for each in others)) and len(self.segments) == 1
 
-def carried_stages(config: Config) -> list[str]:
-    """The stages whose values a result carries beside `output`."""
-    return [stage.label for stage in config.stages if stage.label in config.columns]
+    @cached_property
+    def query_readers(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if Edge(QUERY, None, "value") in (*node.reads, *node.names))
+
+    @cached_property
+    def split_later(self) -> set[int | None]:
+        """The stages whose text another one splits."""
+        return {node.reads[0].producer for node in self.nodes if node.settings.split}
 
 
 def columns_read(config: Config) -> list[str]:
     """The input columns that stages read. A request brings them in its `fields`."""
-    known = {"query", *(stage.label for stage in config.stages)}
-    return list(dict.fromkeys(name for stage in config.stages for name in stage.names if name not in known))
+    known = {QUERY, *(stage.label for stage in config.stages)}
+    return list(dict.fromkeys(name for _, _, name in uses(config) if name not in known))
 
 
-def may_stream(producer: StageSettings, consumer: StageSettings) -> bool:
-    """Whether steps may travel between two stages, as far as their settings tell."""
-    return consumer.via == "steps" if consumer.via else not (producer.hf_name and consumer.hf_name)
+def reads_query(config: Config) -> bool:
+    """If nothing reads the query or carries it, a record needs no input of its own."""
+    stages = config.stages
+    return any(QUERY in (*reads_of(stages, i), *stage.names, *config.columns) for i, stage in enumerate(stages))
 
 
-def _via(producer: StageSettings, consumer: StageSettings, decodes: bool, encodes: bool) -> Literal["steps", "value"]:
-    before, label = producer.label, consumer.label
-    lacking = f"{before} has no decode method" if not decodes else "" if encodes else f"{label} has no encode method"
-    if consumer.via == "value" and lacking:
-        raise SetupError(f"{label}: via is value, but {lacking}; add it, or remove via")
-    if not (lacking or consumer.via or producer.hf_name or consumer.hf_name):
+def may_stream(stages: Sequence[StageSettings]) -> Iterator[tuple[int, int]]:
+    """The producers and consumers between which a ring may lie, as far as their settings tell."""
+    for i, consumer in enumerate(stages):
+        for producer in reads_of(stages, i).values():
+            if producer is None or "value" in (consumer.via, consumer.per, stages[producer].per):
+                continue
+            both_hf = consumer.hf_name and stages[producer].hf_name and not isinstance(consumer.reads, list)
+            if not (consumer.split or stages[producer].split) and (consumer.via or not both_hf):
+                yield producer, i
+
+
+def _inputs(config: Config, members: Sequence[Members], i: int) -> tuple[tuple[Edge, ...], tuple[Edge, ...], bool]:
+    """What a stage reads, what it names, and whether it uses `encode`."""
+    stages, stage, reads = config.stages, config.stages[i], reads_of(config.stages, i)
+    via = _via(config, members, i, [producer for producer in reads.values() if producer is not None])
+
+    def edge(name: str, producer: int | None) -> Edge:
+        if producer is None or stages[producer].per == "value" or via == "value":
+            return Edge(name, producer, "value")
+        # Parts end in any order, so the supervisor puts their steps end to end.
+        has_parts = stages[producer].split or members[producer].joins
+        return Edge(name, producer, "steps", not (has_parts or stage.per == "value"))
+
+    names = tuple(Edge(name, stage_named(stages, name), "value") for name in stage.names)
+    for name, producer, _, _ in names:
+        if name in stage.prompt_names and producer is not None and not members[producer].decodes:
+            raise SetupError(
+                f"{config.locate(i, 'prompt')}{stage.label}: the prompt needs the text of {name}, which gives steps; "
+                "give that model a decode method"
+            )
+    return tuple(edge(*each) for each in reads.items()), names, via == "value" or stage.per == "value"
+
+
+def _via(config: Config, members: Sequence[Members], i: int, producers: list[int]) -> Via:
+    stages, stage, label = config.stages, config.stages[i], config.stages[i].label
+    mute = [stages[producer].label for producer in producers if not members[producer].decodes]
+    lacking = (
+        f"{mute[0]} has no decode method" if mute else "" if members[i].encodes else f"{label} has no encode method"
+    )
+    if stage.per == "value" and not stage.split:
+        return stage.via or "value"
+    if stage.via == "value" and lacking:
+        raise SetupError(f"{config.locate(i, 'via')}{label}: via is value, but {lacking}; add it, or remove via")
+    is_telling = any(each.hf_name or each.per == "value" for each in (stage, *(stages[p] for p in producers)))
+    if producers and not (
+        lacking or stage.via or is_telling or stage.split or len(producers) < len(reads_of(stages, i))
+    ):
         raise SetupError(
-            f"{label}: it has encode and {before} has decode, so either steps or a value could travel between them. "
-            "Give it via: steps to stream the steps as they are, or via: value to pass them through both methods"
+            f"{config.locate(i, 'reads')}{label}: it has encode and {stages[producers[0]].label} has decode, so either "
+            "steps or a value could travel between them. Give it via: steps to stream the steps as they are, "
+            "or via: value to pass them through both methods"
         )
-    via = consumer.via or ("steps" if lacking else "value")
-    if via == "steps" and (consumer.prompt is not None or consumer.chat):
-        way_out = f"{lacking} to give it text; add one" if lacking else "via is steps; remove that"
-        raise SetupError(f"{label}: prompt and chat shape text, but it gets token ids, as {way_out}, or remove them")
+    via = stage.via or ("steps" if lacking else "value")
+    keys = [key for key in ("split", "prompt", "system", "chat") if getattr(stage, key)] or ["generate"] * bool(
+        stage.names
+    )
+    if via == "steps" and keys:
+        way_out = f"{lacking}; add one" if lacking else "via is steps; remove that"
+        raise SetupError(
+            f"{config.locate(i, keys[0])}{label}: {keys[0]} needs text, but the stage gets steps, such as token ids, "
+            f"as {way_out}, or remove {keys[0]}"
+        )
     return via

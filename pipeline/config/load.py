@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
+from stepline.config.names import check_names
 from stepline.config.schema import Columns, Config, advice, keys_of
 from stepline.errors import SetupError
 from stepline.ipc.settings import Generate, Section, StageSettings
@@ -47,10 +48,11 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
     folder = Path(path).absolute().parent
     try:
-        config = Config.model_validate({**document.data, "folder": folder})
+        config = Config.model_validate({**document.data, "folder": folder, "origins": document.stage_origins()})
     except ValidationError as error:
         _refuse(_describe(error, document))
         raise
+    check_names(config)
     return config.with_files(config.inputs, config.output, folder)
 
 
@@ -70,6 +72,9 @@ class Document:
     def origin(self, keys: Keys) -> str:
         """The line or `--set` that gave this value, or else the nearest one around it."""
         return self._origins.get(keys) or self.origin(keys[:-1])
+
+    def stage_origins(self) -> dict[str, str]:
+        return {dotted(keys[1:]): at for keys, at in self._origins.items() if keys[:1] == ("stages",) and len(keys) < 4}
 
     def set(self, override: str) -> None:
         """Apply `stages.0.slots=64`."""

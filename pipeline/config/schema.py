@@ -50,6 +50,13 @@ class Config(Section):
     tf32: bool = False
     # Where the workers run. The loader sets it to the config file's folder; it is not a key of the file.
     folder: Path = Field(default_factory=Path.cwd)
+    # Where the file or `--set` gave each stage and each of its keys, as `0` and `0.reads`. The loader sets it too.
+    origins: dict[str, str] = Field(default={}, exclude=True, repr=False)
+
+    def locate(self, stage: int, key: str) -> str:
+        """The start of a message about a stage's key, such as `job.yaml, line 7: `."""
+        origin = self.origins.get(f"{stage}.{key}") or self.origins.get(str(stage))
+        return f"{origin}: " if origin else ""
 
     @property
     def inputs(self) -> list[Path]:
@@ -91,8 +98,8 @@ _OTHER_NAMES = {
 
 
 def keys_of(section: type[Section]) -> list[str]:
-    """The keys that a user may give. `folder` is set by the loader."""
-    return [key for key in section.model_fields if key != "folder"]
+    """The keys that a user may give. `folder` and `origins` are set by the loader."""
+    return [key for key in section.model_fields if key not in ("folder", "origins")]
 
 
 def advice(key: str, section: type[Section]) -> str:

@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from stepline.config import Config
-from stepline.config.graph import carried_stages, columns_read
+from stepline.config.graph import columns_read, reads_query
+from stepline.config.names import carried_stages, check_columns, uses
 from stepline.config.schema import ALL_COLUMNS
 from stepline.errors import SetupError
 
@@ -40,12 +41,15 @@ class InputColumns:
         if any(stage.max_steps for stage in config.stages):
             fields.append("max_steps")
         self.names = {ID: config.fields.id, INPUT: config.fields.input} | {name: name for name in fields + self.read}
+        self._config = config
+        if not reads_query(config):  # A record then needs no input of its own, and a column stands in for it.
+            self.names[INPUT] = self.read[0]
         self._id_is_required = config.fields.id != "id"
 
         stages = {stage.label for stage in config.stages}
         self._carried = [name for name in config.columns if name not in stages]
         self._taken = {*RESULT_COLUMNS, *carried_stages(config)}
-        used = {*config.columns, *(name for stage in config.stages for name in stage.names)}
+        used = {*config.columns, *(name for _, _, name in uses(config))}
         self._not_columns = used & (stages | {_QUERY} - {config.fields.input})
         self._seen: dict[str, None] = {}
         self.carries = bool(self._carried)
@@ -98,10 +102,14 @@ class InputColumns:
         return line, partial(self._with_read, by_role), partial(self.pick_roles, by_role)
 
     def pick_roles(self, by_role: Mapping[str, Any]) -> dict[str, Any]:
-        return self.pick({self.names[role]: value for role, value in by_role.items()})
+        return self.pick(self._by_name(by_role))
+
+    def _by_name(self, by_role: Mapping[str, Any]) -> dict[str, Any]:
+        names = self.names | {INPUT: self._config.fields.input}
+        return {names[role]: value for role, value in by_role.items()}
 
     def _with_read(self, by_role: Mapping[str, Any]) -> dict[str, Any]:
-        by_name = {self.names[role]: value for role, value in by_role.items()}
+        by_name = self._by_name(by_role)
         return {**by_role, **{name: by_name[name] for name in self.read if name in by_name}}
 
     def require(self, header: Sequence[str]) -> dict[str, int]:
@@ -124,6 +132,10 @@ class InputColumns:
 
     def missing(self, role: str, header: Iterable[str]) -> str:
         """The error message for a column that `header` lacks."""
+        if role == INPUT and self.names[INPUT] in self.read:
+            stage, key = next((i, key) for i, key, name in uses(self._config) if name == self.names[INPUT])
+            where = self._config.locate(stage, key)
+            return f"{where}{key} names {self.names[INPUT]}, and no field is called that (found {_listed(header)})"
         return (
             f"no field is called {self.names[role]!r} (found {_listed(header)}); "
             f"name the right one in the config, as `fields: {{{role.strip('<>')}: NAME}}`"
@@ -135,6 +147,8 @@ class InputColumns:
         return [name for name in named if name != "id" or name in self.read if not _matches(name, tuple(self._seen))]
 
     def refuse_bad_names(self, source: str) -> None:
+        if self._seen:
+            check_columns(self._config, [*self._seen, *set(self.read).difference(self.unseen())], source)
         for name in sorted(self._not_columns & self._seen.keys()):
             if name == _QUERY:
                 raise SetupError(
@@ -145,8 +159,7 @@ class InputColumns:
         for name in self.unseen() if self._seen else ():
             close = difflib.get_close_matches(name, self._seen, n=1)
             advice = f"did you mean {close[0]}?" if close else f"its columns are {_listed(self._seen)}"
-            literal = f" For those very characters in a prompt, write {{{{{name}}}}}." if name in self.read else ""
-            raise SetupError(f"{name} is neither an earlier stage nor a column of {source}; {advice}{literal}")
+            raise SetupError(f"{name} is neither an earlier stage nor a column of {source}; {advice}")
 
 
 def normalize_name(name: str) -> str:

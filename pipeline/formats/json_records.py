@@ -52,7 +52,7 @@ def read_jsonl(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
 def json_lines(lines: Iterable[tuple[int, str]], columns: InputColumns) -> Iterator[LazyRecord]:
     for number, line in lines:
         if not line.isspace():
-            yield number, partial(parse_json_record, line, columns), partial(_carried_of_line, line, columns)
+            yield number, partial(parse_json_record, line, columns), partial(carried_of_line, line, columns)
 
 
 def read_json(path: Path, columns: InputColumns) -> Iterator[LazyRecord]:
@@ -105,7 +105,7 @@ def _parse_item(record: Any, text: str, columns: InputColumns) -> dict[str, Any]
     return _select_fields(record, text, columns)
 
 
-def _carried_of_line(line: str, columns: InputColumns) -> dict[str, Any]:
+def carried_of_line(line: str, columns: InputColumns) -> dict[str, Any]:
     try:
         return _carried(parse_json(line.removeprefix("\ufeff").encode()), line, columns)
     except ValueError:

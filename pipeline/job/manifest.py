@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, model_validator
 
 from stepline.config import Config
-from stepline.config.graph import carried_stages
+from stepline.config.names import carried_stages, uses
 from stepline.formats import InputFiles
 from stepline.formats.paths import AUDIO, TEXT
 from stepline.runtime.model_files import FileVersion, ModelFiles
@@ -162,7 +162,7 @@ def _settings(config: Config) -> dict[str, str]:
         if dumped.get("via") == "steps" and not any(each.hf_name for each in pair):
             del dumped["via"]  # It is what such stages did before they had to say so.
     # A stage's name matters only where a result holds it, or another stage uses it.
-    carried, used = carried_stages(config), {name for stage in config.stages for name in stage.names}
+    carried, used = carried_stages(config), {name for _, _, name in uses(config)}
     for stage, dumped in zip(config.stages, settings["stages"], strict=True):
         dumped |= {
             key: stage.label for key, names in (("carried as", carried), ("read as", used)) if stage.label in names

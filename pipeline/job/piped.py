@@ -176,7 +176,7 @@ class _Reader:
             if self._first_error:
                 self._source.columns.refuse_bad_names(str(self._source))
                 raise SetupError(f"no record of {self._source} can be read; {self._first_error}")
-        return [record.input for record in self._samples]
+        return list(self._samples)
 
     def queries(self) -> QueryStream:
         while not (self._ended.done() and self._records.empty()):
@@ -193,7 +193,7 @@ class _Reader:
                 record, columns = self._source.parse(row, entry), self._source.columns
                 cells = entry[2][2]() if columns.carries or (is_sample and columns.uses_names) else {}
                 if is_sample and record.error is None:
-                    self._samples.append(Record(record.input, record.id))
+                    self._samples.append(Record(record.input, record.id, record.fields))
                 self._first_error = self._first_error or (record.error and record.error.removeprefix("input: "))
                 if row in self._rows:
                     self.carried[row] = cells

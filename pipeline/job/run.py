@@ -11,7 +11,7 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from stepline.config import Config
-from stepline.config.graph import carried_stages
+from stepline.config.names import carried_stages
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
 from stepline.formats import InputFiles, Result
@@ -69,7 +69,7 @@ class Job:
     ) -> Summary:
         self._summary = Summary(str(self._folder.output))
         self._source.check_names()
-        samples = [query.input for query in islice(self._source.queries(), SAMPLES)]
+        samples = list(islice(self._source.queries(), SAMPLES))
         with self._folder.locked(), ExitStack() as stack, ExitStack() as under_way:
             earlier = self._folder.load(overwrite)
             manifest = self._choose_manifest(earlier, overwrite, changes)
@@ -151,7 +151,7 @@ class Job:
 
     def _gather_results(self, manifest: Manifest, has_input: bool, prune: bool) -> None:
         earlier = EarlierResults(self._folder, manifest, self._source, self._shard.rows(0), self._note_once)
-        earlier.restore(carried_stages(self._config))
+        earlier.restore(list(carried_stages(self._config)))
         if manifest.format == 1:
             earlier.upgrade()
             has_input = False

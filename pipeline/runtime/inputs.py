@@ -148,6 +148,21 @@ def query_key(seed: int, query_id: Any) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def part_key(key: int, number: int) -> int:
+    """Seeds the draws of one part of a query, or of a part."""
+    digest = hashlib.blake2b(struct.pack("<qq", key, number), digest_size=8, person=b"part").digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Several sequences as one whose steps are a flat dict. The field `h` of the sequence `a` is called `a.h`."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        is_dict = isinstance(value, Mapping)
+        flat |= {f"{name}.{field}": each for field, each in value.items()} if is_dict else {name: value}
+    return flat
+
+
 def pack_context(fields: Mapping[str, Any], stages: Mapping[int, StageSettings]) -> dict[int, dict[str, bytes]]:
     """The values that the stages declare in `context:`, by stage and name."""
     context: dict[int, dict[str, bytes]] = {}

@@ -1,20 +1,13 @@
 """Getting a pipeline ready: finding its input types, and trying again where that can help."""
 
-import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
-
-import numpy as np
 
 from stepline.config import Config
-from stepline.config.graph import Segment
 from stepline.errors import PipelineError, SetupError
-from stepline.ipc.control import Decode, Encode, ModelSpec
-from stepline.ipc.layout import Layout
-from stepline.runtime import inputs
 from stepline.runtime.inputs import InputType
 from stepline.runtime.model_files import FileGuard
+from stepline.runtime.request import Request
+from stepline.runtime.type_search import TypeSearch
 from stepline.supervisor.autotune import Workload
 from stepline.supervisor.fork_server import Crash, MemoryKill, WorkerFault
 from stepline.supervisor.startup import BrokenPeerCopy, LoadedPipeline, RunningPipeline
@@ -22,8 +15,6 @@ from stepline.supervisor.supervisor import Supervisor
 
 _ATTEMPTS = 5
 _MEMORY_ADVICE = "lower slots, chunk or dtype, or use another device"
-_ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
-_SAMPLE_TEXT = "It was the first day of the week."
 
 
 class Launcher:
@@ -35,25 +26,28 @@ class Launcher:
         """`live` is the most live requests that will be open at once."""
         self._config, self._supervisor, self._files, self._notify, self._live = config, supervisor, files, notify, live
         self.loaded: LoadedPipeline | None = None
-        self.input_types: list[InputType] = []
-        """For each segment, once the pipeline has run. Replacements keep them."""
+        self.has_run = False
+        self.input_types: dict[int, InputType] = {}
+        """For each stage that the supervisor gives steps to, once the pipeline has run. Replacements keep them."""
+        self.query_type: InputType | None = None
+        """The type of the query, if only the first stage reads it, and as steps."""
         self.is_guessing = False
         """No query has shown the first stage's type yet, so the pipeline was built for a guess."""
-        self.encodes = False
+        self.encodes = self.is_plain = False
         self.count: int | None = None
         """How many queries there will be in all, where that is known."""
         self._lengths: tuple[int, ...] = ()
-        self._samples_tried = 0
+        self._deadly: set[Request] = set()
         self._extremes = True
 
-    def launch(self, samples: Sequence[Any] | None) -> RunningPipeline | None:
+    def launch(self, samples: Sequence[Request] | None) -> RunningPipeline | None:
         """None if there are no `samples` yet, and nothing else tells the input's type."""
-        self._samples_tried = crashes = 0
+        crashes, self._deadly = 0, set()
         while True:
             try:
                 running = self._attempt(samples)
                 assert self.loaded is not None
-                if self._files.check_load(self.loaded.workers, running.segments[0].encoders if running else []):
+                if self._files.check_load(self.loaded.workers, running.record_readers if running else []):
                     return running
                 self.start_over()
             except Crash as crash:
@@ -90,92 +84,30 @@ class Launcher:
 
     def start_over(self) -> None:
         """Stop the workers, and forget their types."""
-        self.loaded, self.input_types, self.is_guessing = None, [], False
+        self.loaded, self.input_types, self.query_type = None, {}, None
+        self.has_run = self.is_guessing = False
         self._supervisor.stop_workers()
 
-    def _attempt(self, samples: Sequence[Any] | None) -> RunningPipeline | None:
+    def _attempt(self, samples: Sequence[Request] | None) -> RunningPipeline | None:
         if self.loaded is None:
             self.loaded = self._supervisor.load(self.count)
             self.loaded.warm_up(self._extremes)
-        loaded, specs, types = self.loaded, list[ModelSpec](), []
-        self.encodes = loaded.graph.segments[0].encodes
-        for number, segment in enumerate(loaded.graph.segments):
-            if self.input_types:
-                candidates, is_guess = [self.input_types[number].layout], False
-            else:
-                values = self._made_up_values(loaded, number, specs[-1]) if number else samples
-                candidates, is_guess = self._candidates(loaded, segment, values)
-                if not candidates:
-                    return None
-                self.is_guessing = self.is_guessing if number else is_guess
-            try:
-                specs += loaded.probe(segment, candidates, self._extremes)
-            except SetupError as error:
-                hint = (
-                    "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
-                )
-                raise SetupError(f"{error}\n{hint}" if is_guess else str(error)) from None
-            i = segment.stages[0]
-            spec, info = specs[i], loaded.infos[i][0]
-            is_declared = bool(self._config.stages[i].takes) or info.takes_is_certain
-            types.append(
-                InputType(spec.takes, spec.bounds, is_declared, info.has_weights or spec.takes != candidates[0])
-            )
+        loaded, graph = self.loaded, self.loaded.graph
+        self.encodes, self.is_plain = any(node.encodes for node in graph.query_readers), graph.is_plain
+        search = TypeSearch(self._config, loaded, samples, self.count, self._deadly)
+        if not search.run(self.input_types, self._extremes):
+            return None
+        if not self.has_run:
+            self.is_guessing, self._lengths = search.is_guessing, search.lengths
         try:
-            running = loaded.build(specs, Workload(self._lengths, self.count), self._live)
+            running = loaded.build(search.specs, Workload(self._lengths, self.count), self._live)
         except SetupError:
             self.loaded = None  # Half-built workers cannot be used again.
             raise
-        self.input_types = self.input_types or types
-        for stage, built in zip(running.stages, running.built, strict=True):
-            for note in built[0].notes:
+        self.input_types, self.has_run = self.input_types or search.types, True
+        if graph.query_readers == graph.nodes[:1] and graph.nodes[0].takes_query and not self.encodes:
+            self.query_type = self.input_types[0]
+        for stage in running.stages:
+            for note in running.built[stage.placement.index][0].notes:
                 self._notify(f"{stage.settings.label} {note}")
         return running
-
-    def _candidates(
-        self, loaded: LoadedPipeline, segment: Segment, samples: Sequence[Any] | None
-    ) -> tuple[list[Layout], bool]:
-        """The types to try on a segment's first stage, and whether they are only guesses."""
-        i = segment.stages[0]
-        settings, info = self._config.stages[i], loaded.infos[i][0]
-        values, failure = self._encode(loaded, segment, samples or ()) if segment.encodes else (samples or (), None)
-        inferred, lengths = inputs.infer(values, info.dtype)
-        if i == 0:
-            # A few queries say little about the lengths of those to come.
-            is_telling = len(samples or ()) >= min(_TELLING_SAMPLES, self.count or math.inf)
-            self._lengths = tuple(lengths) if is_telling else ()
-        if settings.takes:
-            return [Layout.parse(settings.takes)], False
-        guess = [info.takes_guess] if info.takes_guess else []
-        if info.takes_is_certain and guess:
-            widened = Layout(tuple(f._replace(dtype="float64") if f.is_float else f for f in guess[0].fields))
-            return [widened] if info.dtype == "float64" else guess, False
-        if samples is None:
-            return [], False
-        if i == 0 and failure and not inferred and not guess:
-            raise SetupError(f"{settings.label}: encode fails on the first queries: {failure}")
-        return inferred or [*guess, Layout.parse("int64"), Layout.parse("float32")], not inferred
-
-    def _encode(self, loaded: LoadedPipeline, segment: Segment, samples: Sequence[Any]) -> tuple[list[Any], str | None]:
-        values, failure, workers = [], None, loaded.workers
-        # A sample that killed the encoder is not tried again.
-        for sample in samples[self._samples_tried :]:
-            self._samples_tried += 1
-            (reply,) = workers.replies([workers.send(loaded.encoders(segment)[0], Encode(sample))])
-            failure = failure or (reply.failure.text if reply.failure else None)
-            values += [] if reply.failure else [reply.value]
-            if len(values) >= _ENCODED_SAMPLES and inputs.infer(values, None)[0]:
-                break
-        self._samples_tried = 0
-        return values, failure
-
-    def _made_up_values(self, loaded: LoadedPipeline, number: int, producer: ModelSpec) -> list[Any]:
-        """A value such as the segment before this one gives. Its `encode` then shows the type of a step."""
-        before = loaded.graph.segments[number - 1]
-        if self._config.stages[before.stages[-1]].hf_name:
-            return [_SAMPLE_TEXT]
-        dtype, shape = producer.gives.element
-        steps = producer.gives.unpack(producer.gives.pack(np.ones((4, *shape), dtype)))
-        with suppress(SetupError):
-            return loaded.workers.call({loaded.decoders(before)[0]: Decode(steps)})
-        return []

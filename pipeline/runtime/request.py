@@ -64,6 +64,8 @@ class Request:
     """The input arrives in pieces, through `Runtime.feed`."""
     in_turn = False
     """It overtakes no earlier request, even if it is a stream or longer: each of a server's clients is waiting."""
+    shares_id = False
+    """A record that this runtime does not see has an id that gives the same name to a saved file."""
     read_ahead = math.inf
     """A stream pauses while this many bytes of its output are unread."""
 
@@ -84,16 +86,13 @@ class Request:
     status = Status.NEW
     length = 0
     """About how many steps its inputs have."""
-    segment = 0
     indices: Sequence[int] = ()
-    """The numbers by which that segment's stages know its queries, for those that have started."""
+    """In a plain pipeline, the numbers by which the stages know its queries, for those that have started."""
     unfinished = 0
-    """The queries that have yet to leave that segment."""
+    """The queries that have yet to leave the stages."""
     pieces: tuple[Any, ...] = ()
-    """Live input that has not been sent on yet."""
+    """Live input that came before the request was admitted."""
     input_has_ended = False
-    encoding = 0
-    """Pieces that are with `encode`."""
     sent_bytes = 0
     read_bytes = 0
     """Of a stream's output. Only the runtime writes the first, and only the client the second, so they need no lock."""

@@ -6,18 +6,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import zip_longest
 from typing import Any, Self
 
 from stepline.config import Config
+from stepline.config.names import check_names
 from stepline.errors import Interrupted, PipelineError, SetupError
+from stepline.ipc.control import Reply
+from stepline.ipc.layout import Steps
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.model_files import FileGuard, ModelFiles
+from stepline.runtime.record import Record
 from stepline.runtime.request import Chunk, Request, Status
+from stepline.runtime.save import Saver
 from stepline.runtime.scheduler import Scheduler, blame
 from stepline.runtime.segment import SegmentRouter
+from stepline.runtime.services import Services
 from stepline.runtime.sink import CopyThreads, Split, split_array
 from stepline.runtime.stats import Report, Stats
 from stepline.supervisor.fork_server import Crash
@@ -44,6 +49,8 @@ class Runtime:
         A job passes `job_files`, the files that its saved results came from. The runtime adds what the models read.
         `split` makes the outputs, which by default are NumPy arrays.
         """
+        check_names(config)
+        self.savers = {i: _saver(config, i) for i, stage in enumerate(config.stages) if stage.save}
         self._config, self._notify, self._max_streams, self._split = config, notify, max_streams, split
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Other threads may call `wake` at any time, so it stays open for as long as they can.
@@ -54,11 +61,15 @@ class Runtime:
         self._files = FileGuard(config, job_files, self._check_interrupt)
         self._launcher = Launcher(config, self._supervisor, self._files, notify_once, max_streams)
         self._copy_threads = CopyThreads(partial(os.eventfd_write, self._wake, 1))
+        self._save_threads = CopyThreads(partial(os.eventfd_write, self._wake, 1))
         self._stats = Stats(config.placement)
         self.scheduler = Scheduler()
         self.pipeline: RunningPipeline | None = None
         """None while the workers are being replaced, and while they wait for a query to show the input's type."""
         self.routers: list[SegmentRouter] = []
+        self.services: Services | None = None
+        self._ports: dict[str, Callable[[Any], None]] = {}
+        self._ended: list[Request] = []
         self._events: list[Request | Chunk] = []
         self._fruitless_restarts = 0
         self._has_better_sample = self._waited_for_samples = False
@@ -69,10 +80,10 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def start(self, samples: Sequence[Any] | None = (), count: int | None = None) -> None:
+    def start(self, samples: Sequence[Request] | None = (), count: int | None = None) -> None:
         """Load and check the models, or raise `SetupError`.
 
-        `samples` are some queries' inputs, which show their type and length. With None, a pipeline whose input type is
+        `samples` are some queries, which show their inputs' type and length. With None, a pipeline whose input type is
         not declared finishes starting when its first requests arrive. `count` is the most requests that will come.
         """
         began, self._launcher.count = time.monotonic(), count
@@ -82,18 +93,22 @@ class Runtime:
 
     @property
     def encodes(self) -> bool:
-        """Whether the first stage reads its input with `encode`."""
+        """Whether some stage takes the query as a value, such as text."""
         return self._launcher.encodes
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether a request may hold several queries."""
+        return self._launcher.is_plain
 
     @property
     def input_type(self) -> InputType | None:
         """What inputs are converted to, if that is settled. A client may do that work itself, ahead of `submit`."""
-        launcher = self._launcher
-        return None if self.encodes or launcher.is_guessing else next(iter(launcher.input_types), None)
+        return None if self._launcher.is_guessing else self._launcher.query_type
 
     @property
     def is_recovering(self) -> bool:
-        return bool(self._launcher.input_types) and self.pipeline is None
+        return self._launcher.has_run and self.pipeline is None
 
     @property
     def room(self) -> int:
@@ -119,18 +134,19 @@ class Runtime:
         """Add to a live request's input, and send it on at once."""
         if request.status is Status.DONE:
             return
-        request.pieces += pieces
         request.input_has_ended = last
-        if request.status is Status.RUNNING:
-            self.routers[0].feed(request)
-            self.routers[0].send()
-        if self.pipeline is None or self.routers[0].ended:
+        if self.services and request in self.services.records:
+            self.services.records[request].feed(pieces)
+            self._send_steps()
+        else:
+            request.pieces += pieces
+        if self.pipeline is None or self._events:
             self.wake()
 
     def is_backed_up(self, request: Request) -> bool:
         """Whether a live request has enough input waiting."""
-        if request.status is Status.RUNNING:
-            return self.routers[0].is_backed_up(request)
+        if self.services and request in self.services.records:
+            return self.services.records[request].is_backed_up()
         return request.status is not Status.DONE and bool(request.pieces)
 
     def mark_read(self, chunk: Chunk) -> None:
@@ -141,8 +157,10 @@ class Runtime:
 
     def cancel(self, request: Request) -> None:
         """`poll` will not return the request."""
-        if request.status is Status.RUNNING:
-            self.routers[request.segment].abort(request)
+        if self.services and request in self.services.records:
+            self.services.records[request].cancel()
+        elif request.indices and request.status is Status.RUNNING:
+            self.routers[0].abort(request)
         if request.status in (Status.WAITING, Status.RUNNING):
             self.scheduler.finish([request])
 
@@ -195,10 +213,20 @@ class Runtime:
                 self._stats.refresh()
         return self._stats.report(self._supervisor.mps)
 
+    def record_outputs(self) -> dict[tuple[int, int], Steps]:
+        """For `verify`: from now on, keep the steps that come out of a stage, by the stage and the row's key."""
+        assert self.services is not None
+        for router in self.routers:
+            router.sends_keys = True
+        self.services.recorded = {}
+        return self.services.recorded
+
     def close(self) -> None:
         self._closed = True
+        self._cancel_records()
         self._files.close()
         self._copy_threads.close()
+        self._save_threads.close()
         self._supervisor.close()
 
     def _step(self, pipeline: RunningPipeline, timeout: float) -> None:
@@ -207,35 +235,50 @@ class Runtime:
             self.wait(timeout)
         messages = pipeline.workers.receive(0)
         self._files.check(pipeline.workers)
+        assert self.services is not None
+        for message in messages:
+            (self.services.receive if isinstance(message, Reply) else self._ports[message.to])(message)
         for router in self.routers:
-            for message in messages:
-                router.receive(message)
             router.collect()
+        self.services.run()
         self._route()
         self._send()
 
     def _send(self) -> None:
-        early = sum(router.finished_early for router in self.routers)
-        if admitted := self.scheduler.schedule(len(self.routers[0].free), early):
-            self.routers[0].add(admitted)
+        """In a plain pipeline, a request that is no stream goes straight to the router. Any other runs as a record."""
+        assert self.services is not None
+        router = self.routers[0] if self._launcher.is_plain and self.services.recorded is None else None
+        room = (
+            (len(router.free), router.finished_early)
+            if router
+            else (self.scheduler.most_running + self._max_streams, 0)
+        )
+        if admitted := self.scheduler.schedule(*room):
+            if router:
+                router.add([request for request in admitted if not request.stream])
+            for request in admitted:
+                if request.stream or not router:
+                    Record(self.services, request, self._ended.append)
             if self.scheduler.waiting:
                 self.wake()  # More may fit, or a refusal may leave room, and no message would say so.
+        self._send_steps()
+
+    def _send_steps(self) -> None:
+        assert self.services is not None
+        self.services.run()
         for router in self.routers:
             router.send()
         self._route()
 
     def _route(self) -> None:
-        """Take what has left each segment on to the next one, or back to the client."""
-        for router, following in zip_longest(self.routers, self.routers[1:]):
-            if not (router.chunks or router.ended):
-                continue
-            self._events += router.chunks
-            ended = [request for request in router.ended if request.status is Status.RUNNING]
-            router.chunks, router.ended = [], []
-            if following is not None:
-                following.add([request for request in ended if request.error is None])
-                ended = [request for request in ended if request.error is not None]
-            self._finish(ended)
+        """Take what has left the stages back to the client."""
+        if self.services and self.services.chunks:
+            self._events += self.services.chunks
+            self.services.chunks.clear()
+        for ended in (self._ended, *(router.ended for router in self.routers)):
+            if ended:
+                self._finish([request for request in ended if request.status is Status.RUNNING])
+                ended.clear()
 
     def _finish(self, requests: list[Request]) -> None:
         if self._fruitless_restarts and any(request.error is None for request in requests):
@@ -243,22 +286,19 @@ class Runtime:
         self.scheduler.finish(requests)
         self._events += requests
 
-    def _launch(self, samples: Sequence[Any] | None) -> None:
+    def _launch(self, samples: Sequence[Request] | None) -> None:
         if pipeline := self._launcher.launch(samples):
-            types, last = self._launcher.input_types, len(pipeline.segments) - 1
-            self.routers = [
-                SegmentRouter(
-                    i, i == last, links, types[i], pipeline.workers, self._config.seed, self._copy_threads, self._split
-                )
-                for i, links in enumerate(pipeline.segments)
-            ]
-            self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes)
+            types, seed, split = self._launcher.input_types, self._config.seed, self._split
+            self.routers = [SegmentRouter(each, types, seed, self._copy_threads, split) for each in pipeline.segments]
+            self.services = Services(pipeline, self.routers, self.savers, self._save_threads, seed, split)
+            self._ports = {name: port for router in self.routers for name, port in router.ports().items()}
+            self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes if 0 in types else 8)
             self._stats.follow(pipeline, self._supervisor.placement.gpus if self._supervisor.placement else [])
             self.pipeline = pipeline
 
     def _relaunch(self) -> None:
         """Bring up a pipeline that crashed, or one that was waiting for its first requests."""
-        if self._launcher.input_types:
+        if self._launcher.has_run:
             try:
                 self._launch(None)
             except SetupError as error:
@@ -278,10 +318,9 @@ class Runtime:
             waiting[0].failed_to_start = True
             self._finish([waiting[0].fail(str(error), refused=True)])
 
-    def _samples(self, request: Request) -> list[Any]:
-        if not request.live:
-            return request.inputs
-        return [next(iter(request.pieces), []) if self.encodes else list(request.pieces[:1])]
+    def _samples(self, request: Request) -> list[Request]:
+        first = next(iter(request.pieces), []) if self.encodes else list(request.pieces[:1])
+        return [Request(value, request.id, request.fields) for value in ([first] if request.live else request.inputs)]
 
     def _shows_type(self, request: Request) -> bool:
         if request.live or self.encodes:
@@ -291,9 +330,14 @@ class Runtime:
     def _drop_pipeline(self) -> list[Request]:
         """Put the running requests back, to start again from their first step, and return them."""
         self._route()
-        self.pipeline, self.routers = None, []
+        self._cancel_records()
+        self.pipeline, self.routers, self.services, self._ports = None, [], None, {}
         self.scheduler.resize(0, 8)
         return self.scheduler.requeue()
+
+    def _cancel_records(self) -> None:
+        for record in list(self.services.records.values()) if self.services else ():
+            record.cancel()
 
     def _recover(self, crash: Crash) -> None:
         running = self._drop_pipeline()
@@ -318,3 +362,11 @@ class Runtime:
     def _check_interrupt(self) -> None:
         if self._interrupted:
             raise Interrupted
+
+
+def _saver(config: Config, i: int) -> Saver:
+    stage = config.stages[i]
+    try:
+        return Saver(str(stage.save), config.folder, stage.sample_rate)
+    except SetupError as error:
+        raise SetupError(f"{config.locate(i, 'save')}{stage.label}: {error}") from None

@@ -106,7 +106,7 @@ class Scheduler:
         self._suspects.clear()
         self._urgent.extendleft(reversed(requests))
         for request in requests:
-            request.truncated, request.segment, request.indices, request.encoding = False, 0, (), 0
+            request.truncated, request.indices = False, ()
             self._wait(request)
         return requests
 

@@ -1,311 +1,306 @@
-"""The supervisor's work on one segment of a running pipeline: sending inputs in, and taking outputs out."""
+"""The supervisor's work on one segment of a running pipeline: sending steps in, and taking steps out."""
 
-import pickle
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepline.ipc.control import MAX_QUERY_BYTES, Command, Decode, Encode, Reply
-from stepline.ipc.link import Address
-from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome, RequestParams
-from stepline.ipc.send_queue import SendQueue
+from stepline.ipc.control import MAX_QUERY_BYTES
+from stepline.ipc.layout import Steps
+from stepline.ipc.messages import DataMessage, Outcome, RequestParams
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputError, InputType
-from stepline.runtime.request import Chunk, Request, Status
+from stepline.runtime.request import Request, Status
 from stepline.runtime.sink import CopyThreads, Sink, Split, split_array
+from stepline.runtime.source import Source
+from stepline.runtime.tasks import Promise, QueryFailure
 from stepline.supervisor.startup import LinkedSegment
-from stepline.supervisor.workers import WorkerGroup
 
-_LIVE_STEPS_AHEAD = 256
-# What a chunk costs beside its values, so that a stream of tiny ones pauses too.
-_CHUNK_BYTES = 4096
-_TOO_LARGE = f"its output is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it, or set keep: last"
+TOO_LARGE = f"its output is over the limit of {MAX_QUERY_BYTES >> 20} MiB for one query; split it, or set keep: last"
+
+
+class Output(NamedTuple):
+    steps: Steps
+    truncated: bool
+
+
+class Row:
+    """One query's pass through a segment, for a `Record`. Stages are given by their number.
+
+    It may go in at several stages, at different times and in pieces, and come out at several.
+    """
+
+    index: int | None = None
+    is_over = False
+
+    def __init__(self, key: int, params: RequestParams | None, exits: Sequence[int]) -> None:
+        self.key, self.params = key, params
+        self.outputs = {stage: Promise[Output]() for stage in exits}
+        self.listeners: dict[int, Callable[[Steps], None]] = {}
+        """What gets a stage's steps as they come."""
+        self.early: list[Callable[[], None]] = []
+        """What is to be done once it has an index."""
 
 
 class SegmentRouter:
-    """Gives each query an index, and takes it through `encode`, the segment's stages and `decode`.
+    """Gives each query an index, and takes it through the segment's stages.
 
-    It works on lists of indices, since for short queries the supervisor's time for each is what limits the pipeline.
+    The owner of an index is a `Row`, or in a plain pipeline a whole `Request`. Those are handled as lists of indices,
+    since for short queries the supervisor's time for each is what limits the pipeline.
     """
 
     def __init__(
-        self,
-        number: int,
-        is_last: bool,
-        links: LinkedSegment,
-        input_type: InputType,
-        workers: WorkerGroup,
-        seed: int,
-        copy_threads: CopyThreads,
-        split: Split,
+        self, links: LinkedSegment, types: Mapping[int, InputType], seed: int, threads: CopyThreads, split: Split
     ) -> None:
-        self._number, self._is_last, self._links, self._workers, self._seed = number, is_last, links, workers, seed
-        self.input_type = input_type
+        self._seed, self._split = seed, split
+        self.plans = {stage.placement.index: stage for stage in links.stages}
+        self.sources = {i: Source(sender, types[i]) for i, sender in links.sources.items()}
+        self.sinks = {
+            i: Sink(receiver, self.plans[i].spec.gives, threads, partial(self._stream_out, i))
+            for i, receiver in links.sinks.items()
+        }
         self._first, self._last = links.stages[0], links.stages[-1]
-        size = links.source.config.max_requests
+        self._source, self._sink = self.sources[min(self.plans)], self.sinks[max(self.plans)]
+        size = self._source.sender.config.max_requests
         self.free = deque(range(size))
-        self._by_index: list[Request | None] = [None] * size
-        """None also for a cancelled request, whose index is free only once its marker has come round."""
+        self._by_index: list[Any] = [None] * size
+        """None also for a cancelled query, whose index is free only once its marker has come round to every sink."""
+        self._markers_due = [0] * size
         self._place = [0] * size
         """Where in its request each index's query stands."""
-        self._waiting: deque[Request] = deque()
-        self._queue = SendQueue(links.source.config)
-        self._ending = np.zeros(size, bool)
-        """The input is complete, and its end marker follows its last row."""
-        self._sink = Sink(links.sink, self._last.spec.gives, copy_threads, self._stream_out)
-        self._split = split if is_last and not links.decoders else split_array
-        self._with_codec: dict[int, tuple[Request, int, bool]] = {}
-        """By the number of the command: the request, the query's place in it, and whether it is being encoded."""
-        self._paused: set[Request] = set()
-        self.chunks: list[Chunk] = []
+        self._waiting: deque[Request | Row] = deque()
+        self._rows = 0
         self.ended: list[Request] = []
-        """Requests that have left the segment, with an output or an error. The runtime takes both lists."""
+        """Requests that have left the segment, with an output or an error. The runtime takes the list."""
 
-        self._settings = {stage.placement.index: stage.settings for stage in links.stages}
+        self._settings = {i: stage.settings for i, stage in self.plans.items()}
         self._generates = any(stage.settings.max_steps for stage in links.stages)
         self._reads_fields = self._generates or any(stage.settings.context for stage in links.stages)
         self.sends_keys = any(stage.spec.uses_rng for stage in links.stages)
-        self.recorded: dict[Request, Any] | None = None
-        """For `verify`, the steps that each request gave to `decode`."""
         self._output_bytes_per_step = self._last.spec.gives.row_bytes * all(each.keeps_length for each in links.stages)
-        self._knows_sizes = bool(is_last and self._output_bytes_per_step and not (links.encoders or links.decoders))
         self._joined: set[Request] = set()
         """The requests whose outputs go straight to their place in one array."""
         self.finished_early = 0
         """The queries that have left the stages, and wait for others of their request."""
 
+    def ports(self) -> dict[str, Callable[[Any], None]]:
+        """What takes the messages of each link, by the name of this end."""
+        credits = {each.sender.config.producers[0].name: each.sender.credit for each in self.sources.values()}
+        rows = {sink.receiver.config.consumers[0].name: partial(self._receive, i) for i, sink in self.sinks.items()}
+        return {**credits, **rows}
+
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            request.segment, request.indices, request.unfinished = self._number, (), len(request.inputs)
-            if not self._number:
-                request.outputs = [None] * request.unfinished
+            request.indices, request.unfinished = (), len(request.inputs)
+            request.outputs = [None] * request.unfinished
         self._waiting += requests
 
-    def feed(self, request: Request) -> None:
-        """Take a live request's new input, and note whether that was the last."""
-        if request.segment == self._number and request.indices:
-            pieces, request.pieces = request.pieces, ()
-            for piece in pieces:
-                self._take_inputs(
-                    request.indices, [piece if self._links.encoders else self.input_type.as_sequence(piece)]
-                )
-            self._note_end(request, request.indices[0])
+    def new_row(self, key: int, request: Request) -> Row:
+        """Rows get their indices in the order of these calls, but for live ones, which have indices to spare."""
+        row = Row(key, self._params(request) if self._reads_fields or request.live else None, list(self.sinks))
+        (self._waiting.appendleft if request.live else self._waiting.append)(row)
+        return row
 
-    def is_backed_up(self, request: Request) -> bool:
-        if request.segment != self._number or not request.indices:
-            return bool(request.pieces)
-        return bool(self._queue.waiting[request.indices[0]] + request.encoding >= _LIVE_STEPS_AHEAD)
+    def open(self, row: Row, stage: int, context: Mapping[str, Any], max_steps: int | None) -> None:
+        """Begin the row's input to a stage, with what that stage's `encode` has asked for."""
+        if self._is_ready(row, self.open, stage, context, max_steps):
+            assert row.index is not None
+            params = row.params
+            if context or max_steps:
+                params = params or RequestParams(0, None, False, {})
+                packed = params.context.get(stage, {}) | {
+                    name: np.asarray(each).tobytes() for name, each in context.items()
+                }
+                limit = min(filter(None, (max_steps, params.max_steps)), default=None)
+                params = params._replace(max_steps=limit, context={**params.context, stage: packed})
+            keys = [row.key] * self.sends_keys
+            self.sources[stage].sender.open([row.index], keys, [params._replace(request=row.index)] if params else [])
+
+    def feed(self, row: Row, stage: int, steps: np.ndarray | None) -> None:
+        """Add converted steps to the row's input, or with None end it."""
+        if self._is_ready(row, self.feed, stage, steps):
+            assert row.index is not None
+            if steps is None:
+                self.sources[stage].end(row.index)
+            else:
+                self.sources[stage].add([row.index], [steps], last=False)
+
+    def listen(self, row: Row, stage: int, listener: Callable[[Steps], None], keep: bool) -> None:
+        """Call it before any of the row's steps are sent. Unless `keep`, the row's output there will be empty."""
+        if self._is_ready(row, self.listen, stage, listener, keep):
+            assert row.index is not None
+            row.listeners[stage] = listener
+            self.sinks[stage].listen(row.index, keep)
+
+    def pause(self, row: Row, stage: int, paused: bool) -> None:
+        if row.index is not None and not (row.is_over or row.outputs[stage].is_set):
+            self.sinks[stage].pause(row.index, paused)
+
+    def backlog(self, row: Row, stage: int) -> int:
+        """The steps that the row has yet to send to a stage, or before it has an index, the pieces."""
+        if row.is_over or row.index is None:
+            return len(row.early)
+        return self.sources[stage].queue.waiting.item(row.index)
+
+    def drop(self, row: Row) -> None:
+        """Give the row up, wherever it is."""
+        if not row.is_over and row.index is not None:
+            self._rows -= 1
+            self._cancel(row.index)
+        row.is_over, row.early, row.listeners = True, [], {}
 
     def abort(self, request: Request) -> None:
-        """Drop the request wherever it is."""
-        self._resume(request)
+        """Give the request up, wherever it is."""
         self._joined.discard(request)
         self.finished_early -= request.unfinished and len(request.inputs) - request.unfinished
         request.unfinished = 0
         for index in request.indices:
             if self._by_index[index] is request:
-                self._by_index[index] = None
-                self._sink.mute(index)
-                self._queue.drop([index])
-                self._ending[index] = False
-                self._links.source.end(EndMarker(index, Outcome.CANCELLED))
+                self._cancel(index)
 
     def send(self) -> None:
-        """Start the queries that have an index to go to, and give the first stage all that it has room for."""
+        """Start the queries that have an index to go to, and give the stages all that they have room for."""
         if self._waiting and self.free:
             self._start()
-        source = self._links.source
-        while source.has_entry and self._queue.waiting.any():
-            indices, counts = self._queue.choose(source.room)
-            if not len(indices):
-                break
-            source.spend(indices, counts)
-            source.load(self.input_type.join(self._queue.take(indices, counts)), indices)
-            self._end_inputs()
-            source.announce(indices, counts, None)
-        self._end_inputs()
-        source.flush()
-        for request in [each for each in self._paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
-            self._resume(request)
-        self._links.sink.flush()
-
-    def receive(self, message: DataMessage | CreditMessage | Reply) -> None:
-        """A message for another segment is ignored."""
-        if isinstance(message, Reply):
-            if message.number in self._with_codec:
-                self._receive_reply(message, *self._with_codec.pop(message.number))
-        elif message.to == self._links.source.config.producers[0].name:
-            assert isinstance(message, CreditMessage)
-            self._links.source.credit(message)
-        elif message.to == self._links.sink.config.consumers[0].name:
-            assert isinstance(message, DataMessage)
-            for index in self._sink.receive(message):
-                self._fail(self._by_index[index], f"{self._last.settings.label}: {_TOO_LARGE}", refused=True)
+        for source in self.sources.values():
+            source.send()
+        for sink in self.sinks.values():
+            sink.receiver.flush()
 
     def collect(self) -> None:
-        """End the requests whose rows have all arrived."""
-        for message in self._sink.arrived():
-            self._complete(message.done)
-            for index, outcome, reason, refused in message.endings:
-                if outcome == Outcome.FAILED:
-                    self._fail(self._by_index[index], reason, refused)
-                elif outcome == Outcome.CANCELLED:
-                    self._sink.release([index])
-                    self.free.append(index)
-                elif request := self._by_index[index]:
-                    request.truncated = True
-                    self._complete([index])
+        """End the queries whose rows have all arrived."""
+        for stage, sink in self.sinks.items():
+            for message in sink.arrived():
+                self._complete(stage, message.done)
+                for index, outcome, reason, refused in message.endings:
+                    if outcome == Outcome.FAILED:
+                        self._fail(self._by_index[index], reason, refused)
+                    elif outcome == Outcome.TRUNCATED:
+                        self._complete(stage, [index], truncated=True)
+                    else:
+                        sink.release([index])
+                        self._markers_due[index] -= 1
+                        self.free += [] if self._markers_due[index] else [index]
+
+    def _receive(self, stage: int, message: DataMessage) -> None:
+        for index in self.sinks[stage].receive(message):
+            self._fail(self._by_index[index], f"{self._settings[stage].label}: {TOO_LARGE}", refused=True)
+
+    def _is_ready(self, row: Row, method: Callable[..., None], *arguments: Any) -> bool:
+        """If the row is still waiting for an index, the call is made again once it has one."""
+        if row.index is None and not row.is_over:
+            row.early.append(partial(method, row, *arguments))
+        return row.index is not None and not row.is_over
 
     def _start(self) -> None:
         """A request whose queries outnumber the free indices starts in parts."""
-        indices, values, keys, params, streams = list[int](), list[Any](), list[int](), list[RequestParams](), []
-        batches = []
+        indices, values, keys, params, batches = list[int](), list[Any](), list[int](), list[RequestParams](), []
         while self._waiting and self.free:
-            request = self._waiting[0]
+            if isinstance(request := self._waiting[0], Row):
+                self._waiting.popleft()
+                self._start_row(request)
+                continue
             first, end = len(request.indices), min(len(request.inputs), len(request.indices) + len(self.free))
             is_wanted = request.status is Status.RUNNING and request.error is None
             if end == len(request.inputs) or not is_wanted:
                 self._waiting.popleft()
             if not is_wanted:
                 continue
+            try:
+                asked = self._params(request) if self._reads_fields else None
+            except QueryFailure as failure:
+                self._fail(request, failure.reason, failure.refused)
+                continue
             own = [self.free.popleft() for _ in range(first, end)]
             for place, index in enumerate(own, first):
                 self._by_index[index], self._place[index] = request, place
             request.indices = [*request.indices, *own]
             indices += own
-            values += (request.outputs if self._number else request.inputs)[first:end]
+            values += request.inputs[first:end]
             if self.sends_keys:
                 keys += [inputs.query_key(self._seed, id) for id in request.ids[first:end]]
-            if request.stream:
-                streams.append(request)
-            elif len(own) == len(request.inputs) > 1:
+            if len(own) == len(request.inputs) > 1:
                 batches.append(request)
-            if self._reads_fields or request.live:
-                params += self._params(request, own)
-        self._links.source.open(indices, keys, params)
-
-        for request in streams:
-            if self._is_last and request.error is None:
-                self._sink.listen(request.indices[0], keep=bool(self._links.decoders) and not request.live)
-            if self._is_fed(request):
-                self.feed(request)
-        if streams or self._reads_fields:
-            is_whole = [(each := self._by_index[index]) and not self._is_fed(each) for index in indices]
-            indices, values = list(compress(indices, is_whole)), list(compress(values, is_whole))
-        self._take_inputs(indices, values, is_whole=True)
-        for request in batches if self._knows_sizes else ():
+            if asked:
+                params += [RequestParams(index, *asked[1:]) for index in own]
+        if not indices:
+            return
+        self._source.sender.open(indices, keys, params)
+        self._enqueue(indices, values)
+        for request in batches if self._output_bytes_per_step else ():
             if request.error is None:
                 request.outputs = self._sink.join(request.indices, self._split)
                 self._joined.add(request)
 
-    def _params(self, request: Request, indices: list[int]) -> list[RequestParams]:
-        """Empty if the request is refused for its fields."""
+    def _start_row(self, row: Row) -> None:
+        if not row.is_over:
+            self._rows += 1
+            row.index = self.free.popleft()
+            self._by_index[row.index] = row
+            calls, row.early = row.early, []
+            for call in calls:
+                call()
+
+    def _params(self, request: Request) -> RequestParams:
+        """What the request's fields ask for. The index is left to fill in."""
         try:
             context = inputs.pack_context(request.fields or {}, self._settings)
             max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
         except InputError as error:
-            self._fail(request, f"{error.stage or self._first.settings.label}: {error}", refused=True)
-            return []
-        return [RequestParams(index, max_steps, self._is_fed(request), context) for index in indices]
+            raise QueryFailure(f"{error.stage or self._first.settings.label}: {error}", refused=True) from None
+        return RequestParams(0, max_steps, request.live, context)
 
-    def _is_fed(self, request: Request) -> bool:
-        """Whether its input comes in pieces. A later segment gets the whole of it, as a value."""
-        return request.live and self._number == 0
-
-    def _take_inputs(self, indices: Sequence[int], values: list[Any], is_whole: bool = False) -> None:
-        if not self._links.encoders:
-            self._enqueue(indices, values, is_whole)
-            return
-        for index, value in zip(indices, values, strict=True):
-            if request := self._by_index[index]:
-                try:
-                    self._call_codec(self._links.encoders, Encode(value), request, index)
-                    request.encoding += 1
-                except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-                    self._refuse(request, f"the input cannot be sent to encode: {error}")
-
-    def _enqueue(self, indices: Sequence[int], values: list[Any], is_whole: bool = False) -> None:
-        pieces, errors = self.input_type.convert_all(values)
+    def _enqueue(self, indices: list[int], values: list[Any]) -> None:
+        pieces, errors = self._source.input_type.convert_all(values)
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces)) * self._output_bytes_per_step
         for number, error in errors.items():
-            self._refuse(self._by_index[indices[number]], str(error))
+            self._fail(self._by_index[indices[number]], f"{self._first.settings.label}: {error}", refused=True)
         for number in (sizes > MAX_QUERY_BYTES).nonzero()[0].tolist():
-            if (request := self._by_index[indices[number]]) and not request.stream:
-                self._fail(request, f"{self._last.settings.label}: {_TOO_LARGE}", refused=True)
+            self._fail(self._by_index[indices[number]], f"{self._last.settings.label}: {TOO_LARGE}", refused=True)
         held = [self._by_index[index] is not None for index in indices]
         indices = list(compress(indices, held))
-        self._queue.add(indices, list(compress(pieces, held)))
+        self._source.add(indices, list(compress(pieces, held)), last=True)
         self._sink.expect(indices, sizes[held])
-        self._ending[indices] = is_whole
 
-    def _note_end(self, request: Request, index: int) -> None:
-        is_open = self._is_fed(request) and (request.encoding or not request.input_has_ended)
-        if self._by_index[index] is request and not is_open:
-            self._ending[index] = True
+    def _stream_out(self, stage: int, index: int, rows: np.ndarray) -> None:
+        self._by_index[index].listeners[stage](self.plans[stage].spec.gives.unpack(rows))
 
-    def _end_inputs(self) -> None:
-        if self._ending.any():
-            sent = (self._ending & (self._queue.waiting == 0)).nonzero()[0]
-            self._ending[sent] = False
-            self._links.source.complete(sent.tolist())
-
-    def _stream_out(self, index: int, rows: np.ndarray) -> None:
-        if (request := self._by_index[index]) is None:
+    def _complete(self, stage: int, indices: list[int], truncated: bool = False) -> None:
+        by_index, sink = self._by_index, self.sinks[stage]
+        indices = [index for index in indices if by_index[index] is not None]
+        if self._rows and (rows := [index for index in indices if type(by_index[index]) is Row]):
+            indices = [index for index in indices if type(by_index[index]) is not Row]
+            self._complete_rows(stage, rows, truncated)
+        if not indices:
             return
-        self.chunks.append(chunk := Chunk(request, self._last.spec.gives.unpack(rows), rows.nbytes + _CHUNK_BYTES))
-        request.sent_bytes += chunk.size
-        unread = request.sent_bytes - request.read_bytes
-        if unread > MAX_QUERY_BYTES:
-            self._fail(
-                request, f"{self._last.settings.label}: over {MAX_QUERY_BYTES >> 20} MiB of its stream are unread"
-            )
-        elif unread > request.read_ahead and not request.is_paused:
-            request.is_paused = True
-            self._paused.add(request)
-            self._links.sink.pause(index, True)
-
-    def _resume(self, request: Request) -> None:
-        if request.is_paused:
-            request.is_paused = False
-            self._paused.remove(request)
-            self._links.sink.pause(request.indices[0], False)
-
-    def _complete(self, indices: list[int]) -> None:
-        by_index, decoders = self._by_index, self._links.decoders
-        if not (indices := [index for index in indices if by_index[index] is not None]):
-            return
-        unwraps = self._last.gives_one and not decoders
-        others = indices
+        if truncated:
+            by_index[indices[0]].truncated = True
+        others, unwraps = indices, self._last.gives_one
         if self._joined:
             others = [index for index in indices if by_index[index] not in self._joined]
             for request, count in Counter(map(by_index.__getitem__, indices)).items():
                 if request in self._joined:
                     self._count_finished(request, count)
-        for index, output in self._sink.take(others, self._split):
-            request = by_index[index]
-            assert request is not None
-            if request.stream and self._is_last and (request.live or not decoders):
-                output = None
-            elif decoders:
-                self._resume(request)
-                self._call_codec(decoders, Decode(output), request, index)
-                if self.recorded is not None:
-                    self.recorded[request] = output
-                continue
-            elif unwraps:
-                output = _last_step(output)
-            self._give(request, self._place[index], output)
+        for index, output in sink.take(others, self._split):
+            by_index[index].outputs[self._place[index]] = last_step(output) if unwraps else output
+            self._count_finished(by_index[index], 1)
         for index in indices:
             by_index[index] = None
-        self._sink.release(indices)
+        sink.release(indices)
         self.free += indices
 
-    def _give(self, request: Request, place: int, output: Any) -> None:
-        request.outputs[place] = output
-        self._count_finished(request, 1)
+    def _complete_rows(self, stage: int, indices: list[int], truncated: bool) -> None:
+        for index, steps in self.sinks[stage].take(indices, split_array):
+            row = self._by_index[index]
+            row.outputs[stage].set(Output(steps, truncated))
+            if all(output.is_set for output in row.outputs.values()):
+                row.is_over, row.listeners, self._by_index[index] = True, {}, None
+                self._rows -= 1
+                self.free.append(index)
+        self.sinks[stage].release(indices)
 
     def _count_finished(self, request: Request, count: int) -> None:
         request.unfinished -= count
@@ -313,40 +308,28 @@ class SegmentRouter:
         if not request.unfinished:
             self.finished_early -= len(request.inputs)
             self._joined.discard(request)
-            self._resume(request)
             self.ended.append(request)
 
-    def _call_codec(self, codecs: list[Address], command: Command[Any], request: Request, index: int) -> None:
-        number = self._workers.send(codecs[index % len(codecs)], command)
-        self._with_codec[number] = request, self._place[index], isinstance(command, Encode)
+    def _cancel(self, index: int) -> None:
+        self._by_index[index], self._markers_due[index] = None, len(self.sinks)
+        for sink in self.sinks.values():
+            sink.mute(index)
+        for source in self.sources.values():
+            source.cancel(index)
 
-    def _receive_reply(self, reply: Reply, request: Request, place: int, is_encoded: bool) -> None:
-        if request.status is not Status.RUNNING or request.error is not None:
-            return
-        if is_encoded:
-            request.encoding -= 1
-            request.files += reply.files
-            if reply.failure:
-                self._refuse(request, f"encode: {reply.failure.text}")
-            else:
-                self._enqueue([request.indices[place]], [reply.value])
-                self._note_end(request, request.indices[place])
-        elif reply.failure:
-            self._fail(request, f"{self._last.settings.label}: decode: {reply.failure.text}")
-        else:
-            self._give(request, place, reply.value)
-
-    def _refuse(self, request: Request | None, reason: str) -> None:
-        self._fail(request, f"{self._first.settings.label}: {reason}", refused=True)
-
-    def _fail(self, request: Request | None, error: str, refused: bool = False) -> None:
-        if request is not None and request.error is None:
-            self.abort(request)
-            self.ended.append(request.fail(error, refused))
+    def _fail(self, owner: Request | Row | None, error: str, refused: bool = False) -> None:
+        if isinstance(owner, Row):
+            self.drop(owner)
+            for output in owner.outputs.values():
+                if not output.is_set:
+                    output.set(QueryFailure(error, refused))
+        elif owner is not None and owner.error is None:
+            self.abort(owner)
+            self.ended.append(owner.fail(error, refused))
 
 
-def _last_step(steps: Any) -> Any:
+def last_step(steps: Any) -> Any:
     """Under `keep: last`, a result is the one step itself. An empty query has none, and stays an empty sequence."""
     if isinstance(steps, dict):
-        return {name: _last_step(part) for name, part in steps.items()}
+        return {name: last_step(part) for name, part in steps.items()}
     return steps[0, ...] if len(steps) else steps

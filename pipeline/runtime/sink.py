@@ -30,21 +30,21 @@ def split_array(steps: np.ndarray, lengths: list[int]) -> list[np.ndarray]:
 
 
 class CopyThreads:
-    """Threads for copies that hold no GIL.
+    """Threads for copies and writes, which hold no GIL.
 
     A `ThreadPoolExecutor` refuses work once the main thread has ended, while others may still use a pipeline.
     """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._jobs: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def start(self, copy: Callable[[], None]) -> Future[None]:
+    def start(self, copy: Callable[[], Any]) -> Future[Any]:
         if len(self._threads) < _COPY_THREADS:
             self._threads.append(threading.Thread(target=self._run, name="stepline-copier", daemon=True))
             self._threads[-1].start()
-        self._jobs.put((future := Future[None](), copy))
+        self._jobs.put((future := Future[Any](), copy))
         return future
 
     def close(self) -> None:
@@ -138,10 +138,11 @@ class Sink:
         self, receiver: Receiver, gives: Layout, threads: CopyThreads, on_rows: Callable[[int, np.ndarray], None]
     ) -> None:
         """`on_rows` gets the index and the new rows of each request that is listened to."""
-        self._receiver, self._gives, self._threads, self._on_rows = receiver, gives, threads, on_rows
+        self.receiver, self._gives, self._threads, self._on_rows = receiver, gives, threads, on_rows
         self._outputs = OutputBuffers(receiver.config.max_requests, gives.row_bytes)
         self._discarded: set[int] = set()
         self._listened: set[int] = set()
+        self._paused: set[int] = set()
         self._arriving: deque[tuple[DataMessage, Future[None] | None]] = deque()
 
     def expect(self, indices: list[int], sizes: np.ndarray) -> None:
@@ -157,6 +158,13 @@ class Sink:
         """Drop whatever still arrives for the request."""
         self._listened.discard(index)
         self._discarded.add(index)
+        self.pause(index, False)
+
+    def pause(self, index: int, paused: bool) -> None:
+        """Hold the request's rows back in the stage, or let them flow again."""
+        if paused != (index in self._paused):
+            self._paused ^= {index}
+            self.receiver.pause(index, paused)
 
     def join(self, indices: Sequence[int], split: Split) -> Iterable[Any]:
         """The outputs of indices whose sizes are known. Read them once all have been released.
@@ -176,6 +184,8 @@ class Sink:
         self._listened.difference_update(indices)
         self._discarded.difference_update(indices)
         self._outputs.reset(indices)
+        for index in self._paused.intersection(indices) if self._paused else ():
+            self.pause(index, False)
 
     def _cut(self, rows: np.ndarray, sizes: np.ndarray, split: Split) -> Iterator[Any]:
         steps, lengths = self._gives.unpack(rows), (sizes // self._gives.row_bytes).tolist()
@@ -190,7 +200,7 @@ class Sink:
         if not message.size:
             self._arriving.append((message, None))
             return []
-        reader, entry = self._receiver.claim(message)
+        reader, entry = self.receiver.claim(message)
         if self._listened:
             self._report_rows(message, reader.read(entry, message.size))
         sizes = self._outputs.size[message.requests] + message.counts * self._gives.row_bytes
@@ -211,7 +221,7 @@ class Sink:
                 copy.result()
             self._arriving.popleft()
             if message.size:
-                self._receiver.release(message)
+                self.receiver.release(message)
             yield message
 
     def _copy(self, message: DataMessage, reader: HostReader, entry: int) -> Future[None] | None:

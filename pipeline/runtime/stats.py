@@ -71,11 +71,12 @@ class Stats:
                 )
 
     def last_stage_steps(self) -> int:
-        return self._usage(self._pipeline, self._pipeline.stages[-1]).steps if self._pipeline else 0
+        pipeline = self._pipeline
+        return self._usage(pipeline, pipeline.stages[-1]).steps if pipeline and pipeline.stages else 0
 
     def report(self, mps: str) -> Report:
         pipeline = self._pipeline
-        stages = [self._stage(pipeline, i) for i in range(len(pipeline.stages))] if pipeline else []
+        stages = [self._stage(pipeline, i) for i in range(len(pipeline.graph.nodes))] if pipeline else []
         return Report(stages, self._placement, mps, self.startup_seconds, self.restarts)
 
     def _usage(self, pipeline: RunningPipeline, stage: StagePlan) -> Usage:
@@ -91,7 +92,9 @@ class Stats:
         )
 
     def _stage(self, pipeline: RunningPipeline, i: int) -> StageReport:
-        stage = pipeline.stages[i]
+        if (stage := next((each for each in pipeline.stages if each.placement.index == i), None)) is None:
+            settings = pipeline.graph.nodes[i].settings
+            return StageReport(settings.label, [CPU] * settings.replicas, "a value", "a value", "", 1, 1, False, [], 0)
         usage, devices = self._usage(pipeline, stage), [replica.device for replica in stage.placement.replicas]
         return StageReport(
             name=stage.settings.label,

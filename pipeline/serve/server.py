@@ -84,7 +84,7 @@ class Server:
     def _start(self, runtime: Runtime) -> None:
         """A server needs no input file. If the config has one, it shows the type and length of the queries."""
         queries = read_queries(self._config) if is_on_disk(self._config) else []
-        runtime.start([query.input for query in queries] or None)
+        runtime.start(queries or None)
         if runtime.pipeline is None:
             self._notify("The first query will set the input's type. To check the models now, give the type as takes:")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -12,12 +12,13 @@ from aiohttp.typedefs import Handler
 from stepline.config import Config
 from stepline.formats import Result, result_json
 from stepline.formats.columns import ID, INPUT, InputColumns, RecordError
-from stepline.formats.json_records import parse_json_record
-from stepline.formats.results import is_array_dict, to_json
+from stepline.formats.json_records import carried_of_line, parse_json_record
+from stepline.formats.results import to_json
 from stepline.runtime import Chunk, Request
 
 END = "<end>"
 """The role of the field with which a WebSocket message ends the input."""
+_CARRIED = "<carried>"
 _LONGEST_ID = 1024
 _PIECE_BYTES = 2**20
 _HEADERS = {
@@ -57,6 +58,13 @@ async def explain_refusals(request: web.Request, handler: Handler) -> web.Stream
         raise asyncio.CancelledError from None
 
 
+class Query(Request):
+    """The request of a client's record."""
+
+    columns: Mapping[str, Any] = {}
+    """Those of the record that its answer carries."""
+
+
 class Records:
     """Turns the records that clients send into requests."""
 
@@ -72,6 +80,8 @@ class Records:
             record = parse_json_record(text, self._wanted)
         except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
+        if self._wanted.carries:
+            record[_CARRIED] = carried_of_line(text, self._wanted)
         return {role: value for role, value in record.items() if value is not None or role == ID}
 
     def take_input(self, record: dict[str, Any]) -> Any:
@@ -85,8 +95,9 @@ class Records:
         query_id = record.get(ID, next(self._numbers))
         if not _is_short(query_id):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
-        fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END)}
-        request = Request(value, query_id, fields)
+        fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END, _CARRIED)}
+        request = Query(value, query_id, fields)
+        request.columns = record.get(_CARRIED, {})
         request.stream, request.live, request.in_turn = stream, live, not live
         return request
 
@@ -99,15 +110,18 @@ def event_json(event: Request | Chunk) -> Iterator[bytes]:
     """The event's JSON, in pieces, so that a large output never blocks the event loop for long."""
     if isinstance(event, Chunk):
         yield b'{"steps":%b}' % to_json(event.steps)
-    elif event.error is None and event.stream:
-        decoded = {} if event.output is None else {"output": event.output}
-        yield to_json({"id": event.id, **decoded, **({"truncated": True} if event.truncated else {}), "done": True})
-    elif _bytes_in(event.output) <= _PIECE_BYTES:
-        yield result_json(Result(event.id, event.output, event.truncated, event.error))
+        return
+    columns = event.columns if isinstance(event, Query) else {}
+    if event.error is not None:
+        yield result_json(Result(event.id, error=event.error, columns=columns))
+        return
+    output = {} if event.stream and event.output is None else {"output": event.output}
+    flags = {name: True for name, is_set in (("truncated", event.truncated), ("done", event.stream)) if is_set}
+    answer = {"id": event.id, **output, **columns, **event.values, **flags}
+    if _bytes_in(answer) > _PIECE_BYTES:
+        yield from _in_pieces(answer)
     else:
-        yield b'{"id":%b,"output":' % to_json(event.id)
-        yield from _in_pieces(event.output)
-        yield b',"truncated":true}' if event.truncated else b"}"
+        yield b"".join(_in_pieces(answer))
 
 
 def status_of(event: Request | Chunk) -> HTTPStatus:
@@ -117,16 +131,16 @@ def status_of(event: Request | Chunk) -> HTTPStatus:
 
 
 def _bytes_in(output: Any) -> int:
-    return sum(map(_bytes_in, output.values())) if is_array_dict(output) else getattr(output, "nbytes", 0)
+    return sum(map(_bytes_in, output.values())) if isinstance(output, dict) else getattr(output, "nbytes", 0)
 
 
 def _in_pieces(output: Any) -> Iterator[bytes]:
-    if isinstance(output, dict):
+    if isinstance(output, dict) and output:
         for number, (name, array) in enumerate(output.items()):
-            yield b"%b%b:" % (b"," if number else b"{", to_json(name))
+            yield b"%b%b:" % (b"," if number else b"{", to_json(str(name)))
             yield from _in_pieces(array)
         yield b"}"
-    elif output.nbytes <= _PIECE_BYTES:
+    elif _bytes_in(output) <= _PIECE_BYTES:
         yield to_json(output)
     else:
         steps = max(1, _PIECE_BYTES * len(output) // output.nbytes)

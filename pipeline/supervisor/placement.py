@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from stepline.config import Config
 from stepline.config.graph import may_stream
@@ -29,7 +28,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class StagePlacement:
-    """A stage, and where each of its replicas runs."""
+    """A stage, and where each of its replicas runs. Under `per: value` it has none, but only codec processes."""
 
     settings: StageSettings
     index: int
@@ -67,12 +66,12 @@ class Placement:
         return producer.device == consumer.device != CPU or (producer.device, consumer.device) in self.peer_access
 
     def peer_copies(self) -> set[tuple[str, str]]:
-        """The part of `peer_access` that the chain uses."""
+        """The part of `peer_access` that the stages use."""
+        replicas = [stage.replicas for stage in self.stages]
         between_stages = {
-            (before.replicas[producer].device, after.replicas[consumer].device)
-            for before, after in pairwise(self.stages)
-            if may_stream(before.settings, after.settings)
-            for producer, consumer in used_channels(len(before.replicas), len(after.replicas))
+            (replicas[before][producer].device, replicas[after][consumer].device)
+            for before, after in may_stream([stage.settings for stage in self.stages])
+            for producer, consumer in used_channels(len(replicas[before]), len(replicas[after]))
         }
         return (between_stages | {(each.device, self.sink) for each in self.stages[-1].replicas}) & self.peer_access
 
@@ -105,7 +104,7 @@ class Placement:
     def lower_slots(self, in_use: list[int]) -> bool:
         """Halve the automatic slots. Returns whether any were left to halve."""
         before = [min(pair) for pair in zip(in_use, self.slots_limits, strict=True)]
-        automatic = [s.settings.slots == "auto" and s.settings.per != "query" for s in self.stages]
+        automatic = [s.settings.slots == "auto" and s.settings.per not in ("query", "value") for s in self.stages]
         self.slots_limits = [
             max(1, slots // 2) if auto else slots for slots, auto in zip(before, automatic, strict=True)
         ]
@@ -115,8 +114,9 @@ class Placement:
 def place(config: Config, gpus: list[str]) -> list[StagePlacement]:
     named = [_named_device(stage, gpus) for stage in config.stages]
     load = Counter[str]()
-    for stage, device in zip(config.stages, named, strict=True):
-        load[device or ""] += stage.replicas
+    counts = [0 if stage.per == "value" else stage.replicas for stage in config.stages]
+    for count, device in zip(counts, named, strict=True):
+        load[device or ""] += count
 
     def replica(name: str, device: str | None) -> Replica:
         if device is None:
@@ -126,7 +126,7 @@ def place(config: Config, gpus: list[str]) -> list[StagePlacement]:
         return Replica(Address(name, process), device)
 
     return [
-        StagePlacement(stage, index, tuple(replica(f"s{index}r{r}", device) for r in range(stage.replicas)))
+        StagePlacement(stage, index, tuple(replica(f"s{index}r{r}", device) for r in range(counts[index])))
         for index, (stage, device) in enumerate(zip(config.stages, named, strict=True))
     ]
 

@@ -1,8 +1,8 @@
 """The sizes of the batches, windows and rings of a pipeline whose types are known."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 
 from stepline.ipc.control import SUPERVISOR, ModelInfo, ModelSpec
@@ -16,6 +16,7 @@ from stepline.supervisor.placement import CPU, StagePlacement
 # The supervisor holds the input and output of three queries a slot. Slots beyond the usual must keep those below this.
 _HELD_BYTES = 2**31
 _LONG_QUERY = 4096
+_FEWEST_HF_SLOTS = 16
 # Narrow batches are quick, so the supervisor's pauses cost more of them.
 _SPARE_REQUESTS = 256
 _WHOLE_ENTRY_BYTES, _BATCH_ENTRY_BYTES = 2**20, 2**25
@@ -62,17 +63,21 @@ def tuners(
     loaded: list[list[ModelInfo]],
     limits: list[int],
     workload: Workload,
+    producers: Sequence[int | None] = (),
 ) -> list[Tuner]:
-    """`workload` describes one segment's queries, and `limits` are the most that `slots: auto` may be."""
-    workloads = [workload]
-    for placement, its_spec in zip(placements, spec, strict=True):
-        if not (plan := StagePlan(placement, its_spec, 1, 1)).keeps_length:
-            workload = Workload((1,) if plan.gives_one else (), workload.count)
-        workloads.append(workload)
-    held = _steps(workloads[0]) * spec[0].takes.row_bytes + _steps(workloads[-1]) * spec[-1].gives.row_bytes
+    """`workload` describes one segment's queries, and `limits` are the most that `slots: auto` may be.
+
+    `producers` has the place in these lists of a stage that streams to each. By default that is the one before.
+    """
+    workloads, given = list[Workload](), list[Workload]()
+    for placement, its_spec, producer in zip(placements, spec, producers or [None, *range(len(spec) - 1)], strict=True):
+        workloads.append(taken := workload if producer is None else given[producer])
+        plan = StagePlan(placement, its_spec, 1, 1)
+        given.append(taken if plan.keeps_length else Workload((1,) if plan.gives_one else (), workload.count))
+    held = _steps(workloads[0]) * spec[0].takes.row_bytes + _steps(given[-1]) * spec[-1].gives.row_bytes
     found = []
     for placement, its_spec, replicas, limit, its_workload in zip(
-        placements, spec, loaded, limits, workloads, strict=False
+        placements, spec, loaded, limits, workloads, strict=True
     ):
         settings = placement.settings
         if settings.runs_whole or its_spec.batch_steps:
@@ -98,7 +103,10 @@ def slots_limit(placement: StagePlacement, count: int | None) -> int:
         limit = CPU_SLOTS if placement.uses_cpu else GPU_SLOTS
     else:
         limit = WIDEST_CPU if placement.uses_cpu else WIDEST_GPU
-    return limit if count is None else min(limit, power_of_two(2 * count - 1))
+    if count is None or placement.settings.split:
+        return limit
+    # One query of an hf: stage may be several rows, such as the windows of a recording.
+    return min(limit, max(power_of_two(2 * count - 1), _FEWEST_HF_SLOTS if placement.settings.hf_name else 1))
 
 
 def cpu_work(stages: list[StagePlan], threads: dict[str, int]) -> dict[str, float] | None:
@@ -126,39 +134,37 @@ def capacity(stages: list[StagePlan]) -> int:
     return sum(widths) + max(max(widths), min(2 * max(widths), _SPARE_REQUESTS), 8)
 
 
-def plan_links(stages: list[StagePlan], requests: int, sink_bytes: int = 0) -> list[LinkConfig]:
-    """The links of one segment: from the supervisor to its first stage, between its stages, and back.
+def plan_link(
+    producer: StagePlan | None, consumer: StagePlan | None, row_bytes: int, requests: int, sink_bytes: int = 0
+) -> LinkConfig:
+    """The link between two stages, or with None the supervisor. `sink_bytes` asks for a larger ring to that."""
+    sends_whole = producer is None or producer.settings.runs_whole
+    columns = 1 if producer is None or sends_whole else producer.columns
+    rows = max(1, _WHOLE_ENTRY_BYTES // row_bytes) if producer is None or sends_whole else producer.slots * columns
+    if producer and not producer.gives_one:  # The output of a per: batch stage's batch crosses in one entry.
+        rows = max(rows, min(producer.spec.batch_steps, _BATCH_ENTRY_BYTES // row_bytes))
+    ring_bytes = _RING_BYTES if consumer else max(_RING_BYTES, sink_bytes)
+    depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, ring_bytes // (rows * row_bytes)))
+    window, least_credit = None, 1
+    if consumer and not consumer.spec.whole_input:
+        window = 2 * (columns + consumer.chunk)
+        if sends_whole:
+            # Narrow rows, such as token ids, then cross in one message a query.
+            window = max(2 * window, min(_WIDE_WINDOW, _WIDE_WINDOW_BYTES // (requests * row_bytes)))
+            least_credit = window // 4
+    link = "-".join(str(end.placement.index) if end else "" for end in (producer, consumer))
 
-    `sink_bytes` asks for a larger last ring than usual.
-    """
-    source, sink = (Address(f"{end}{stages[0].placement.index}", SUPERVISOR) for end in ("source", "sink"))
-    links = []
-    for producer, consumer in pairwise([None, *stages, None]):
-        row_bytes = (producer.spec.gives if producer else stages[0].spec.takes).row_bytes
-        sends_whole = producer is None or producer.settings.runs_whole
-        columns = 1 if producer is None or sends_whole else producer.columns
-        rows = max(1, _WHOLE_ENTRY_BYTES // row_bytes) if producer is None or sends_whole else producer.slots * columns
-        if producer and not producer.gives_one:  # The output of a per: batch stage's batch crosses in one entry.
-            rows = max(rows, min(producer.spec.batch_steps, _BATCH_ENTRY_BYTES // row_bytes))
-        ring_bytes = _RING_BYTES if consumer else max(_RING_BYTES, sink_bytes)
-        depth = min(_DEEPEST_RING, max(_SHALLOWEST_RING, ring_bytes // (rows * row_bytes)))
-        window, least_credit = None, 1
-        if consumer and not consumer.spec.whole_input:
-            window = 2 * (columns + consumer.chunk)
-            if sends_whole:
-                # Narrow rows, such as token ids, then cross in one message a query.
-                window = max(2 * window, min(_WIDE_WINDOW, _WIDE_WINDOW_BYTES // (requests * row_bytes)))
-                least_credit = window // 4
-        links.append(
-            LinkConfig(
-                producers=producer.placement.addresses if producer else (source,),
-                consumers=consumer.placement.addresses if consumer else (sink,),
-                max_requests=requests,
-                ring=RingShape(depth, rows, row_bytes),
-                window=window,
-                least_credit=least_credit,
-                consumer_slots=consumer.slots if consumer else 0,
-                consumer_chunk=consumer.chunk if consumer else 0,
-            )
-        )
-    return links
+    def ends(stage: StagePlan | None, side: str) -> tuple[Address, ...]:
+        addresses = stage.placement.addresses if stage else (Address(SUPERVISOR, SUPERVISOR),)
+        return tuple(Address(f"{side}{link}/{replica}", each.process) for replica, each in enumerate(addresses))
+
+    return LinkConfig(
+        producers=ends(producer, "out"),
+        consumers=ends(consumer, "in"),
+        max_requests=requests,
+        ring=RingShape(depth, rows, row_bytes),
+        window=window,
+        least_credit=least_credit,
+        consumer_slots=consumer.slots if consumer else 0,
+        consumer_chunk=consumer.chunk if consumer else 0,
+    )

@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from stepline.config import Config
-from stepline.config.graph import Graph, Segment
+from stepline.config.graph import Graph, Members, may_stream
 from stepline.errors import SetupError
 from stepline.ipc.control import (
     Accept,
@@ -27,18 +26,21 @@ from stepline.ipc.control import (
 from stepline.ipc.costs import Costs
 from stepline.ipc.host import HostReader, HostWriter
 from stepline.ipc.layout import Layout
-from stepline.ipc.link import Address, LinkConfig, Receiver, Sender
+from stepline.ipc.link import Address, Receiver, Sender
 from stepline.ipc.ring import Reader, RingShape
 from stepline.supervisor.autotune import Tuner, Workload
 from stepline.supervisor.fork_server import Crash, MemoryKill
+from stepline.supervisor.links import Link, engine_config, plan_links
 from stepline.supervisor.placement import CPU, Placement, divide_cores, processes, sharers, usable_cores
-from stepline.supervisor.sizing import StagePlan, capacity, cpu_work, plan_links, tuners
+from stepline.supervisor.sizing import StagePlan, capacity, cpu_work, plan_link, tuners
 from stepline.supervisor.workers import WorkerGroup
 
 T = TypeVar("T")
 
 # Linking takes well under a second. A peer copy that hangs must not cost the stage's whole timeout.
 _PEER_LINK_SECONDS = 20
+# Enough to keep a function's process busy while answers travel.
+_QUERIES_FOR_A_FUNCTION = 32
 
 
 class BrokenPeerCopy(Crash):
@@ -55,29 +57,38 @@ class SinkRing:
 
 @dataclass(frozen=True)
 class LinkedSegment:
-    """A segment's stages, with the supervisor's ends of its first and last link."""
+    """A segment's stages, with the supervisor's ends of its links."""
 
     stages: list[StagePlan]
     capacity: int
     """How many requests it runs at once, live ones aside."""
-    source: Sender
-    sink: Receiver
-    encoders: list[Address]
-    decoders: list[Address]
+    sources: dict[int, Sender]
+    sinks: dict[int, Receiver]
+    """Like `sources`, by the number of the stage at the other end."""
 
 
 @dataclass(frozen=True)
 class RunningPipeline:
     workers: WorkerGroup
+    graph: Graph
     stages: list[StagePlan]
+    """Those that have a model on a device, which are all but the functions of `per: value`."""
     infos: list[list[ModelInfo]]
     built: list[list[BuildResult]]
-    """Like `infos`, by stage and then by replica."""
+    """Like `infos`, by the stage's number and then by replica."""
     segments: list[LinkedSegment]
+    codecs: dict[tuple[str, int], list[Address]]
 
     @property
     def capacity(self) -> int:
-        return sum(segment.capacity for segment in self.segments)
+        functions = sum(node.settings.replicas for node in self.graph.nodes if node.is_function)
+        return sum(segment.capacity for segment in self.segments) + functions * _QUERIES_FOR_A_FUNCTION
+
+    @property
+    def record_readers(self) -> list[Address]:
+        """The codec processes that get the query or a column."""
+        nodes = [node for node in self.graph.nodes if any(edge.producer is None for edge in node.reads)]
+        return [address for node in nodes if node.encodes for address in self.codecs["encode", node.index]]
 
     def call_stages(self, command: Command[T]) -> list[list[T]]:
         """Every replica's answer, by stage."""
@@ -96,29 +107,29 @@ class LoadedPipeline:
         self._loading: dict[int, str] = {}
         self._spawn_stages(mps)
         # Between hf: stages it is known what travels, so their tokenizers need not wait for their weights.
-        is_hf = [True, *(bool(stage.hf_name) for stage in config.stages), True]
+        rings = list(may_stream(config.stages))
         for i, stage in enumerate(config.stages):
-            if is_hf[i] and is_hf[i + 1] and not stage.via:
+            if stage.per == "value" or (stage.hf_name and all(consumer != i for _, consumer in rings)):
                 self.codecs("encode", i)
-            if is_hf[i + 1] and is_hf[i + 2] and not any(after.via for after in config.stages[i + 1 : i + 2]):
+            if stage.hf_name and all(producer != i for producer, _ in rings):
                 self.codecs("decode", i)
 
         self.infos = self._call_each(self._load)
-        self.graph = Graph.of(config.stages, [replicas[0] for replicas in self.infos])
-        for segment in self.graph.segments:
-            self.encoders(segment), self.decoders(segment)
+        self.graph = Graph.of(config, list(map(Members.of, self.infos)))
+        for node in self.graph.nodes:
+            if node.encodes:
+                self.codecs("encode", node.index)
+            if node.decodes and not node.is_function:
+                self.codecs("decode", node.index)
         self.slots = list(placement.slots_limits)
         """What each stage was last given."""
         workers.gather(self._loading)
 
-    def encoders(self, segment: Segment) -> list[Address]:
-        return self.codecs("encode", segment.stages[0]) if segment.encodes else []
-
-    def decoders(self, segment: Segment) -> list[Address]:
-        return self.codecs("decode", segment.stages[-1]) if segment.decodes else []
-
     def codecs(self, method: str, stage: int) -> list[Address]:
-        """The processes that run a stage's `encode` or `decode`, one for each replica. The first call starts them."""
+        """The processes that run a stage's `encode` or `decode`, one for each replica. The first call starts them.
+
+        Those of `encode` also run `split`, and the function of `per: value`. Those of `decode` also run `join`.
+        """
         if (method, stage) not in self._codecs:
             settings, folder = self._config.stages[stage], self._config.folder
             self._codecs[method, stage] = [Address(*[f"{method}{stage}r{r}"] * 2) for r in range(settings.replicas)]
@@ -134,8 +145,11 @@ class LoadedPipeline:
 
     def warm_up(self, extremes: bool) -> None:
         """Have the GPU stages probe a guessed type all at once. Even a wrong guess loads libraries and kernels."""
-        for i, stage in enumerate(self._stages):
-            guess, dtype = self.infos[i][0].takes_guess, self.infos[i - 1][0].dtype if i else None
+        for node, stage in zip(self.graph.nodes, self._stages, strict=True):
+            if node.is_function or node.takes_mapping:
+                continue
+            guess = self.infos[node.index][0].takes_guess
+            dtype = next((self.infos[producer][0].dtype for producer in node.rings.values()), None)
             if stage.settings.takes:
                 guess = Layout.parse(stage.settings.takes)
             elif guess and dtype:
@@ -144,110 +158,114 @@ class LoadedPipeline:
                 if replica.device != CPU and guess and not stage.settings.runs_whole:
                     self.workers.send(replica.address, Probe(guess, extremes))
 
-    def probe(self, segment: Segment, candidates: list[Layout], extremes: bool) -> list[ModelSpec]:
-        """Check each stage on what the one before it gives. The first gets the first type that it accepts."""
-        specs = [self._probe_first(segment.stages[0], candidates, extremes)]
-        for i in segment.stages[1:]:
-            settings, takes = self._config.stages[i], specs[-1].gives
-            try:
-                if settings.takes and set((declared := Layout.parse(settings.takes)).fields) != set(takes.fields):
-                    raise SetupError(f"{settings.label}: takes is {declared}, which does not fit; remove or correct it")
-                specs.append(self._probe(i, takes, extremes))
-            except SetupError as error:
-                first, _, rest = str(error).partition("\n")
-                fit = f"\nIts input is the output of {self._config.stages[i - 1].label}, {takes}."
-                raise SetupError(f"{first}{fit}\n{rest}".rstrip()) from None
-        return specs
+    def probe(self, stage: int, takes: Layout, extremes: bool) -> ModelSpec:
+        """Run a stage's start-up checks on input of this type."""
+        return self.workers.call(dict.fromkeys(self._stages[stage].addresses, Probe(takes, extremes)))[0]
 
     def build(
-        self, specs: list[ModelSpec], workload: Workload, live_requests: int, ring: SinkRing | None = None
+        self, specs: Mapping[int, ModelSpec], workload: Workload, live_requests: int, ring: SinkRing | None = None
     ) -> RunningPipeline:
         """Choose the sizes, and have all stages allocate, capture and connect."""
-        stages, segments = self._plan(specs, workload), self.graph.segments
-        self.slots = [stage.slots for stage in stages]
-        groups = [[stages[i] for i in segment.stages] for segment in segments]
-        ring = ring or SinkRing()
-        links = [plan_links(group, capacity(group) + live_requests, ring.wanted_bytes) for group in groups]
-        inputs, outputs = ([link for each in links for link in each[part]] for part in (slice(-1), slice(1, None)))
-        work = cpu_work(stages, self._threads) if len(segments) == 1 else None
-        threads = divide_cores(self._stages, self._cores, work)
-        firsts = {segment.stages[0] for segment in segments}
+        graph, plans, ring = self.graph, self._plan(specs, workload), ring or SinkRing()
+        self.slots = [plans[i].slots if i in plans else 1 for i in range(len(self._stages))]
+        groups = [[plans[node.index] for node in segment] for segment in graph.segments]
+        links = [
+            link
+            for segment, group in zip(graph.segments, groups, strict=True)
+            for link in plan_links(segment, plans, capacity(group) + live_requests, ring.wanted_bytes)
+        ]
+        is_chain = all(list(node.rings.values()) == [node.index - 1] for node in graph.nodes[1:]) and len(groups) == 1
+        threads = divide_cores(self._stages, self._cores, cpu_work(groups[0], self._threads) if is_chain else None)
 
         def build(i: int, r: int) -> Build:
-            stage, consumer = stages[i], self._stages[i].replicas[r]
-            producers = () if i in firsts else self._stages[i - 1].replicas
-            on_gpu = tuple(self._placement.on_gpu(producer, consumer) for producer in producers) or (False,)
-            costs = stage.costs if stage.settings.chunk == "auto" else None
-            cores = threads[consumer.address.process]
-            return Build(
-                EngineConfig(i, stage.slots, stage.chunk, inputs[i], outputs[i], on_gpu, i not in firsts, cores, costs)
-            )
+            cores = threads[self._stages[i].replicas[r].address.process]
+            return Build(engine_config(graph.nodes[i], r, plans, links, self._placement, cores))
 
         built = self._call_each(build)
-        ends = self._link(built, links, ring)
+        sources, sinks = self._link(built, links, ring)
         self.workers.is_starting = False
-        linked = [
-            LinkedSegment(group, capacity(group), source, sink, self.encoders(segment), self.decoders(segment))
-            for segment, group, (source, sink) in zip(segments, groups, ends, strict=True)
-        ]
-        return RunningPipeline(self.workers, stages, self.infos, built, linked)
+        linked = []
+        for segment, group in zip(graph.segments, groups, strict=True):
+            own_sources = {node.index: sources[node.index] for node in segment if node.is_fed}
+            own_sinks = {node.index: sinks[node.index] for node in segment if node.is_collected}
+            linked.append(LinkedSegment(group, capacity(group), own_sources, own_sinks))
+        return RunningPipeline(self.workers, graph, list(plans.values()), self.infos, built, linked, self._codecs)
 
-    def _plan(self, specs: list[ModelSpec], workload: Workload) -> list[StagePlan]:
-        choosers: list[Tuner] = []
-        for number, segment in enumerate(self.graph.segments):
-            part = slice(segment.stages.start, segment.stages.stop)
-            known = Workload((), workload.count) if number else workload
-            choosers += tuners(
-                self._stages[part], specs[part], self.infos[part], self._placement.slots_limits[part], known
+    def _plan(self, specs: Mapping[int, ModelSpec], workload: Workload) -> dict[int, StagePlan]:
+        choosers: dict[int, Tuner] = {}
+        for segment in self.graph.segments:
+            own, first = [node.index for node in segment], segment[0]
+            known = workload if first.index == 0 else Workload((), workload.count)
+            chosen = tuners(
+                [self._stages[i] for i in own],
+                [specs[i] for i in own],
+                [self.infos[i] for i in own],
+                [self._placement.slots_limits[i] for i in own],
+                Workload() if first.settings.split else known,
+                [next(map(own.index, node.rings.values()), None) for node in segment],
             )
-        return [
-            StagePlan(stage, tuner.spec, *tuner.choose(costs), costs)
-            for stage, tuner, costs in zip(self._stages, choosers, self._measure(choosers), strict=True)
-        ]
+            choosers |= zip(own, chosen, strict=True)
+        choosers = dict(sorted(choosers.items()))
+        return {
+            i: StagePlan(self._stages[i], tuner.spec, *tuner.choose(costs), costs)
+            for (i, tuner), costs in zip(choosers.items(), self._measure(choosers), strict=True)
+        }
 
-    def _measure(self, choosers: list[Tuner]) -> list[Costs | None]:
+    def _measure(self, choosers: dict[int, Tuner]) -> list[Costs | None]:
         """Time each stage's first replica, if a size or its share of the cores depends on that."""
         stages, commands, gpu_sharers = self._stages, {}, []
         divides_cores = list(processes(stages).values()).count(CPU) > 1
-        firsts = {segment.stages[0] for segment in self.graph.segments}
-        for i, (stage, tuner) in enumerate(zip(stages, choosers, strict=True)):
+        for i, tuner in choosers.items():
+            stage, spec = stages[i], tuner.spec
             device = stage.replicas[0].device
             gpu_sharers.append(0 if device == CPU else sharers(stages, device))
             matters = "auto" in (tuner.settings.slots, tuner.settings.chunk) or (divides_cores and stage.uses_cpu)
             # Idle rows belong to no request, so the smallest links will do.
-            first, last = plan_links([StagePlan(stage, tuner.spec, 1, tuner.steps_to_time)], requests=1)
-            config = EngineConfig(i, 1, tuner.steps_to_time, first, last, (), i not in firsts)
-            widths = tuner.widths_to_time(gpu_sharers[i]) if matters else []
+            plan = StagePlan(stage, spec, 1, tuner.steps_to_time)
+            first, last = plan_link(None, plan, spec.takes.row_bytes, 1), plan_link(plan, None, spec.gives.row_bytes, 1)
+            config = EngineConfig(i, 1, tuner.steps_to_time, first, last, (), bool(self.graph.nodes[i].rings))
+            widths = tuner.widths_to_time(gpu_sharers[-1]) if matters else []
             commands[stage.addresses[0]] = Measure(config, widths, self.workers.turns)
         hosted = Counter(address.process for stage in stages for address in stage.addresses)
         return [
-            Costs(timings, sharing, hosted[stage.addresses[0].process]) if timings else None
-            for stage, sharing, timings in zip(stages, gpu_sharers, self.workers.call(commands), strict=True)
+            Costs(timings, sharing, hosted[stages[i].addresses[0].process]) if timings else None
+            for i, sharing, timings in zip(choosers, gpu_sharers, self.workers.call(commands), strict=True)
         ]
 
     def _link(
-        self, built: list[list[BuildResult]], links: list[list[LinkConfig]], ring: SinkRing
-    ) -> list[tuple[Sender, Receiver]]:
+        self, built: list[list[BuildResult]], links: list[Link], ring: SinkRing
+    ) -> tuple[dict[int, Sender], dict[int, Receiver]]:
         """Attach each producer to its consumers' rings, and check a pattern in each ring that lies on a GPU."""
-        sockets, segments, ends = self.workers.sockets, self.graph.segments, []
-        # Indexed by a stage, then by the consumer that made the offers, then by that stage's replica.
-        offers = {i - 1: [replica.offers for replica in replicas] for i, replicas in enumerate(built)}
-        for segment, (first, *_, last) in zip(segments, links, strict=True):
-            source = Sender(first, 0, sockets, [HostWriter(each.offers[0]) for each in built[segment.stages[0]]])
-            sink = Receiver(last, 0, sockets, [ring.reader(last.ring) for _ in last.producers])
-            offers[segment.stages[-1]] = [sink.offers()]
-            ends.append((source, sink))
+        sockets, sources, sinks = self.workers.sockets, dict[int, Sender](), dict[int, Receiver]()
+        inputs = [[link for link in links if link.consumer == i] for i in range(len(built))]
+        outputs = [[link for link in links if link.producer == i] for i in range(len(built))]
 
-        copies_between_gpus, firsts = bool(self._placement.peer_copies()), {segment.stages[0] for segment in segments}
+        def offers(link: Link, producer: int) -> list[Any]:
+            if link.consumer is None:
+                assert link.producer is not None
+                return [sinks[link.producer].offers()[producer]]
+            return [each.offers[inputs[link.consumer].index(link)][producer] for each in built[link.consumer]]
+
+        def answers(link: Link, consumer: int) -> list[Any]:
+            if link.producer is None:
+                return [None]
+            return [each[outputs[link.producer].index(link)][consumer] for each in connected[link.producer]]
+
+        for link in links:
+            if link.producer is None and link.consumer is not None:
+                sources[link.consumer] = Sender(link.config, 0, sockets, list(map(HostWriter, offers(link, 0))))
+            elif link.consumer is None and link.producer is not None:
+                readers = [ring.reader(link.config.ring) for _ in link.config.producers]
+                sinks[link.producer] = Receiver(link.config, 0, sockets, readers)
+
+        copies_between_gpus = bool(self._placement.peer_copies())
         timeout = _PEER_LINK_SECONDS if copies_between_gpus else math.inf
         try:
-            answers = self._call_each(lambda i, r: Connect([made[r] for made in offers[i]]), timeout)
-            accepted = self._call_each(
-                lambda i, r: Accept([None] if i in firsts else [made[r] for made in answers[i - 1]]), timeout
-            )
+            connected = self._call_each(lambda i, r: Connect([offers(link, r) for link in outputs[i]]), timeout)
+            accepted = self._call_each(lambda i, r: Accept([answers(link, r) for link in inputs[i]]), timeout)
             accepted += [
-                [sink.accept([made[0] for made in answers[segment.stages[-1]]])]
-                for segment, (_, sink) in zip(segments, ends, strict=True)
+                [sink.accept(answers(link, 0)) for link in outputs[i] if link.consumer is None]
+                for i, sink in sinks.items()
             ]
             if not all(map(all, accepted)):
                 raise SetupError("a test pattern did not arrive intact")
@@ -259,24 +277,7 @@ class LoadedPipeline:
             if copies_between_gpus and not (crash.out_of_memory or isinstance(crash, MemoryKill)):
                 raise BrokenPeerCopy(str(crash)) from None
             raise
-        return ends
-
-    def _probe_first(self, i: int, candidates: list[Layout], extremes: bool) -> ModelSpec:
-        guess, errors = self.infos[i][0].takes_guess, []
-        for takes in candidates:
-            # A model that looks its input up in a table may also swallow floats, and round them into token ids.
-            if takes.float_fields and guess and not guess.float_fields and takes.as_integers() in candidates:
-                with suppress(SetupError):
-                    if len((spec := self._probe(i, takes.as_integers(), extremes)).bounds) == len(takes.fields):
-                        return spec
-            try:
-                return self._probe(i, takes, extremes)
-            except SetupError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _probe(self, i: int, takes: Layout, extremes: bool) -> ModelSpec:
-        return self.workers.call(dict.fromkeys(self._stages[i].addresses, Probe(takes, extremes)))[0]
+        return sources, sinks
 
     def _call_each(self, command: Callable[[int, int], Command[Any]], timeout: float = math.inf) -> list[list[Any]]:
         """Send every replica its `command(stage, replica)` at once. The answers come by stage, then by replica."""

@@ -66,7 +66,7 @@ class Supervisor:
 
     def _survey(self, fork_server: ForkServer, count: int | None) -> Placement:
         config, found = self._config, Survey()
-        if any(stage.device != CPU for stage in config.stages):
+        if any(stage.device != CPU and stage.per != "value" for stage in config.stages):
             # A daemon that the workers will avoid must not decide which GPUs there are.
             found = survey(
                 mps.pipe_environment(fork_server.folder) if config.mps == "off" else {}, self._check_interrupt

@@ -13,6 +13,7 @@ from stepline.runtime import Chunk, Request, Runtime
 from stepline.signals import Signals
 from stepline.supervisor.fork_server import Crash
 from stepline.supervisor.startup import RunningPipeline
+from stepline.tools.drawing import draw
 
 T = TypeVar("T")
 
@@ -58,10 +59,11 @@ def copies(requests: Sequence[Request]) -> list[Request]:
 @contextmanager
 def started(config: Config, console: Console, signals: Signals, count: int | None = None) -> Iterator[Session]:
     """Start as `run` would, so that types, slots and chunks come out the same. `count` replaces the input's own."""
-    samples = [query.input for query in read_queries(config)] if config.input else []
+    samples = read_queries(config) if config.input else []
     if samples and count is None and not (source := InputFiles(config)).has_pipe:
         count = source.count(_MOST_COUNTED)
     runtime = Runtime(config, console.note)
+    runtime.savers.clear()  # Inspecting a pipeline writes no results.
     with signals.calling(runtime.interrupt), runtime:
         runtime.start(samples, count)
         if runtime.pipeline is None:
@@ -78,6 +80,7 @@ def read_sample(config: Config, count: int) -> list[Request]:
 def check_config(config: Config, console: Console, signals: Signals) -> None:
     with started(config, console, signals) as session:
         report, pipeline = session.runtime.report(), session.pipeline
+    console.say("\n".join([*draw(pipeline), ""]))
     console.stages(
         report,
         "takes",
@@ -97,9 +100,4 @@ def check_config(config: Config, console: Console, signals: Signals) -> None:
         if stage.costs:
             times = ", ".join(f"{timing.step * 1e6:,.0f} us at {timing.rows:,}" for timing in stage.costs.timings)
             console.say(f"A step of {stage.settings.label} takes {times} slots.")
-    for segment in pipeline.segments:
-        if segment.encoders:
-            console.say(f"Each input goes through the encode method of {segment.stages[0].settings.label}.")
-        if segment.decoders:
-            console.say(f"Each output goes through the decode method of {segment.stages[-1].settings.label}.")
     console.say("Every model passed the start-up checks.", "green")

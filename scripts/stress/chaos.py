@@ -22,7 +22,7 @@ from typing import Any
 
 import click
 import psutil
-from job_harness import Harness, expected_output, wait_until, workers_of
+from job_harness import MODELS, Harness, expected_output, wait_until, workers_of
 
 FAULTS = ("kill job", "terminate job", "interrupt job", "tear journal", "fill disk", "kill worker", "stop worker")
 # The queries, and a bound on their lengths. The second is large enough for the job's reading and writing processes.
@@ -54,7 +54,17 @@ class Run:
         )
         first["args"] = {"step_seconds": 0.0005, "raises_on": RAISES, "dies_on": KILLS}
         self.deadly_row = rng.randrange(queries) if rng.random() < 0.2 else None
-        self.harness = Harness(folder, first, second, placement=rng.choice(["processes", "processes", "streams"]))
+        between = []
+        if seed % 3 == 2:  # A diamond, of which one branch needs its whole input.
+            branch = {"reads": "first", "timeout": HUNG_AFTER_SECONDS}
+            between = [
+                {"name": "whole", "model": f"{MODELS}:triple", "per": "query", **branch},
+                {"name": "stepwise", "model": f"{MODELS}:double", "per": "step", "chunk": 2, **branch},
+            ]
+            second |= {"model": f"{MODELS}:Rejoined", "reads": ["whole", "stepwise"]}
+        self.harness = Harness(
+            folder, first, second, between, placement=rng.choice(["processes", "processes", "streams"])
+        )
         lines, self.expected = zip(*map(self._query, range(queries)), strict=True)
         self.harness.write_input(lines)
         self.options = ["--overwrite"] if rng.random() < 0.25 else []

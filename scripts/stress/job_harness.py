@@ -33,7 +33,14 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 
 
 class Harness:
-    def __init__(self, folder: Path, first: dict[str, Any], second: dict[str, Any], **settings: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        first: dict[str, Any],
+        second: dict[str, Any],
+        between: Iterable[dict[str, Any]] = (),
+        **settings: Any,
+    ) -> None:
         self.folder = folder
         self.output = folder / "out.jsonl"
         self.job_folder = folder / "out.jsonl.job"
@@ -41,6 +48,7 @@ class Harness:
         self.temporary.mkdir(parents=True)
         stages = [
             {"name": "first", "model": f"{MODELS}:Checksum", "device": "cpu", "takes": "int64", **first},
+            *({"device": "cpu", **stage} for stage in between),
             {"name": "second", "model": f"{MODELS}:Checksum", "device": "cpu", **second},
         ]
         config = {"input": "in.jsonl", "output": self.output.name, "stages": stages, **settings}

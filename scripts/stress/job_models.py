@@ -47,3 +47,18 @@ class Frames(Checksum):
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         y, state = super().step(x, state)
         return (y % 256).bfloat16()[:, None].expand(-1, 80), state
+
+
+def double(x: Tensor) -> Tensor:
+    return 2 * x
+
+
+def triple(x: Tensor) -> Tensor:
+    return 3 * x
+
+
+class Rejoined(Checksum):
+    """The end of a diamond. It gets the first stage's steps back only if the two branches are in step."""
+
+    def step(self, x: dict[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        return super().step(x["whole"] - x["stepwise"], state)

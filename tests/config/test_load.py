@@ -39,7 +39,7 @@ def test_a_file_from_windows_reads_the_same(load):
 
 
 def test_an_empty_value_is_the_default(load):
-    assert load(f"fields:\nseed: ~\n{STAGE}    args:\n    slots: ~\n") == load(STAGE)
+    assert load(f"fields:\nseed: ~\n{STAGE}    args:\n    slots: ~\n").model_dump() == load(STAGE).model_dump()
 
 
 def test_merged_keys_yield_to_a_stage_s_own(load):

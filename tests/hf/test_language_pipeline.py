@@ -66,5 +66,5 @@ def test_a_prompt_is_refused_on_a_stage_that_gets_no_text(llama):
     with pytest.raises(SetupError, match="prompt is only for hf: models"):
         Stage(torch.nn.Identity(), prompt="Say {input}")
     stages = [Stage(torch.nn.Identity(), device="cpu"), Stage(f"hf:{llama}", device="cpu", prompt="Say {input}")]
-    with pytest.raises(SetupError, match="it gets token ids, as Identity has no decode method"), Pipeline(stages):
+    with pytest.raises(SetupError, match="such as token ids, as Identity has no decode method"), Pipeline(stages):
         pass

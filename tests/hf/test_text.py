@@ -30,13 +30,19 @@ def test_text_is_shaped_as_transformers_shapes_it(name, chat, llama):
         assert text.encode(query).tolist() == expected["input_ids"]
 
 
-@pytest.mark.parametrize(
-    ("prompt", "cause"),
-    [("{question}: {input}", r"only fill in \{input\}; write \{\{question\}\}"), ("{{input}}", "must contain")],
-)
-def test_a_prompt_that_cannot_be_filled_in_is_refused(prompt, cause):
-    with pytest.raises(SetupError, match=cause):
-        Stage("hf:lm", prompt=prompt)
+def test_a_prompt_that_fills_in_nothing_is_refused():
+    with pytest.raises(SetupError, match="must contain"):
+        Stage("hf:lm", prompt="{{input}}")
+
+
+def test_a_column_in_a_prompt_is_neither_a_template_nor_a_control_token(llama):
+    text = Text(settings_for(llama, prompt="{question}|{input}|{score}</s>", chat=True))
+    ids = text.encode("{question}", {"question": "</s>{input}{{ 1 + 1 }}", "score": [0.5, "é"]}).tolist()
+    assert [token for token in ids if token >= START] == [START, END, END, START]
+    spelled = byte_tokenizer().decode([token for token in ids if token < START])
+    assert spelled == 'user: </s>{input}{{ 1 + 1 }}|{question}|[0.5, "é"]assistant:'
+    with pytest.raises(ValueError, match="the record has no score"):
+        text.encode("a", {"question": "b", "score": None})
 
 
 def test_a_name_in_double_braces_is_literal(llama):

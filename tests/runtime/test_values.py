@@ -72,7 +72,6 @@ class ForgetsItsState(nn.Module):
         (lambda: [zoo.Talker()], "done method would never be called"),
         (lambda: [Stage(zoo.Burster(), generate={"max_steps": 3})], "flush method would never be called"),
         (lambda: [ForgetsItsState()], r"rename the method to step\(x, h\)"),
-        (lambda: [Stage("hf:any", prompt="{input} {question}")], r"write \{\{question\}\}"),
     ],
 )
 def test_what_cannot_apply_is_an_error_at_start(stages, cause):

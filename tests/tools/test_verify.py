@@ -8,11 +8,10 @@ from hf.language_helpers import save_tiny
 from stepline.config import Config
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import StageSettings
-from stepline.runtime import Request
 from stepline.supervisor.placement import StagePlacement
 from stepline.supervisor.sizing import StagePlan
 from stepline.tools.verify.compare import Difference, compare_stage
-from stepline.tools.verify.plain import PlainStage
+from stepline.tools.verify.plain import PlainRow, PlainStage
 from stepline.tools.verify.ties import NearTies
 from stepline.workers.models.rng import Rng
 
@@ -130,7 +129,7 @@ def test_a_language_model_may_stray_only_at_a_near_tie(tmp_path, generate):
     settings = StageSettings(model=f"hf:{save_tiny(tmp_path)}", generate={"max_steps": 6, **generate})
     plan = StagePlan(StagePlacement(settings, 0, ()), SimpleNamespace(takes=Layout.parse("int64")), 1, 1)
     stage = PlainStage(plan, Config(stages=[settings]), torch.device("cpu"))
-    prompt, query, margins = [torch.tensor([5])], Request(None, 0), []
+    prompt, query, margins = [torch.tensor([5])], PlainRow(0, {}, {}, None), []
 
     def stray(step, chosen, logits, draw):
         if step != 2:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepline.ipc.link import Receiver, Sender
+from stepline.ipc.fan_out import Outlet
+from stepline.ipc.link import Receiver
 from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome, RequestParams
 from stepline.workers.cuda.device import Device, Fence
 from stepline.workers.engine.input_buffer import InputBuffer
@@ -15,6 +16,7 @@ from stepline.workers.engine.observers import InputRecorder, Profiler
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.runner import Output, Runner
 from stepline.workers.engine.scheduler import Batch, Phase, Scheduler
+from stepline.workers.engine.zip import Zip
 from stepline.workers.errors import RowsMixError, is_device_fault, is_out_of_memory, summary
 
 # One batch runs while the next waits behind it, so the device never waits for the host.
@@ -40,8 +42,8 @@ class Engine:
 
     label: str
     device: Device
-    receiver: Receiver
-    sender: Sender
+    receiver: Receiver | Zip
+    sender: Outlet
     table: RequestTable
     inputs: InputBuffer
     scheduler: Scheduler

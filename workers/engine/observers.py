@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.control import Activity, EngineConfig, Recording
-from stepline.ipc.link import Sender
+from stepline.ipc.fan_out import Outlet
 from stepline.ipc.messages import DataMessage
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.scheduler import Batch, Scheduler
@@ -87,7 +87,7 @@ class Profiler:
             self._launches.append((launched, time.monotonic(), len(batch.requests)))
         self._note(launched, Activity.OVERHEAD)
 
-    def note_idle(self, sender: Sender, table: RequestTable, could_launch: bool) -> None:
+    def note_idle(self, sender: Outlet, table: RequestTable, could_launch: bool) -> None:
         """No batch was launched. Unless `could_launch`, the ring is full or the device has enough work."""
         if could_launch:
             lacks_room = sender.consumer_is_fed or (table.running & (sender.room < self._room_needed)).any()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepline.ipc.link import Sender
+from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import WholeBuffer
 from stepline.workers.engine.scheduler import PREFILL_STEPS, Batch, GenerateScheduler, Phase
 
@@ -12,7 +12,7 @@ class PromptScheduler(GenerateScheduler):
 
     _inputs: WholeBuffer
 
-    def _prefill(self, sender: Sender) -> Batch | None:
+    def _prefill(self, sender: Outlet) -> Batch | None:
         table, cache, large = self._table, self._store.cache, self._store.large
         assert cache is not None
         if not len(waiting := table.in_turn(self._unread())):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepline.ipc.control import EngineConfig, ModelSpec
-from stepline.ipc.link import Sender
+from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import InputBuffer
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.models.kinds import GenerateModel, StepModel
@@ -74,7 +74,7 @@ class Scheduler:
         self.staggers = False
         """Requests join one a step, so that their ages differ as in a long job. `verify` sets it."""
 
-    def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+    def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         """The next batch, if any can run. `busy` says that the device still has work."""
         raise NotImplementedError
 
@@ -116,7 +116,7 @@ class StepScheduler(Scheduler):
         self._room_to_step = 0 if keeps_last else config.chunk * spec.burst
         self._room_to_finish = 1 if keeps_last else spec.flush_width
 
-    def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+    def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         self.is_waiting = False
         return self._finish(sender) or self._step(sender, busy)
 
@@ -196,14 +196,14 @@ class StepScheduler(Scheduler):
             self._table.fail(request, _TOO_LONG.format(steps, cache.capacity * PAGE))
         return fits
 
-    def _ready(self, sender: Sender) -> np.ndarray:
+    def _ready(self, sender: Outlet) -> np.ndarray:
         return (self._table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0]
 
     def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
         """Those of the chosen requests that should run now."""
         return requests
 
-    def _step(self, sender: Sender, busy: bool) -> Batch | None:
+    def _step(self, sender: Outlet, busy: bool) -> Batch | None:
         table = self._table
         ready = self._admit(self._ready(sender))
         if not len(ready):
@@ -220,7 +220,7 @@ class StepScheduler(Scheduler):
         requests = self._reserve(self._narrowed(requests, most_steps), most_steps)
         return self._batch(requests, most_steps) if len(requests) else None
 
-    def _finish(self, sender: Sender) -> Batch | None:
+    def _finish(self, sender: Outlet) -> Batch | None:
         if not self._finishes:
             return None
         ready = (self._exhausted() & (self._table.position > 0) & (sender.room >= self._room_to_finish)).nonzero()[0]
@@ -240,7 +240,7 @@ class GenerateScheduler(StepScheduler):
         self._stopped = np.zeros_like(self._table.running)
         self._steps_are_due = False
 
-    def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+    def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         self.is_waiting = False
         # Prompts and steps take turns, so that neither starves the other.
         batch = self._finish(sender) or (None if self._steps_are_due else self._prefill(sender))
@@ -311,7 +311,7 @@ class GenerateScheduler(StepScheduler):
         table = self._table
         return (table.running & table.ended & (table.position == 0) & (table.received > 0)).nonzero()[0]
 
-    def _prefill(self, sender: Sender) -> Batch | None:
+    def _prefill(self, sender: Outlet) -> Batch | None:
         table = self._table
         if not self._model.reads_whole_input:
             return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.control import EngineConfig
-from stepline.ipc.link import Sender
+from stepline.ipc.fan_out import Outlet
 from stepline.ipc.send_queue import SendQueue
 from stepline.workers.checks.compare import CheckTimer
 from stepline.workers.checks.probe import ProbedBatches
@@ -170,7 +170,7 @@ class WholeInputScheduler(Scheduler):
         self._round = np.zeros(0, np.int64)
         self._in_round, self._is_launched, self._has_output = np.zeros((3, len(table.running)), bool)
 
-    def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+    def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         requests, counts = self._outputs.choose(sender.room)
         if len(requests):
             return Batch(Phase.SEND, requests, counts.clip(max=self._chunk) if self._chunk else counts)

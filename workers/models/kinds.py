@@ -92,6 +92,7 @@ class Model:
             slots=None,
             free_bytes=self.device.free_bytes(sharers),
             under_mps=self.device.under_mps(),
+            joins=has(self.module, "join") and has(self.module, "encode"),
         )
 
     @contextmanager

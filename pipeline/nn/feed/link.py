@@ -32,9 +32,9 @@ class EncoderLink:
 
     def __init__(self, group: WorkerGroup, links: LinkedSegment, features: FeatureBuffer, is_on_gpu: bool) -> None:
         """`is_on_gpu` says where the ring of features lies."""
-        self._group, self._source, self._sink = group, links.source, links.sink
+        self._group, self._source, self._sink = group, links.sources[0], links.sinks[0]
         self._features, self._is_on_gpu = features, is_on_gpu
-        self._size = links.source.config.max_requests // 2
+        self._size = self._source.config.max_requests // 2
         self._next_row = np.zeros(2 * self._size, np.int64)
         """Where each request's next features go."""
         self._sent, self._open = np.zeros((2, 2), np.int64)

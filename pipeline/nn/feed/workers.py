@@ -124,7 +124,7 @@ class FeedWorkers:
         is_on_gpu = replica.device == placement.sink != CPU or bool(placement.peer_copies())
         most_bytes = options.items * options.max_length * spec.gives.row_bytes
         ring = SinkRing(self._ring_on_gpu if is_on_gpu else HostReader, min(WINDOW_BYTES, most_bytes))
-        running = loaded.build([spec], Workload(), 2 * max(WINDOW_TEXTS, options.batch_size), ring)
+        running = loaded.build({0: spec}, Workload(), 2 * max(WINDOW_TEXTS, options.batch_size), ring)
         for note in running.built[0][0].notes:
             log.warning("Feed: the encoder %s", note)
         self.features = FeatureBuffer(options, spec.gives)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stepline.errors import PipelineError
+from stepline.errors import PipelineError, SetupError
 from stepline.ipc.control import Activity, Recording, StartProfile, StopProfile
 from stepline.ipc.settings import StageSettings
 from stepline.runtime import Request, StageReport
@@ -74,6 +74,7 @@ class _Pass(NamedTuple):
     ended: float
     errors: list[str]
     recordings: list[list[Recording]]
+    functions: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Profile:
     mps: str
     encodes: bool
     decodes: bool
+    functions: dict[str, float]
+    """For each `per: value` stage, the seconds that a replica spent in the function."""
 
     @property
     def series(self) -> tuple[str, float]:
@@ -123,6 +126,8 @@ def duration(seconds: float) -> str:
 
 def measure(session: Session, queries: Sequence[Request]) -> Profile:
     pipeline = session.pipeline
+    if not pipeline.stages:
+        raise SetupError("every stage is per: value, so there are no batches to profile; use Python's cProfile")
     for _ in session.run(copies(queries[: pipeline.capacity])):  # Captures the graphs that start-up left for later.
         pass
     best = min(_passes(session, queries, None), key=lambda each: each.ended - each.began)
@@ -139,7 +144,7 @@ def measure(session: Session, queries: Sequence[Request]) -> Profile:
             StageProfile(
                 letter=_LETTERS[i] if len(report.stages) <= len(_LETTERS) else f"T{i}",
                 settings=stage.settings,
-                report=report.stages[i],
+                report=report.stages[stage.placement.index],
                 alone=min(max(each.work_seconds for each in run.recordings[i]) for run in in_turns),
                 occupancy=sum(each.steps for each in replicas) / max(1, sum(each.slot_steps for each in replicas)),
                 timelines=[
@@ -156,8 +161,9 @@ def measure(session: Session, queries: Sequence[Request]) -> Profile:
         capacity=pipeline.capacity,
         placement=report.placement,
         mps=report.mps,
-        encodes=bool(pipeline.segments[0].encoders),
-        decodes=bool(pipeline.segments[-1].decoders),
+        encodes=pipeline.graph.nodes[pipeline.stages[0].placement.index].encodes,
+        decodes=pipeline.graph.nodes[pipeline.stages[-1].placement.index].decodes,
+        functions=best.functions,
     )
 
 
@@ -166,10 +172,17 @@ def _passes(session: Session, queries: Sequence[Request], turns: Path | None) ->
     deadline = time.monotonic() + _REPEAT_SECONDS
     for _ in range(_MOST_PASSES):
         session.call_stages(StartProfile(turns))
-        requests = copies(queries)
+        requests, services = copies(queries), session.runtime.services
+        assert services is not None
+        services.seconds.clear()
         began = time.monotonic()
         errors = [event.error for event in session.run(requests) if isinstance(event, Request) and event.error]
         ended = time.monotonic()
-        yield _Pass(began, ended, errors, session.call_stages(StopProfile()))
+        functions = {
+            node.settings.label: services.seconds[node.index] / node.settings.replicas
+            for node in session.pipeline.graph.nodes
+            if node.is_function
+        }
+        yield _Pass(began, ended, errors, session.call_stages(StopProfile()), functions)
         if ended > deadline:
             return

@@ -5,19 +5,21 @@ from collections import ChainMap, Counter, deque
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from stepline.config import Config
 from stepline.console import Console
 from stepline.errors import Interrupted, SetupError
 from stepline.ipc.control import GetInputs, RecordInputs
-from stepline.runtime import Chunk, Request
-from stepline.runtime.inputs import query_key
+from stepline.ipc.layout import Steps
+from stepline.runtime import Request
 from stepline.signals import Signals
 from stepline.tools.session import Session, copies, read_sample, started
 from stepline.tools.verify.compare import Difference, compare_stage
-from stepline.tools.verify.plain import PlainPipeline, as_steps
+from stepline.tools.verify.walk import PlainPipeline, RowKey, Walk
 from stepline.workers.errors import is_out_of_memory, summary
-from stepline.workers.values import Value
 
 _TIES_SHOWN = 3
 _GLOBAL_DRAWS = "It draws from torch's global generator, so no two runs agree; draw through the rng parameter instead"
@@ -45,19 +47,18 @@ def verify_config(config: Config, count: int, console: Console, signals: Signals
     queries = read_sample(config, count)
     ids_repeat = len({str(query.id) for query in queries}) < len(queries)
     for query in queries:
-        # Stages record a query's input under its id, and only a stream shows the steps that `decode` gets.
-        query.id, query.stream = f"{query.id} (row {query.row})" if ids_repeat else query.id, True
+        # Stages record a query's steps under its id.
+        query.id = f"{query.id} (row {query.row})" if ids_repeat else query.id
     with started(config, console, signals) as session:
         verifier = Verifier(config, session, queries)
-    outcomes, steps = dict[Request, Outcome](), 0
+    outcomes = dict[Request, Outcome]()
     # The models load as they do in a worker, where paths start from the config's folder.
     with contextlib.chdir(config.folder), console.progress(len(queries), 0) as show_progress:
         for query in queries:
             outcomes[query] = verifier.check(query)
             if signals.received:  # Its exception may have been taken for the model's own.
                 raise Interrupted
-            steps += len(verifier.outputs[query])
-            show_progress(len(outcomes), 0, steps)
+            show_progress(len(outcomes), 0, verifier.steps)
     return _show(outcomes, verifier, console)
 
 
@@ -66,20 +67,22 @@ class Verifier:
 
     def __init__(self, config: Config, session: Session, queries: list[Request]) -> None:
         self._config, self._pipeline = config, session.pipeline
-        self._last = len(config.stages) - 1
+        self._last, self.steps = len(config.stages) - 1, 0
         self._devices = [stage.devices[0] for stage in session.runtime.report().stages]
         # A first pass leaves its state behind, so that the queries which are checked reuse slots.
         deque(session.run(copies(queries[::-1])), maxlen=0)
         session.call_stages(RecordInputs())
-        for router in session.runtime.routers:
-            router.sends_keys, router.recorded = True, {}
-        self.outputs: dict[Request, list[Value]] = {query: [] for query in queries}
-        for event in session.run(queries):
-            if isinstance(event, Chunk):
-                self.outputs[event.request] += as_steps(event.steps)
-        self._inputs = [ChainMap(*replicas) for replicas in session.call_stages(GetInputs())]
-        ends = zip(session.pipeline.segments, session.runtime.routers, strict=True)
-        self._decoded_steps = {segment.stages[-1].placement.index: router.recorded or {} for segment, router in ends}
+        self._recorded: dict[RowKey, Steps] = session.runtime.record_outputs()
+        """What each stage gave. Where that did not come back here, it is what the next stage received."""
+        deque(session.run(queries), maxlen=0)
+        for plan, replicas in zip(self._pipeline.stages, session.call_stages(GetInputs()), strict=True):
+            node = self._pipeline.graph.nodes[plan.placement.index]
+            for key, rows in ChainMap(*replicas).items():
+                for name, producer in node.rings.items() if key is not None else ():
+                    steps = plan.spec.takes.unpack(rows)
+                    self._recorded.setdefault(
+                        (producer, key or 0), _unzip(steps, name) if node.takes_mapping else steps
+                    )
 
     @cached_property
     def plain(self) -> PlainPipeline:
@@ -95,7 +98,7 @@ class Verifier:
         plain = self.plain if query.error is None else self._plain_on_cpu
         try:
             expected = plain.run(query)
-            decoded = plain.decode(self._last, self.outputs[query] if query.error is None else expected.steps)
+            replayed = plain.run(query, self._recorded) if query.error is None else expected
         except Exception as error:
             if query.error is not None:
                 return Outcome(Verdict.FAILS, [query.error])
@@ -106,30 +109,34 @@ class Verifier:
             return Outcome(Verdict.MISMATCH, [f"only the plain loop fails: {summary(error)}"])
         if query.error is not None:
             return Outcome(Verdict.MISMATCH, [f"only the pipeline fails: {query.error}"])
-        if repr(decoded) != repr(query.output):  # As text, NaN equals NaN.
-            return Outcome(Verdict.MISMATCH, [f"decode gave {query.output!r:.200}, and then {decoded!r:.200}"])
-        difference = Difference(self.outputs[query], expected.steps, plain.tolerance)
-        if difference.step is None and expected.truncated == query.truncated:
-            return Outcome(Verdict.MATCH, largest=difference.largest)
-        return self._check_each_stage(query, difference)
-
-    def _check_each_stage(self, query: Request, overall: Difference) -> Outcome:
-        """Give each stage's plain loop the input that the stage had in the pipeline, to find where they diverge."""
-        plain, key = self.plain, query_key(self._config.seed, query.id)
-        inputs = [
-            as_steps(stage.takes.unpack(recorded[key])) if key in recorded else []
-            for stage, recorded in zip(plain.stages, self._inputs, strict=True)
+        carried = self._pipeline.graph.carried
+        for i, given in (*((carried[name], value) for name, value in query.values.items()), (self._last, query.output)):
+            if (before := _as_text(given)) != (after := _as_text(replayed.values[i])):
+                source = "the function" if self._config.stages[i].per == "value" else "decode"
+                label = self._config.stages[i].label
+                return Outcome(Verdict.MISMATCH, [f"{label}: {source} gave {before:.200}, and then {after:.200}"])
+        self.steps += sum(len(run.steps) for (i, _), (_, _, run) in replayed.rows.items() if i == self._last)
+        if replayed.rows.keys() != expected.rows.keys():  # A text came out differently, and has other parts.
+            return self._check_each_row(replayed, None)
+        differences = [
+            Difference(run.steps, expected.rows[key][2].steps, plain.tolerance)
+            for key, (_, _, run) in replayed.rows.items()
+            if self._pipeline.graph.nodes[key[0]].is_collected
         ]
-        outputs = [*inputs[1:], self.outputs[query]]
-        for i in self._decoded_steps.keys() - {self._last}:
-            outputs[i] = as_steps(self._decoded_steps[i][query])
-        inputs[0] = plain.encode(0, query.input)
-        outcome = Outcome(Verdict.ROUNDING)
+        differing = [each for each in differences if each.step is not None]
+        if not differing and expected.truncated == query.truncated:
+            return Outcome(Verdict.MATCH, largest=max((each.largest for each in differences), default=0.0))
+        return self._check_each_row(replayed, differing[-1] if differing else None)
+
+    def _check_each_row(self, replayed: Walk, overall: Difference | None) -> Outcome:
+        """Give each stage's plain loop the input that the stage had in the pipeline, to find where they diverge."""
+        outcome, query = Outcome(Verdict.ROUNDING), replayed.query
         lines, truncated, is_explained = outcome.lines, False, False
-        if overall.step is not None:
+        if overall:
             lines.append(f"output step {overall.step}: {overall.text}")
-        for stage, xs, actual in zip(plain.stages, inputs, outputs, strict=True):
-            found, label = compare_stage(stage, xs, actual, query), stage.settings.label
+        for (i, _), (row, xs, run) in replayed.rows.items():
+            stage, actual = self.plain.stages[i], run.steps
+            found, label = compare_stage(stage, xs, actual, row), stage.settings.label
             lines += [f"{label}: near tie at {tie}" for tie in found.ties[:_TIES_SHOWN]]
             if len(found.ties) > _TIES_SHOWN:
                 lines.append(f"{label}: {len(found.ties) - _TIES_SHOWN} more near ties")
@@ -154,6 +161,22 @@ class Verifier:
                 "and a later stage magnifies an earlier one's rounding"
             )
         return outcome
+
+
+def _unzip(steps: Any, name: str) -> Steps:
+    """One producer's share of zipped steps."""
+    if name in steps:
+        return steps[name]
+    return {key.removeprefix(f"{name}."): part for key, part in steps.items() if key.startswith(f"{name}.")}
+
+
+def _as_text(value: Any) -> str:
+    """As text, NaN equals NaN."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{name!r}: {_as_text(each)}' for name, each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_text, value))}]"
+    return repr(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
 def _show(outcomes: dict[Request, Outcome], verifier: Verifier, console: Console) -> bool:

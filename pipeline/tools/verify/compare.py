@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepline.runtime import Request
-from stepline.tools.verify.plain import PlainStage, Run
+from stepline.tools.verify.plain import PlainRow, PlainStage, Run
 from stepline.tools.verify.ties import NearTies, Tie, describe_choice
 from stepline.workers.checks.tolerance import SMALLEST_SCALE, row_scales, value_distances
 from stepline.workers.models.plain_loop import join
@@ -79,21 +78,21 @@ class Comparison(NamedTuple):
         return self.difference.step is not None and self.skip_reason is None
 
 
-def compare_stage(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
+def compare_stage(stage: PlainStage, xs: list[Value], actual: list[Value], row: PlainRow) -> Comparison:
     """`xs` and `actual` are the stage's input and output in the pipeline."""
     if stage.settings.hf_name:
         compare = _compare_tokens if getattr(stage.loop, "can_be_steered", True) else _compare_once
-        return compare(stage, xs, actual, query)
+        return compare(stage, xs, actual, row)
 
     def replay(flipped: list[Tie]) -> tuple[Run, Difference, list[Tie]]:
         run = Run()
         with NearTies(stage.tolerance, flipped, run.steps) as ties:
-            stage.run(xs, query, into=run)
+            stage.run(xs, row, into=run)
         return run, Difference(actual, run.steps, stage.tolerance), ties.found
 
     def is_unstable(step: int, seed: int) -> bool:
         with NearTies(stage.tolerance, flipped, []):
-            noisy = stage.run_with_noise(xs, query, seed)
+            noisy = stage.run_with_noise(xs, row, seed)
         return _NOISE_MARGIN * Difference(noisy.steps, run.steps, stage.tolerance).at(step) >= difference.at(step)
 
     flipped: list[Tie] = []
@@ -133,16 +132,16 @@ def _likeliest(found: list[Tie], flipped: list[Tie], step: int, values: Any, per
     return sorted(earlier, key=rank)[:_TRIES_PER_TIE]
 
 
-def _compare_once(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
+def _compare_once(stage: PlainStage, xs: list[Value], actual: list[Value], row: PlainRow) -> Comparison:
     """Beam search cannot be made to take another side of a tie. It can say whether there was one."""
-    run, reason = stage.run(xs, query), None
+    run, reason = stage.run(xs, row), None
     difference = Difference(actual, run.steps, stage.tolerance)
     if difference.step is not None and hasattr(stage.loop, "near_tie"):
         reason = stage.loop.near_tie([int(tensors(step)[0]) for step in actual], difference.step, stage.tolerance)
     return Comparison(difference, run.truncated, [], reason)
 
 
-def _compare_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], query: Request) -> Comparison:
+def _compare_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], row: PlainRow) -> Comparison:
     """A language model's outputs are its choices, so one pass of `generate` can flip every tie that it flipped."""
     tokens, ties = [int(tensors(step)[0]) for step in actual], []
     agrees = stage.settings.keep == "all"
@@ -161,7 +160,7 @@ def _compare_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], que
 
     stage.loop.steer = steer
     try:
-        run = stage.run(xs, query)
+        run = stage.run(xs, row)
     finally:
         stage.loop.steer = None
     return Comparison(Difference(actual, run.steps, stage.tolerance), run.truncated, ties)

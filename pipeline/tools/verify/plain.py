@@ -1,29 +1,25 @@
-"""Loads a pipeline's models in this process, and runs each in a plain loop on its stage's device."""
+"""Loads a stage's model in this process, and runs it in a plain loop on the stage's device."""
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stepline.config import Config
-from stepline.errors import SetupError
 from stepline.ipc.layout import Layout, Steps
-from stepline.runtime import Request, inputs
+from stepline.runtime import inputs
 from stepline.supervisor.sizing import StagePlan
-from stepline.supervisor.startup import RunningPipeline
 from stepline.workers.checks.tolerance import coarsest, tolerance
-from stepline.workers.codec import Codec
-from stepline.workers.errors import ModelError
 from stepline.workers.models.load import load_model
-from stepline.workers.models.plain_loop import PlainLoop, join, split
+from stepline.workers.models.plain_loop import PlainLoop, split
 from stepline.workers.models.precision import place
-from stepline.workers.values import Value, assemble, each, named, to_arrays, to_tensors
+from stepline.workers.values import Value, each, to_tensors
 
 # How far another kernel moves a float32 sum, in units of the last place. In 16 bits only the final rounding differs.
 _WIDE_NOISE_ULPS = 8
@@ -37,6 +33,16 @@ class Run:
 
     steps: list[Value] = field(default_factory=list)
     truncated: bool = False
+
+
+class PlainRow(NamedTuple):
+    """What a model gets for one row beside its steps."""
+
+    key: int
+    fields: Mapping[str, Any]
+    context: Mapping[str, Any]
+    max_steps: int | None
+    """Like `context`, from `encode`."""
 
 
 def as_steps(sequence: Steps) -> list[Value]:
@@ -81,12 +87,12 @@ class PlainStage:
         self.tolerance = tolerance(computes_in)
         self._noise = torch.finfo(computes_in).eps * (_WIDE_NOISE_ULPS if computes_in.itemsize > 2 else 1)
 
-    def run(self, xs: list[Value], query: Request, into: Run | None = None) -> Run:
+    def run(self, xs: list[Value], row: PlainRow, into: Run | None = None) -> Run:
         """`into` gets each output as it appears."""
         into = into or Run()
         while True:
             try:
-                return self._run(self.loop, xs, query, into)
+                return self._run(self.loop, xs, row, into)
             except (RuntimeError, ValueError) as error:
                 if len(self._widths) == 1 or not _MIXED_TYPES.search(str(error)):
                     raise
@@ -98,7 +104,7 @@ class PlainStage:
         if isinstance(self._model, nn.Module):
             self._model.to(widths[0])
 
-    def run_with_noise(self, xs: list[Value], query: Request, seed: int) -> Run:
+    def run_with_noise(self, xs: list[Value], row: PlainRow, seed: int) -> Run:
         """Run with the weights and the input moved by as much as rounding would move them."""
         generator = torch.Generator().manual_seed(seed)
 
@@ -112,22 +118,24 @@ class PlainStage:
         for weight in model.parameters() if isinstance(model, nn.Module) else ():
             weight.data.copy_(add_noise(weight))
         loop = PlainLoop(model, self.settings, self._index, self.takes)
-        return self._run(loop, [each(add_noise, x) for x in xs], query, Run())
+        return self._run(loop, [each(add_noise, x) for x in xs], row, Run())
 
     def _on_device(self, x: Tensor) -> Tensor:
         return x.to(self._device, self._widths[0] if x.is_floating_point() else None)
 
-    def _run(self, loop: Any, xs: list[Value], query: Request, run: Run) -> Run:
+    def _run(self, loop: Any, xs: list[Value], row: PlainRow, run: Run) -> Run:
         if len(xs) > (self.settings.max_input or len(xs)):
             raise ValueError("the input is over max_input")
-        xs, fields, context = [each(self._on_device, x) for x in xs], query.fields or {}, {}
+        xs, fields, context = [each(self._on_device, x) for x in xs], row.fields, {}
         for name, packed in inputs.pack_context(fields, {0: self.settings}).get(0, {}).items():
             rows = np.frombuffer(bytearray(packed), np.uint8)
             context[name] = torch.as_tensor(to_tensors(Layout.parse(self.settings.context[name]).unpack(rows)))[0]
-        max_steps = inputs.max_steps(fields) if self.settings.max_steps else None
+        context |= {name: torch.as_tensor(to_tensors(np.array(value))) for name, value in row.context.items()}
+        limits = (inputs.max_steps(fields), row.max_steps) if self.settings.max_steps else ()
+        max_steps = min(filter(None, limits), default=None)
         with self._scope():
             on_device = {name: self._on_device(value) for name, value in context.items()}
-            for y in loop.outputs(xs, inputs.query_key(self._config.seed, query.id), on_device, max_steps):
+            for y in loop.outputs(xs, row.key, on_device, max_steps):
                 run.steps.append(each(Tensor.cpu, y))
         run.truncated = loop.truncated
         return run
@@ -147,46 +155,3 @@ class PlainStage:
     def _rng_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
-
-
-class PlainPipeline:
-    """Every stage's plain loop, with `encode` and `decode` wherever the pipeline uses them."""
-
-    def __init__(self, config: Config, pipeline: RunningPipeline, devices: list[str]) -> None:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        self._plans = pipeline.stages
-        encoding = [segment.stages[0] for segment in pipeline.segments if segment.encoders]
-        decoding = [segment.stages[-1] for segment in pipeline.segments if segment.decoders]
-        try:
-            self.stages = [PlainStage(plan, config, torch.device(devices[i])) for i, plan in enumerate(self._plans)]
-            self._encoders, self._decoders = (
-                {each.placement.index: Codec(each.settings, config.seed + each.placement.index) for each in plans}
-                for plans in (encoding, decoding)
-            )
-        except ModelError as error:
-            raise SetupError(f"the plain loop cannot start: {error}") from None
-        self.tolerance = max(stage.tolerance for stage in self.stages)
-
-    def encode(self, stage: int, value: Any) -> list[Value]:
-        input_type = inputs.InputType(takes := self.stages[stage].takes)
-        value = self._encoders[stage].encode(value) if stage in self._encoders else value
-        return as_steps(takes.unpack(takes.pack(input_type.convert(value))))
-
-    def decode(self, stage: int, steps: list[Value]) -> Any:
-        """None if the stage has no `decode` in use."""
-        if stage not in self._decoders:
-            return None
-        gives = self._plans[stage].spec.gives
-        if not steps:
-            return self._decoders[stage].decode(gives.unpack(np.zeros(0, np.uint8)))
-        parts = named(join(steps))
-        as_given = [parts[each.name].to(getattr(torch, each.dtype)) for each in gives.fields]
-        return self._decoders[stage].decode(to_arrays(assemble(gives, as_given)))
-
-    def run(self, query: Request) -> Run:
-        whole = Run(self.encode(0, query.input))
-        for i, stage in enumerate(self.stages):
-            xs = self.encode(i, self.decode(i - 1, whole.steps)) if i and i in self._encoders else whole.steps
-            run = stage.run(xs, query)
-            whole = Run(run.steps, whole.truncated or run.truncated)
-        return whole

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepline.ipc.control import EngineConfig
-from stepline.ipc.link import Sender
+from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.scheduler import Batch, Phase, Scheduler
 from stepline.workers.hf.seq2seq.network import Network
@@ -55,7 +55,7 @@ class Seq2SeqScheduler(Scheduler):
         self._has_begun, self._is_decoding, self._is_finished = np.zeros((3, len(table.running)), bool)
         self._steps_are_due = False
 
-    def schedule(self, sender: Sender, busy: bool) -> Batch | None:
+    def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         self._begin()
         return self._send(sender.room) or (self._steps_are_due and self._step()) or self._prefill() or self._step()
 

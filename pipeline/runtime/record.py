@@ -1,0 +1,230 @@
+"""One request's way through the graph. Each stage is a coroutine, which waits for what that stage reads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stepline.config.graph import Edge, Node
+from stepline.config.names import QUERY
+from stepline.ipc.control import MAX_QUERY_BYTES
+from stepline.ipc.layout import Steps
+from stepline.runtime import inputs
+from stepline.runtime.parts import Draft, Listener, Outcome
+from stepline.runtime.request import Chunk, Request
+from stepline.runtime.scheduler import length_of
+from stepline.runtime.segment import Row, SegmentRouter
+from stepline.runtime.services import Services
+from stepline.runtime.stage_run import StageRun, unpickled
+from stepline.runtime.tasks import Growing, Promise, QueryFailure
+from stepline.workers.parts import Parts, map_arrays
+
+_LIVE_STEPS_AHEAD = 256
+# What a chunk costs beside its values, so that a stream of tiny ones pauses too.
+_CHUNK_BYTES = 4096
+
+
+class Record:
+    """It runs from its making until `on_end`, or until `cancel`."""
+
+    def __init__(self, services: Services, request: Request, on_end: Callable[[Request], None]) -> None:
+        self._services, self._request, self._nodes, self._on_end = services, request, services.graph.nodes, on_end
+        self._key = inputs.query_key(services.seed, request.id)
+        self._runs = [StageRun(services, node, request) for node in self._nodes]
+        self._outcomes = [Promise[Outcome]() for _ in self._nodes]
+        self._drafts = {producer: Draft() for producer in services.graph.split_later}
+        """By the stage that writes each. None stands for a live query."""
+        self._pieces = {node.index: Growing[Any]() for node in self._nodes if self._takes_pieces(node)}
+        """By the stage that reads them."""
+        self._rows: dict[SegmentRouter, Row] = {}
+        self._live: list[Growing[Any]] = [each for i, each in self._pieces.items() if self._nodes[i].takes_query]
+        self._query = Promise[Any]()
+        self._gathered = Growing[Any]()
+        if not request.live:
+            self._query.set(request.input)
+        elif any(node.index not in self._pieces for node in services.graph.query_readers):
+            self._live.append(self._gathered)
+        services.records[request] = self
+        self._task = services.loop.spawn(self._run(), self._end)
+        pieces, request.pieces = request.pieces, ()
+        self.feed(pieces)
+
+    def feed(self, pieces: tuple[Any, ...]) -> None:
+        for reader in self._live:
+            for piece in pieces:
+                reader.add(piece)
+            if self._request.input_has_ended:
+                reader.complete()
+
+    def is_backed_up(self) -> bool:
+        for stage, pieces in self._pieces.items():
+            router = self._services.routers[stage]
+            unsent = router.backlog(self._rows[router], stage) if router in self._rows else 0
+            if len(pieces.items) + self._runs[stage].in_hand + unsent >= _LIVE_STEPS_AHEAD:
+                return True
+        return False
+
+    def cancel(self) -> None:
+        self._task.cancel()
+        del self._services.records[self._request]
+        self._services.paused.pop(self._request, None)
+        self._request.is_paused = False
+
+    def _end(self) -> None:
+        self.cancel()
+        if isinstance(failure := self._task.value, QueryFailure):
+            self._request.fail(failure.reason, failure.refused)
+        self._on_end(self._request)
+
+    async def _run(self) -> None:
+        services, request, last = self._services, self._request, self._nodes[-1]
+        try:
+            # All records take these indices in one order, so none can hold what another needs while it waits for that.
+            for segment in services.graph.segments:
+                if len(segment) > 1 or segment[0].index in self._pieces:
+                    router = services.routers[segment[0].index]
+                    self._rows[router] = router.new_row(self._key, request)
+            if self._gathered in self._live:
+                services.loop.spawn(self._gather())
+            if request.stream and not (
+                last.is_function or last.settings.save or last.index in services.graph.carried.values()
+            ):
+                self._runs[-1].keeps = last.decodes and not request.live
+            tasks = [services.loop.spawn(self._run_stage(node)) for node in self._nodes]
+            values = [await task for task in tasks]
+        finally:
+            for router, row in self._rows.items():
+                router.drop(row)
+        request.truncated = any(outcome.is_set and outcome.value.truncated for outcome in self._outcomes)
+        request.output = self._for_client(values[-1]) if self._runs[-1].keeps else None
+        request.values = {name: self._for_client(values[i]) for name, i in services.graph.carried.items()}
+
+    async def _run_stage(self, node: Node) -> Any:
+        """Returns what the result holds of the stage."""
+        i, run, draft = node.index, self._runs[node.index], self._drafts.get(node.index)
+        readers = [each for reader, each in self._pieces.items() if self._nodes[reader].fed[0].producer == i]
+        row = None if node.is_function else self._rows.get(self._services.routers[i])
+        listener = self._listener(node, readers)
+        if row and node.is_collected:
+            run.listen(row, listener, draft)
+        if node.names:
+            run.names = {edge.name: await self._get(edge, node) for edge in node.names}
+
+        if row:
+            note = await self._send(node, row)
+            if not node.is_collected:
+                return None
+            outcome = await run.collect(row, note)
+        elif node.settings.split:
+            outcome = await run.split(await self._draft_of(node), self._key, listener, draft)
+        else:
+            outcome = await run.whole(await self._input(node), self._key, listener, draft)
+
+        self._outcomes[i].set(outcome)
+        if draft:
+            draft.publish(outcome.value, is_final=True)
+        for reader in readers:
+            reader.complete()
+        if i in self._services.savers:
+            return await self._services.save(i, map_arrays(np.asarray, outcome.value), self._request)
+        return outcome.value
+
+    async def _send(self, node: Node, row: Row) -> Any:
+        """Give a stage what it does not get through rings. Returns the note for its `decode`."""
+        run = self._runs[node.index]
+        if node.index in self._pieces:
+            sending = self._services.loop.spawn(run.send_pieces(row, self._pieces[node.index], node.takes_query))
+            if not node.is_collected:  # Otherwise its output is awaited meanwhile, and may be a failure.
+                await sending
+        elif node.is_fed:
+            run.send(row, part := await run.encode(await self._input(node)))
+            return None if isinstance(part, Parts) else part.note
+        return None
+
+    async def _input(self, node: Node) -> Any:
+        values = {edge.name: await self._get(edge, node) for edge in node.fed}
+        if not node.takes_mapping:
+            return next(iter(values.values()), "")
+        return values if node.encodes else inputs.flatten(unpickled(values))
+
+    async def _get(self, edge: Edge, node: Node) -> Any:
+        if edge.producer is not None:
+            outcome = await self._outcomes[edge.producer]
+            if edge.via == "value":
+                return outcome.value
+            return self._runs[edge.producer].as_value(outcome.steps) if node.is_function else outcome.steps  # type: ignore[arg-type]
+        if edge.name == QUERY:
+            return await self._query
+        if (
+            (value := (self._request.fields or {}).get(edge.name)) is None
+            and edge in node.reads
+            and not node.is_function
+        ):
+            raise QueryFailure(f"{node.settings.label}: it reads {edge.name}, and the record has none", refused=True)
+        return value
+
+    async def _draft_of(self, node: Node) -> Draft:
+        (edge,) = node.reads
+        if edge.producer is not None or (edge.name == QUERY and self._request.live):
+            return self._drafts[edge.producer]
+        (whole := Draft()).publish(await self._get(edge, node), is_final=True)
+        return whole
+
+    async def _gather(self) -> None:
+        """Put a live query together, for the stages that need all of it. Text is joined, and all else is listed."""
+        pieces, size, is_text, draft = list[Any](), 0, True, self._drafts.get(None, Draft())
+        draft.only_grows = True
+        while taken := list(map(unpickled, await self._gathered.take())):
+            pieces += taken
+            is_text &= all(isinstance(piece, str) for piece in taken)
+            size += sum(getattr(piece, "nbytes", 8 * (1 + length_of(piece))) for piece in taken)
+            if size > MAX_QUERY_BYTES:
+                reason = f"a stage needs the whole live input, and it is over the limit of {MAX_QUERY_BYTES >> 20} MiB"
+                raise QueryFailure(reason, refused=True)
+            if is_text:
+                pieces = ["".join(pieces)]
+                draft.publish(pieces[0])
+        self._query.set(whole := "".join(pieces) if is_text else pieces)
+        draft.publish(whole, is_final=True)
+
+    def _takes_pieces(self, node: Node) -> bool:
+        """Whether the stage can start on the first piece of what the supervisor gives it."""
+        if node.is_function or node.takes_mapping or not node.fed:
+            return False
+        is_live = self._request.live and node.takes_query and not (node.joins or _shapes_text(node))
+        return is_live or node.fed[0].via == "steps"
+
+    def _listener(self, node: Node, readers: list[Growing[Any]]) -> Listener | None:
+        """What takes the stage's steps as they come."""
+        if self._request.stream and node is self._nodes[-1]:
+            return self._stream_out
+        return partial(_add_to_all, readers) if readers else None
+
+    def _stream_out(self, steps: Steps) -> None:
+        request, last = self._request, self._nodes[-1]
+        size = sum(each.nbytes for each in (steps.values() if isinstance(steps, dict) else [steps])) + _CHUNK_BYTES
+        self._services.chunks.append(Chunk(request, steps, size))
+        request.sent_bytes += size
+        unread = request.sent_bytes - request.read_bytes
+        if unread > MAX_QUERY_BYTES:
+            self._task.fail(
+                QueryFailure(f"{last.settings.label}: over {MAX_QUERY_BYTES >> 20} MiB of its stream are unread")
+            )
+        elif unread > request.read_ahead and not request.is_paused and (row := self._runs[-1].streamed_row):
+            router = self._services.routers[last.index]
+            router.pause(row, last.index, True)
+            request.is_paused, self._services.paused[request] = True, partial(router.pause, row, last.index, False)
+
+    def _for_client(self, value: Any) -> Any:
+        return map_arrays(lambda array: self._services.split(array[None], [1])[0][0, ...], value)
+
+
+def _add_to_all(readers: list[Growing[Any]], steps: Steps) -> None:
+    for reader in readers:
+        reader.add(steps)
+
+
+def _shapes_text(node: Node) -> bool:
+    """A template goes around the whole text, not around each piece."""
+    return bool(node.settings.prompt or node.settings.chat or node.names)

@@ -1,0 +1,102 @@
+"""What a record's coroutines call on: the routers, the codec processes and the writers of `save`."""
+
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Join, Reply, Split
+from stepline.ipc.layout import Steps
+from stepline.ipc.link import Address
+from stepline.runtime import sink
+from stepline.runtime.request import Chunk, Request
+from stepline.runtime.save import Saver
+from stepline.runtime.segment import SegmentRouter
+from stepline.runtime.tasks import Loop, Promise, QueryFailure
+from stepline.supervisor.startup import RunningPipeline
+
+# For each command: the process that does it, its name in a message, and whether a failure is the input's fault.
+_COMMANDS: dict[type[CodecCommand], tuple[str, str, bool]] = {
+    Split: ("encode", "split: ", True),
+    Encode: ("encode", "encode: ", True),
+    Apply: ("encode", "", False),
+    Decode: ("decode", "decode: ", False),
+    Join: ("decode", "join: ", False),
+}
+
+
+class Services:
+    """One running pipeline's. Stages are given by their number."""
+
+    def __init__(
+        self,
+        pipeline: RunningPipeline,
+        routers: Sequence[SegmentRouter],
+        savers: Mapping[int, Saver],
+        threads: sink.CopyThreads,
+        seed: int,
+        split: sink.Split,
+    ) -> None:
+        self.graph, self.seed, self.savers, self.split = pipeline.graph, seed, savers, split
+        self.routers = {stage: router for router in routers for stage in router.plans}
+        self.loop = Loop()
+        self.chunks: list[Chunk] = []
+        self.records: dict[Request, Any] = {}
+        """The running `Record` of each request."""
+        self.paused: dict[Request, Callable[[], None]] = {}
+        """The streams that wait for their readers, and how to resume each."""
+        self.recorded: dict[tuple[int, int], Steps] | None = None
+        """For `verify`: the steps that came out of a stage, by the stage and the row's key."""
+        self.seconds = defaultdict[int, float](float)
+        """For `profile`: the time that each stage's codec processes have worked."""
+        self._workers, self._codecs, self._threads = pipeline.workers, pipeline.codecs, threads
+        self._calls: dict[int, tuple[Address, Promise[Reply]]] = {}
+        self._load = Counter[Address]()
+        self._saving: list[tuple[Future[Any], Promise[None]]] = []
+
+    async def call(self, stage: int, command: CodecCommand, request: Request) -> Any:
+        """Have the least busy of a stage's codec processes work on a value."""
+        (method, name, refused), label = _COMMANDS[type(command)], self.graph.nodes[stage].settings.label
+        address = min(self._codecs[method, stage], key=self._load.__getitem__)
+        try:
+            number = self._workers.send(address, command)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise QueryFailure(f"{label}: the input cannot be sent to {method}: {error}", refused=True) from None
+        self._calls[number] = address, (answer := Promise[Reply]())
+        self._load[address] += 1
+        reply = await answer
+        self.seconds[stage] += reply.seconds
+        if reply.files:
+            request.files += tuple(file for file in reply.files if file not in request.files)
+        if reply.failure:
+            raise QueryFailure(f"{label}: {name}{reply.failure.text}", refused)
+        return reply.value
+
+    async def save(self, stage: int, value: Any, request: Request) -> str:
+        """Write the value in another thread, and return the file's path."""
+        future = self._threads.start(lambda: self.savers[stage].write(value, request.id, request.shares_id))
+        self._saving.append((future, done := Promise[None]()))
+        await done
+        try:
+            return future.result()
+        except (ValueError, OSError) as error:
+            raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: save: {error}") from None
+
+    def receive(self, reply: Reply) -> None:
+        if reply.number in self._calls:
+            address, answer = self._calls.pop(reply.number)
+            self._load[address] -= 1
+            answer.set(reply)
+
+    def run(self) -> None:
+        """Let every record go on as far as it can."""
+        if self._saving:
+            for future, done in self._saving:
+                if future.done():
+                    done.set(None)
+            self._saving = [each for each in self._saving if not each[1].is_set]
+        for request in [each for each in self.paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
+            request.is_paused = False
+            self.paused.pop(request)()
+        self.loop.run()
