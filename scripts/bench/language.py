@@ -1,10 +1,18 @@
-"""Two 135M Llama-shaped models in a chain: stepline beside generate() and generate_batch, on the same queries."""
+"""Language models with random weights, in bfloat16.
+
+`chain` is two models of SmolLM2-135M's shape, beside generate() and generate_batch. The other works run one model of
+Qwen3-0.6B's shape: `greedy` and `top-p` on 256 queries of 100 to 1,024 tokens in and out, and `shared` on 1,024 queries
+that have their first 1,500 tokens in common.
+"""
 
 import random
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +20,7 @@ import click
 import torch
 import torch.nn.functional as F
 import transformers
-from timing import DEVICE, fastest, hardware
+from timing import DEVICE, fastest, hardware, timed
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -28,7 +36,20 @@ SHAPE = {  # SmolLM2-135M's
     "num_key_value_heads": 3,
 }
 SMALL_SHAPE = SHAPE | {"hidden_size": 144, "intermediate_size": 64, "num_hidden_layers": 2}
+QWEN_SHAPE = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+SMALL_QWEN_SHAPE = QWEN_SHAPE | {"vocab_size": 4096, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 SHORTEST, LONGEST = 16, 256
+TOP_P = {"temperature": 0.7, "top_p": 0.9}
+# The general decoder is compiled before it is timed. Without that it would compile in the background, and be cached.
+DECODERS = {"general": {"compile": "on"}, "hand-written": {}}
 
 
 class Query(NamedTuple):
@@ -51,7 +72,11 @@ def save_model(folder: Path, seed: int, shape: dict[str, int]) -> None:
         model.lm_head.weight.copy_(model.model.embed_tokens.weight.roll(1, 0))
         model.model.embed_tokens.weight *= 14
     model.bfloat16().save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(SHAPE["vocab_size"])}, "0"))
+    save_tokenizer(folder, shape["vocab_size"])
+
+
+def save_tokenizer(folder: Path, size: int) -> None:
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(size)}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
@@ -63,13 +88,13 @@ def make_queries(count: int, seed: int) -> list[Query]:
 
 
 @contextmanager
-def stepline_chain(folders: list[Path], slots: int) -> Iterator[Run]:
+def stepline_chain(folders: list[Path], slots: int, decoder: str) -> Iterator[Run]:
     def run(queries: list[Query]) -> list[str]:
         futures = [pipe.submit(query.text, max_steps=query.steps) for query in queries]
         return [future.result() for future in futures]
 
     keys = {"dtype": "bfloat16", "slots": slots, "max_input": LONGEST, "generate": {"max_steps": LONGEST}}
-    with Pipeline([Stage(f"hf:{folder}", **keys) for folder in folders]) as pipe:
+    with Pipeline([Stage(f"hf:{folder}", **keys, **DECODERS[decoder]) for folder in folders]) as pipe:
         yield run
 
 
@@ -160,39 +185,107 @@ def measure(run: Run, queries: list[Query], warm_up: list[Query], runs: int) -> 
 
 
 def report(results: dict[str, tuple[float, list[list[str]]]], queries: list[Query]) -> None:
-    tokens = 2 * sum(query.steps for query in queries)
-    print(f"{hardware()}, transformers {transformers.__version__}")
+    tokens, first, last = 2 * sum(query.steps for query in queries), next(iter(results)), next(reversed(results))
+    ours, wanted = results[first][0], results[last][1]
     print(f"{len(queries)} queries, {tokens} generated tokens")
-    print(f"{'':16}{'seconds':>9}{'tokens/s':>10}{'stepline is':>13}{'outputs equal to generate()':>29}")
+    print(f"{'':16}{'seconds':>9}{'tokens/s':>10}{f'{first} is':>17}{f'outputs equal to {last}':>31}")
     for name, (seconds, outputs) in results.items():
-        equal = statistics.mean(a == b for a, b in zip(outputs, results["generate()"][1], strict=True))
-        print(f"{name:16}{seconds:9.2f}{tokens / seconds:10.0f}{seconds / results['stepline'][0]:12.1f}x{equal:29.0%}")
+        equal = statistics.mean(a == b for a, b in zip(outputs, wanted, strict=True))
+        print(f"{name:16}{seconds:9.2f}{tokens / seconds:10.0f}{seconds / ours:16.2f}x{equal:31.0%}")
+
+
+def chain(root: Path, decoders: list[str], peers: bool, count: int, slots: int, small: bool) -> None:
+    queries, results, folders = make_queries(count, seed=0), {}, [root / name for name in ("first", "second")]
+    for seed, folder in enumerate(folders):
+        save_model(folder, seed, SMALL_SHAPE if small else SHAPE)
+    # Graphs are warm only once they have met every size of batch. Other prompts do that, so that none is in the cache.
+    brief = [query._replace(steps=4) for query in queries]
+    runs = [(name, stepline_chain(folders, slots, name), make_queries(count, seed=1), 1) for name in decoders]
+    if peers:
+        runs.append(("generate_batch", peer_chain(folders, continuous_batching), queries, 2))
+        runs.append(("generate()", peer_chain(folders, batched_generate), brief, 1))
+    for name, starting, warm_up, repeats in runs:
+        with starting as run:
+            results[name] = measure(run, queries, warm_up, repeats)
+        print(f"{name}: {results[name][0]:.2f} s", flush=True)
+    report(results, queries)
+
+
+def batch_queries(work: str, seed: int, small: bool) -> list[tuple[list[int], int]]:
+    """Each query's prompt, as token ids, and its number of new tokens."""
+    draw, scale = random.Random(seed), 16 if small else 1
+
+    def tokens(count: int) -> list[int]:
+        return draw.choices(range(SMALL_QWEN_SHAPE["vocab_size"]), k=count // scale)
+
+    if work == "shared":
+        prefix = tokens(1500)
+        return [(prefix + tokens(50), 32 // scale) for _ in range(1024 // scale**2)]
+    return [(tokens(draw.randint(100, 1024)), draw.randint(100, 1024) // scale) for _ in range(256 // scale)]
+
+
+@torch.no_grad()
+def check_choices(model: Any, queries: list[tuple[list[int], int]], texts: list[str], samples: bool) -> None:
+    """Every output has its length. In a few, each token is one that transformers' logits allow, but for rounding."""
+    outputs = [list(map(int, text.split())) for text in texts]
+    if list(map(len, outputs)) != [steps for _, steps in queries]:
+        raise click.ClickException("an output has the wrong number of tokens")
+    for (prompt, steps), output in list(zip(queries, outputs, strict=True))[:: max(1, len(queries) // 4)]:
+        tokens = torch.tensor([prompt + output], device=DEVICE)
+        logits = model(tokens[:, :-1], logits_to_keep=steps).logits[0].float()
+        reach = logits.gather(1, tokens[0, -steps:, None]) + 0.3 * logits.std(1, keepdim=True)
+        above = ((logits / TOP_P["temperature"]).softmax(1) * (logits > reach)).sum(1)
+        if (above > (TOP_P["top_p"] if samples else 0)).any():
+            raise click.ClickException("an output has a token that transformers would not choose")
+
+
+def batch_work(root: Path, works: list[str], decoders: list[str], small: bool) -> None:
+    torch.manual_seed(0)
+    config = transformers.Qwen3Config(**SMALL_QWEN_SHAPE if small else QWEN_SHAPE)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(root)
+    save_tokenizer(root, config.vocab_size)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    for decoder, samples in product(decoders, sorted({work == "top-p" for work in works})):
+        generate = {"max_steps": 1024, "stop": [], **(TOP_P if samples else {})}
+        started = time.perf_counter()
+        with Pipeline([Stage(f"hf:{root}", generate=generate, **DECODERS[decoder])]) as pipe:
+
+            def run(queries: list[tuple[list[int], int]], pipe: Pipeline = pipe) -> list[str]:
+                return [each.result() for each in [pipe.submit(prompt, max_steps=steps) for prompt, steps in queries]]
+
+            run([([1, 2, 3], 4)])
+            stage = pipe.report().stages[0]
+            print(
+                f"{decoder}: ready in {time.perf_counter() - started:.0f} s, {stage.slots} slots, chunk {stage.chunk}"
+            )
+            for work in (work for work in works if (work == "top-p") == samples):
+                warm_up, queries = (batch_queries(work, seed, small) for seed in (1, 0))
+                run([(prompt, max(1, steps // 8)) for prompt, steps in warm_up])
+                seconds, texts = timed(partial(run, queries))
+                check_choices(model, queries, texts, samples)
+                rate = sum(steps for _, steps in queries) / seconds
+                print(f"{decoder:14}{work:8}{seconds:7.2f} s{rate:9.0f} tokens/s", flush=True)
 
 
 @click.command(help=__doc__)
-@click.option("--queries", "count", default=512, show_default=True)
-@click.option("--slots", default=512, show_default=True)
-@click.option("--small", is_flag=True, help="Tiny models and two queries, to try the script on a CPU.")
-def main(count: int, slots: int, small: bool) -> None:
+@click.argument("works", nargs=-1, type=click.Choice(["chain", "greedy", "top-p", "shared"]))
+@click.option("--decoder", "decoders", type=click.Choice(list(DECODERS)), multiple=True, default=list(DECODERS))
+@click.option("--peers/--no-peers", default=True, help="Whether the chain also runs in transformers.")
+@click.option("--queries", "count", default=512, show_default=True, help="For the chain.")
+@click.option("--slots", default=512, show_default=True, help="For the chain.")
+@click.option("--small", is_flag=True, help="Tiny models and a few queries, to try the script on a CPU.")
+def main(works: tuple[str, ...], decoders: list[str], peers: bool, count: int, slots: int, small: bool) -> None:
     transformers.logging.disable_progress_bar()
+    print(f"{hardware()}, transformers {transformers.__version__}")
     if small:
         count = slots = 2
-    queries, results = make_queries(count, seed=0), {}
     with tempfile.TemporaryDirectory() as root:
-        folders = [Path(root, name) for name in ("first", "second")]
-        for seed, folder in enumerate(folders):
-            save_model(folder, seed, SMALL_SHAPE if small else SHAPE)
-        # The graphs of the first two are warm only once they have met every size of batch.
-        brief = [query._replace(steps=4) for query in queries]
-        for name, starting, warm_up, runs in (
-            ("stepline", stepline_chain(folders, slots), queries, 3),
-            ("generate_batch", peer_chain(folders, continuous_batching), queries, 2),
-            ("generate()", peer_chain(folders, batched_generate), brief, 1),
-        ):
-            with starting as run:
-                results[name] = measure(run, queries, warm_up, runs)
-            print(f"{name}: {results[name][0]:.2f} s", flush=True)
-    report(results, queries)
+        if "chain" in works or not works:
+            chain(Path(root), decoders, peers, count, slots, small)
+        if others := [work for work in works if work != "chain"]:
+            batch_work(Path(root, "qwen"), others, decoders, small)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import random
 import pytest
 from hf.language_helpers import PAGED, batched, generated, load, run, save_type
 
+from stepline.workers.engine.scheduler import Mode
 from stepline.workers.hf.paged import PagedModel
 from stepline.workers.models.kv import PAGE, page_bytes
 
@@ -58,3 +59,11 @@ def test_a_prompt_that_can_never_fit_fails_with_the_way_out(llama):
     size = page_bytes(load(llama, compile="off").model.attention)
     with pytest.raises(RuntimeError, match="the whole cache holds 64; raise kv_bytes"):
         batched(load(llama, kv_bytes=2 * size), [([1] * 70, 2)], 1)
+
+
+@pytest.mark.gpu
+def test_a_wide_batch_that_reads_its_shared_pages_once_equals_generate(llama):
+    queries = [([*range(6 * PAGE), *range(own % 7), own], 2 + own % 5) for own in range(90)]
+    outputs, runner = run(load(llama, "cuda", **PAGED), queries, 70)
+    assert outputs == generated(llama, queries, "cuda")
+    assert any(mode is Mode.SHARED for *_, mode in runner._graphs)

@@ -4,7 +4,8 @@ import numpy as np
 
 from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import WholeBuffer
-from stepline.workers.engine.scheduler import PREFILL_STEPS, Batch, GenerateScheduler, Phase
+from stepline.workers.engine.scheduler import PREFILL_STEPS, Batch, GenerateScheduler, Mode, Phase
+from stepline.workers.state.paged import PagedCache
 
 
 class PromptScheduler(GenerateScheduler):
@@ -12,9 +13,20 @@ class PromptScheduler(GenerateScheduler):
 
     _inputs: WholeBuffer
 
+    @property
+    def _cache(self) -> PagedCache:
+        assert self._store.cache is not None
+        return self._store.cache
+
+    def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
+        return self._cache.by_prompt(requests)
+
+    def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
+        batch = super()._batch(requests, most_steps)
+        return batch._replace(mode=Mode.SHARED) if self._cache.share(requests) else batch
+
     def _prefill(self, sender: Outlet) -> Batch | None:
-        table, cache, large = self._table, self._store.cache, self._store.large
-        assert cache is not None
+        table, cache, large = self._table, self._cache, self._store.large
         if not len(waiting := table.in_turn(self._unread())):
             return None
         cache.note_ready(self._ready(sender))

@@ -40,6 +40,8 @@ class Mode(Enum):
     """Some request idles and will go on later, so its state must be kept as it was."""
     PROMPT = auto()
     """Every request reads a whole chunk of its prompt, so no output feeds back."""
+    SHARED = auto()
+    """Neighbours in the batch share pages of the cache, which attention reads once for them all."""
 
 
 class Status(IntEnum):

@@ -5,6 +5,7 @@ It takes tensors, gives tensors and reads no value on the host, so that a CUDA g
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,7 +94,7 @@ class StepLoop:
         xs, bad = None, None
         if inputs is not None:
             xs, bad = self._checked(unpack(inputs.gather(plan[INPUTS:].flatten()), self._spec.takes, (steps, n)))
-        chunk, is_traced = self._chunk(plan, xs, is_trial), self.traced is not None and not is_trial
+        chunk, is_traced = self._chunk(plan, xs, mode, is_trial), self.traced is not None and not is_trial
         with nullcontext() if is_traced else self._model.scope(fused=not is_trial):
             result = self._take_steps(plan, chunk, state, mode, None if is_traced else step)
 
@@ -126,7 +127,7 @@ class StepLoop:
             _remember_last(state, block, real)
         return LoopOutput(state["last"].contiguous(), _report(state["has_last"][:, None], None))
 
-    def _chunk(self, plan: Tensor, xs: Any, is_trial: bool) -> Call:
+    def _chunk(self, plan: Tensor, xs: Any, mode: Mode, is_trial: bool) -> Call:
         """What all steps are given, each `[steps, n, ...]`, but for the state and which rows are active."""
         model, cache, chunk = self._model, self._store.cache, Call(xs, {})
         if model.uses_rng or model.uses_kv:
@@ -134,8 +135,8 @@ class StepLoop:
             positions = plan[POSITION] + torch.arange(len(plan) - INPUTS, device=plan.device)[:, None]
             chunk = chunk._replace(draws=Draws(keys, positions))
         if cache and not is_trial:
-            requests = plan[REQUEST]
-            chunk = chunk._replace(attend=lambda layer, q, k, v, at: cache.pages.attend(layer, [q, k, v], at, requests))
+            attend = partial(cache.pages.attend, requests=plan[REQUEST], is_shared=mode is Mode.SHARED)
+            chunk = chunk._replace(attend=lambda layer, q, k, v, at: attend(layer, [q, k, v], at))
         return chunk
 
     def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:

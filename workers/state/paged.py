@@ -22,7 +22,7 @@ from torch import Tensor
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.kv import PAGE, AttentionLayer, PromptKV, page_bytes
-from stepline.workers.state.pages import pages_for
+from stepline.workers.state.pages import NO_PAGE, pages_for
 from stepline.workers.state.prefixes import Prefixes
 from stepline.workers.state.residents import Residents
 
@@ -53,6 +53,8 @@ class PagedCache:
         """`_last` is as far as the `_end` of a request that was started may get."""
         self.found = np.zeros(max_requests, np.int64)
         """The steps of a started request's prompt that lie in shared pages."""
+        self._prompts = np.full((max_requests, 0), NO_PAGE)
+        """The full pages of each started request's prompt, for as long as it has all of them."""
         self._swapped: dict[int, IO[bytes]] = {}
         self._ages, self._clock = np.zeros(max_requests, np.int64), count(1)
         self.columns = 0
@@ -88,6 +90,9 @@ class PagedCache:
         self.pages.update_table(request * self.columns + np.arange(end), np.array(pages), kept=len(shared))
         if prompt is not None:
             self._prefixes.add(prompt, list(pages), len(shared))
+            if (lacking := length // PAGE - self._prompts.shape[1]) > 0:
+                self._prompts = np.pad(self._prompts, ((0, 0), (0, lacking)), constant_values=NO_PAGE)
+            self._prompts[request, : length // PAGE] = list(pages)[: length // PAGE]
         self._end[request], self._last[request], self.found[request] = end, last, len(shared) * PAGE
         self._ages[request], holds[request] = next(self._clock), True
         self._residents.note_ready(np.array([request]))
@@ -103,6 +108,14 @@ class PagedCache:
             while self._prefixes.unused:  # Some of them are listed, and were never written.
                 self._free.append(self._prefixes.evict())
             raise
+
+    def by_prompt(self, requests: np.ndarray) -> np.ndarray:
+        """The requests, with those that share pages next to each other."""
+        return requests[np.lexsort(self._prompts[requests].T[::-1])] if self.found[requests].any() else requests
+
+    def share(self, requests: np.ndarray) -> bool:
+        """Whether attention should read the pages that neighbours in this batch share once for them all."""
+        return bool(self.found[requests].any()) and self.pages.share(self._prompts[requests])
 
     def admit(self, ready: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Whether each request may run: all residents, and as many of the others as there is room for, oldest first."""
@@ -162,7 +175,7 @@ class PagedCache:
             self._free += self._prefixes.release(self._owned.pop(request, ()))
             if file := self._swapped.pop(request, None):
                 file.close()
-        self._residents.holds[requests] = False
+        self._residents.holds[requests], self._prompts[requests] = False, NO_PAGE
         self._first[requests] = self._end[requests] = self._last[requests] = self._ages[requests] = 0
 
     @contextmanager
@@ -178,7 +191,7 @@ class PagedCache:
     def _drop_before(self, request: int, first: int) -> None:
         dropped = [self._owned[request].popleft() for _ in range(first - self._first.item(request))]
         self._free += self._prefixes.release(dropped)
-        self._first[request] = first
+        self._first[request], self._prompts[request] = first, NO_PAGE
 
     def _make_room(self, pages: int, served: np.ndarray, request: int) -> bool:
         """Idle requests give way to anyone. Any other does so only if the batch would else be empty."""
@@ -204,7 +217,7 @@ class PagedCache:
             for part in self.pages.parts(page):
                 file.write(part.view(torch.uint8).cpu().numpy().tobytes())
         self._free += self._prefixes.release(pages)
-        self._residents.holds[request] = False
+        self._residents.holds[request], self._prompts[request] = False, NO_PAGE
 
     def _swap_in(self, request: int, skipped: int, kept: int) -> None:
         with self._swapped.pop(request) as file:

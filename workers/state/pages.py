@@ -14,8 +14,13 @@ from stepline.workers.compile.fuse import describe_card
 from stepline.workers.cuda.device import Device
 from stepline.workers.models.kv import PAGE, Attend, AttentionLayer, page_bytes
 
+NO_PAGE = -(2**62)
+
 _SLAB_BYTES = 2**28
 _WIDEST_HEAD = 256
+_MOST_ROWS = 2**16
+# Reading shared pages once takes a further kernel in each layer, and graphs of its own. It must save this many pages.
+_LEAST_SAVED_PAGES = 256
 # Gathered keys and values are read at once, so they should still be in the CPU's cache.
 _GATHERED_BYTES = 2**22
 
@@ -33,6 +38,7 @@ class TritonPages:
         self._offsets = list(accumulate((-(-page_bytes([each]) // attention.UNIT_BYTES) for each in layers), initial=0))
         self._slabs = [self._allocate(1)]
         self._table, self._sinks = torch.empty(0), _sinks(layers, device)
+        self._shared = device.upload(np.zeros(_MOST_ROWS // attention.SHARING_ROWS, np.int32))
 
     def grow(self, most: int) -> list[int]:
         """The ids of at least one more page, and at most `most`."""
@@ -53,11 +59,25 @@ class TritonPages:
         slab = next(each for each in self._slabs if 0 <= page - self._id_of(each) < len(each))
         return [slab[page - self._id_of(slab) :][: self._offsets[-1]]]
 
-    def attend(self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor) -> Tensor:
-        pool, offset, sinks = self._slabs[0], self._offsets[layer], self._sinks[layer]
-        return self._kernel.attend(
-            self._layers[layer], qkv, positions, pool, offset, self._table, requests, PAGE, sinks
-        )
+    def share(self, pages: np.ndarray) -> bool:
+        """Prepare `attend` for a batch whose rows start with these pages, if enough are the same to be worth it.
+
+        A row holds only pages that are full, and after those `NO_PAGE`.
+        """
+        starts = np.arange(0, len(pages), self._kernel.SHARING_ROWS)
+        lowest, highest = (each.reduceat(pages, starts) for each in (np.minimum, np.maximum))
+        counts = ((lowest == highest) & (lowest != NO_PAGE)).cumprod(1).sum(1)
+        if (counts * (np.diff(starts, append=len(pages)) - 1)).sum() < _LEAST_SAVED_PAGES:
+            return False
+        self._device.copy(self._shared, np.pad(counts * PAGE, (0, len(self._shared) - len(counts))).astype(np.int32))
+        return True
+
+    def attend(
+        self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor, is_shared: bool = False
+    ) -> Tensor:
+        shape, place = self._layers[layer], (self._slabs[0], self._offsets[layer], self._table)
+        shared = self._shared if is_shared and not shape.window else None
+        return self._kernel.attend(shape, qkv, positions, *place, requests, PAGE, self._sinks[layer], shared)
 
     def packed(self, requests: np.ndarray, positions: np.ndarray) -> Attend:
         """Attention for steps that lie end to end, given each one's request and position."""
@@ -105,7 +125,12 @@ class PlainPages:
     def parts(self, page: int) -> list[Tensor]:
         return [pool[page] for pool in self._pools]
 
-    def attend(self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor) -> Tensor:
+    def share(self, pages: np.ndarray) -> bool:
+        return False
+
+    def attend(
+        self, layer: int, qkv: list[Tensor], positions: Tensor, requests: Tensor, is_shared: bool = False
+    ) -> Tensor:
         shape, pool, n = self._layers[layer], self._pools[layer], len(requests)
         if self._plan[0] is not positions:  # The layers of one step share their plans.
             self._plan = positions, positions.cpu().numpy().reshape(-1, n).T, self._table[requests.cpu().numpy()], {}

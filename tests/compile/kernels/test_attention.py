@@ -8,6 +8,7 @@ import torch
 from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
 
 from stepline import KV
+from stepline.workers.compile.kernels import attention
 from stepline.workers.cuda.device import Cpu, Gpu
 from stepline.workers.models.kv import AttentionLayer, page_bytes
 from stepline.workers.state import paged, pages
@@ -74,8 +75,34 @@ def test_prompts_soft_caps_and_sinks_equal_plain_torch(monkeypatch, heads, key_h
     torch.testing.assert_close(results[1], results[0], atol=limit, rtol=limit)
 
 
+@on_a_gpu_or_interpreted
+def test_reading_shared_pages_once_changes_no_result(monkeypatch):
+    layers, count = (
+        [AttentionLayer(3, 1, 24, torch.float32, 0.3, None, sinks=(0.0, 1.0, 2.0))],
+        7 if INTERPRETED else 99,
+    )
+    monkeypatch.setattr(attention, "SHARING_ROWS", 2 if INTERPRETED else 32)
+    monkeypatch.setattr(paged, "pages_for", lambda layers, device, capacity: pages.TritonPages(layers, device))
+    monkeypatch.setattr(pages, "_LEAST_SAVED_PAGES", 1)
+    monkeypatch.setattr(pages, "_SLAB_BYTES", 99 * page_bytes(layers))
+    cache = paged.PagedCache(layers, device := Cpu() if INTERPRETED else Gpu(), 2**26, max_requests=count)
+    for request in range(count):  # The last shares nothing, and every third only one page.
+        prompt = np.concatenate([np.full(32, request == count - 1), np.full(35, request % 3 == 0)]).astype(np.int64)
+        assert cache.start(request, 68, 68, prompt)
+    steps = np.array([(request, at) for request in range(count) for at in range(cache.found[request], 67)])
+    parts = torch.randn(len(steps), 5, 24, device=DEVICE).split([3, 1, 1], 1)
+    cache.pages.packed(*steps.T.copy())(0, *parts, None)
+    requests = cache.by_prompt(np.arange(count))
+    assert cache.share(requests) and {32, 64} <= set(cache.pages._shared.tolist())
+    step = [part[: count + 2] for part in parts]
+    positions, padded = (
+        device.upload(np.append(each, [pad, pad])) for each, pad in (([67] * count, -1), (requests, 0))
+    )
+    torch.testing.assert_close(*(cache.pages.attend(0, step, positions, padded, each) for each in (True, False)))
+
+
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_the_kernel_passes_in_the_interpreter():
     result = run_interpreted(__file__)
     assert result.returncode == 0, result.stdout
-    assert f"{2 * len(SHAPES)} passed" in result.stdout
+    assert f"{2 * len(SHAPES) + 1} passed" in result.stdout

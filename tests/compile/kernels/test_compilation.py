@@ -148,7 +148,8 @@ def test_attention_fits_the_card_and_reads_its_pages_ahead(monkeypatch, capabili
 def test_the_kernels_for_prompts_and_sampling_compile(monkeypatch):
     pretend_card(monkeypatch, 89)
     compiled = []
-    for kernel in (attention._store_packed, attention._attend_packed, sampling_kernel._draw):
+    kernels = attention._store_packed, attention._attend_packed, attention._attend_shared, attention._attend
+    for kernel in (*kernels, sampling_kernel._draw):
 
         def compile_only(*args, kernel=kernel, warmup, **options):
             compiled.append(triton.JITFunction.run(kernel, *args, warmup=True, **options))
@@ -157,7 +158,9 @@ def test_the_kernels_for_prompts_and_sampling_compile(monkeypatch):
     qkv, ones = list(torch.zeros(5, 12, 128, dtype=torch.bfloat16).split([8, 2, 2], 1)), torch.ones(8)
     tiles, table = torch.zeros(2, 2, 4, dtype=torch.int64)
     layer = AttentionLayer(8, 2, 128, torch.bfloat16, 1.0, None, softcap=30.0)
-    attention.attend_packed(layer, qkv, tiles, torch.zeros(1, 128, dtype=torch.uint8), 0, table, PAGE, ones)
+    pool, rows = torch.zeros(1, 128, dtype=torch.uint8), torch.arange(5)
+    attention.attend_packed(layer, qkv, tiles, pool, 0, table, PAGE, ones)
+    attention.attend(layer, qkv, rows, pool, 0, table, rows, PAGE, ones, rows.int())
     sampling_kernel.draw(torch.zeros(8, 151_936, dtype=torch.bfloat16), ones, None, ones, ones)
-    assert len(compiled) == 3
+    assert len(compiled) == 5
     assert all(kernel.metadata.shared <= CARDS[89].shared_bytes for kernel in compiled)

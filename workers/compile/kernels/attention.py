@@ -12,6 +12,7 @@ from stepline.workers.models.kv import AttentionLayer
 
 UNIT_BYTES = 128
 """Places in the cache count in these, which tells the compiler that they are aligned."""
+SHARING_ROWS = 32
 _SMALLEST_DOT = 16
 # A block of keys has this many bytes, and so has one of values. Two of each are in shared memory at once.
 _BLOCK_BYTES = 2**14
@@ -27,21 +28,31 @@ def attend(
     requests: Tensor,
     page: int,
     sinks: Tensor | None = None,
+    shared: Tensor | None = None,
 ) -> Tensor:
     """`qkv` and `positions` hold the steps of `requests` end to end. A row's real steps come first, then any of -1.
 
     `table[request, page number % columns]` is where a page lies from `pool`, and `offset` where this layer's
-    `[2, key heads, page, width]` lies in a page.
+    `[2, key heads, page, width]` lies in a page. For one step, `shared` may say how many positions each `SHARING_ROWS`
+    rows have in the same pages. Those are then read once for them all.
     """
     q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in qkv)
     out, group, steps = q.new_empty(q.shape), layer.heads // layer.key_heads, len(q) // len(requests)
-    padded, lanes, keys = _blocks(q, steps * group)
+    (padded, lanes, keys), pool = _blocks(q, steps * group), pool.view(torch.uint8).view(q.dtype)
+    shape = layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(), float(layer.softcap or 0), padded
+    begun = stats = None
+    if shared is not None:
+        begun, stats = (q.new_empty(len(q), layer.heads, size, dtype=torch.float32) for size in (padded, 2))
+        wide = _blocks(q, SHARING_ROWS * group)[1]
+        _attend_shared[triton.cdiv(len(q), SHARING_ROWS), layer.key_heads, triton.cdiv(SHARING_ROWS * group, wide)](
+            q, begun, stats, pool, table, requests, shared, sinks, *q.stride()[:2], len(q),
+            table.shape[1], offset, layer.scale, *shape, wide, keys, SHARING_ROWS, num_warps=4, num_stages=2,
+        )  # fmt: skip
     _attend[len(requests), layer.key_heads, triton.cdiv(steps * group, lanes)](
-        q, k, v, out, pool.view(torch.uint8).view(q.dtype), table, requests, positions.contiguous(), sinks,
+        q, k, v, out, pool, table, requests, positions.contiguous(), sinks, shared, begun, stats,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], steps,
         table.shape[1], offset, layer.scale, layer.window or 2**30,
-        layer.key_heads, group, layer.width, page, UNIT_BYTES // q.element_size(), float(layer.softcap or 0),
-        padded, lanes, keys, _SMALLEST_DOT, num_warps=4, num_stages=2,
+        *shape, lanes, keys, _SMALLEST_DOT, SHARING_ROWS, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out
 
@@ -90,10 +101,11 @@ def _blocks(q: Tensor, wanted_lanes: int) -> tuple[int, int, int]:
     do_not_specialize=["steps", "columns", "offset", "window"], do_not_specialize_on_alignment=["requests", "positions"]
 )
 def _attend(
-    q, k, v, out, pool, table, requests, positions, sinks,
+    q, k, v, out, pool, table, requests, positions, sinks, shared, begun, stats,
     q_row, q_head, k_row, k_head, v_row, v_head, steps, columns, offset, scale, window,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr,
     SOFTCAP: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, NEW: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     """One key head of one row. Each lane is one step's query head, and the lanes share their reads of the cache."""
     row, head, batch = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
@@ -104,13 +116,18 @@ def _attend(
     query = tl.trans(query)
     pages, to_values = table + tl.load(requests + row) * columns, KEY_HEADS * PAGE * WIDTH
     best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
-    if sinks is not None:
+    mixed, first_new = tl.zeros([PADDED, LANES], tl.float32), tl.load(positions + row).to(tl.int32)
+    first = tl.maximum(first_new - window + 1, 0)
+    if shared is not None:
+        first, own = tl.load(shared + row // ROWS), tokens * KEY_HEADS * GROUP + heads
+        best, total = tl.load(stats + 2 * own, is_lane, 0.0), tl.load(stats + 2 * own + 1, is_lane, 0.0)
+        mixed = tl.load(begun + own[None, :] * PADDED + tl.arange(0, PADDED)[:, None], is_lane[None, :], 0.0)
+    elif sinks is not None:
         best, total = tl.load(sinks + heads), total + 1.0
 
-    first_new = tl.load(positions + row).to(tl.int32)
     best, total, mixed = _mix_stored(
-        query, pool, pages, first_new, first_new, sees, columns, offset, head, scale, window, best, total,
-        KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, LANES, KEYS,
+        query, pool, pages, first, first_new, sees, columns, offset, head, scale, window, best, total, mixed,
+        KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, KEYS,
     )  # fmt: skip
 
     # The chunk's own steps come from the arguments, so no program reads what another stores.
@@ -136,6 +153,33 @@ def _attend(
     tl.store(
         out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, mixed, is_lane[:, None] & (dims < WIDTH)
     )
+
+
+@triton.jit(do_not_specialize=["batch", "columns", "offset"], do_not_specialize_on_alignment=["requests"])
+def _attend_shared(
+    q, begun, stats, pool, table, requests, shared, sinks, q_row, q_head, batch, columns, offset, scale,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr,
+    SOFTCAP: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """One key head of the pages that `ROWS` rows share. It leaves the running softmax for `_attend` to finish."""
+    first_row, head = tl.program_id(0).to(tl.int64) * ROWS, tl.program_id(1)
+    lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    rows, heads = first_row + lanes // GROUP, head * GROUP + lanes % GROUP
+    is_lane = (lanes < ROWS * GROUP) & (rows < batch)
+    query = tl.load(q + (rows * q_row + heads * q_head)[:, None] + dims, is_lane[:, None] & (dims < WIDTH), 0.0)
+    best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+    if sinks is not None:
+        best, total = tl.load(sinks + heads), total + 1.0
+    end = tl.load(shared + tl.program_id(0))
+    best, total, mixed = _mix_stored(
+        tl.trans(query), pool, table + tl.load(requests + first_row) * columns, end * 0, end,
+        tl.zeros([1, LANES], tl.int32) + end, columns, offset, head, scale, end + 1,
+        best, total, tl.zeros([PADDED, LANES], tl.float32), KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, KEYS,
+    )  # fmt: skip
+    own = rows * KEY_HEADS * GROUP + heads
+    tl.store(stats + 2 * own, best, is_lane)
+    tl.store(stats + 2 * own + 1, total, is_lane)
+    tl.store(begun + own[:, None] * PADDED + dims, tl.trans(mixed), is_lane[:, None])
 
 
 @triton.jit(do_not_specialize=["columns", "offset"])
@@ -171,8 +215,9 @@ def _attend_packed(
         best, total = tl.load(sinks + heads), total + 1.0
     sees = first + tl.minimum(lanes // GROUP, count - 1)[None, :]
     best, total, mixed = _mix_stored(
-        query, pool, table + tl.load(tile + 2) * columns, first, first + count, sees, columns, offset, head, scale,
-        window, best, total, KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, LANES, KEYS,
+        query, pool, table + tl.load(tile + 2) * columns, tl.maximum(first - window + 1, 0), first + count, sees,
+        columns, offset, head, scale, window, best, total, tl.zeros([PADDED, LANES], tl.float32),
+        KEY_HEADS, WIDTH, PAGE, UNIT, SOFTCAP, PADDED, KEYS,
     )  # fmt: skip
     tl.store(
         out + ((tokens * KEY_HEADS * GROUP + heads) * WIDTH)[:, None] + dims, tl.trans(mixed / total[None, :]), is_real
@@ -181,13 +226,13 @@ def _attend_packed(
 
 @triton.jit
 def _mix_stored(
-    query, pool, pages, first, end, sees, columns, offset, head, scale, window, best, total,
+    query, pool, pages, first, end, sees, columns, offset, head, scale, window, best, total, mixed,
     KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, UNIT: tl.constexpr, SOFTCAP: tl.constexpr,
-    PADDED: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
+    PADDED: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Attend to the cache up to `end`. Each lane `sees` up to its position, and none stands before `first`."""
-    dims, mixed = tl.arange(0, PADDED)[None, :], tl.zeros([PADDED, LANES], tl.float32)
-    for start in range(tl.maximum(first - window + 1, 0), end, KEYS):
+    """Attend to the cache from `first` to `end`. Each lane `sees` up to its position."""
+    dims = tl.arange(0, PADDED)[None, :]
+    for start in range(first, end, KEYS):
         at = start + tl.arange(0, KEYS)
         is_stored = at < end
         spots = _spots(pages, at, is_stored, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
