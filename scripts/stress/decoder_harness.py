@@ -137,7 +137,7 @@ def run(stage, queries, slots, chunk=3, contexts=None):
             raise RuntimeError(table.failed[0][1])
         output = runner.run(batch)
         scheduler.advance(batch)
-        if output is None:
+        if output is None or output.block is None:
             continue
         steps = unpack(output.block.cpu(), spec.gives, (len(batch.requests), output.columns))  # This waits for the GPU.
         is_real = output.report[:, :-1].astype(bool)

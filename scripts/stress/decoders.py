@@ -2,13 +2,13 @@
 
 Queries join and leave the batch as it runs, and outgrow any sliding window. A type must give the same tokens, with the
 same log-probabilities, or be refused at load. The exit status is 1 if one is wrong, or fails after it has loaded.
+Name some types to run only those. A name with a slash is a checkpoint with real weights, which runs in float32.
 """
 
 import sys
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import suppress
 
 import click
 import torch
@@ -17,21 +17,24 @@ from decoder_harness import END, batched, generated, load, random_model, random_
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from stepline.workers.errors import ModelError, summary
+from stepline.workers.hf.model import HandWrittenModel
 
 MOST_PARAMETERS, TOLERANCE = 3e7, 1e-3
 
 
-def build(model_type, folder, queries, device):
-    """Save the model, and return transformers' tokens for the queries, with their log-probabilities."""
+def save(model_type, folder):
     config = tiny_config(model_type)
     with torch.device("meta"):
         if (size := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-    model = random_model(config).eval()
+    model = random_model(config)
     model.generation_config = transformers.GenerationConfig(eos_token_id=END, pad_token_id=0)
     model.save_pretrained(folder)
-    with suppress(ValueError):
-        model.set_attn_implementation("eager")
+
+
+def expected(folder, queries, device):
+    """transformers' tokens for the queries, and their log-probabilities in one pass of its plainest attention."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     tokens, logprobs = generated(folder, queries, device), []
     for (prompt, _), output in zip(queries, tokens, strict=True):
         logits = model(input_ids=torch.tensor([prompt + output]), use_cache=False).logits[0, len(prompt) - 1 :]
@@ -44,14 +47,16 @@ def examine(model_type, device, compiled):
     """A verdict, and what there is to say about it."""
     queries = random_queries(7, longest=45)
     queries[-1] = queries[1][0][:40], 12  # It shares a page with an earlier prompt.
-    kv_bytes = 2**26 if model_type in ("gpt2", "llama", "qwen2", "qwen3") else None  # This rules out the other decoder.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = model_type if "/" in model_type else scratch
         try:
-            tokens, logprobs = build(model_type, folder, queries, device)
+            if folder is scratch:
+                save(model_type, folder)
+            tokens, logprobs = expected(folder, queries, device)
         except Exception as error:
             return "not built", summary(error)
         try:
-            stage = load(folder, device, compile=compiled, kv_bytes=kv_bytes, generate={"logprobs": True})
+            stage = load(folder, device, dtype="float32", compile=compiled, generate={"logprobs": True})
         except ModelError as error:
             return "refused", str(error).replace(f"hf:{folder} ", "")
         try:
@@ -74,6 +79,7 @@ def main(types, device, compiled):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+    HandWrittenModel.runs = lambda *_: False
     verdicts = Counter()
     for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         verdict, text = examine(model_type, device, compiled)

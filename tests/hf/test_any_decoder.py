@@ -106,3 +106,17 @@ def test_a_step_that_differs_from_the_forward_is_refused(llama, monkeypatch):
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x) * (1.05 if x.shape[1] > 1 else 1))
     with pytest.raises(ModelError, match="differs from its own forward"):
         load(llama, **PAGED)
+
+
+def test_state_too_large_to_gather_stays_in_place(device, tmp_path):
+    folder, queries = save_type(tmp_path, "jamba", mamba_d_state=512), random_queries(5, longest=9)
+    outputs, runner = run(load(folder, device, generate={"repetition_penalty": 1.5}), queries, 3)
+    assert runner.store.large
+    assert outputs == generated(folder, queries, device, repetition_penalty=1.5)
+
+
+def test_a_history_too_long_to_gather_stays_in_place(device, tmp_path):
+    folder, queries = save_type(tmp_path, "gemma2", max_position_embeddings=2**18), random_queries(6)
+    outputs, runner = run(load(folder, device, max_input=2**17, generate={"repetition_penalty": 1.5}), queries, 3)
+    assert runner.store.large
+    assert outputs == generated(folder, queries, device, repetition_penalty=1.5)

@@ -21,9 +21,7 @@ def lfm2(tmp_path_factory):
 @pytest.fixture(params=["hand-written", "paged", "recurrent"])
 def decoder(request, llama, lfm2):
     """A checkpoint, and the keys that choose its decoder."""
-    return {"hand-written": (llama, {}), "paged": (llama, PAGED), "recurrent": (lfm2, {"compile": "off"})}[
-        request.param
-    ]
+    return {"hand-written": (llama, {}), "paged": (llama, PAGED), "recurrent": (lfm2, {})}[request.param]
 
 
 def plainly(folder, queries, generate):

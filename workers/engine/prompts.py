@@ -27,9 +27,9 @@ class PromptScheduler(GenerateScheduler):
 
     def _prefill(self, sender: Outlet) -> Batch | None:
         table, cache, large = self._table, self._cache, self._store.large
-        if not len(waiting := table.in_turn(self._unread())):
+        # Those that were swapped out come back before any other starts.
+        if not len(waiting := table.in_turn(self._unread())) or not cache.holds_all(self._ready(sender)):
             return None
-        cache.note_ready(self._ready(sender))
         admitted = waiting[large.admit(waiting)] if large else waiting
         started, steps = [], 0
         for request in table.choose(admitted, 1 if self.staggers else self._slots).tolist():

@@ -227,6 +227,10 @@ class GenerateLoop(StepLoop):
 
     def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
         """Each step hands on the output of the step before, and feeds it back unless the row has a prompt to read."""
+        if mode is Mode.PROMPT and self._model.is_trusted:
+            y, new, _ = self._model.read_chunk(self._only(chunk, _has_input(plan))._replace(state=state))
+            state.update(new | flatten(y, "y"))
+            return None
         if mode is Mode.PROMPT:
             result = super()._take_steps(plan, chunk, state, mode, step)
             assert result is not None

@@ -21,7 +21,7 @@ from stepline.workers.hf.recurrent import StateOnlyCache
 from stepline.workers.hf.rewrite import rewrite
 from stepline.workers.hf.stage import CausalModel
 from stepline.workers.hf.survey import survey
-from stepline.workers.models.kinds import Call, Draws, StepModel
+from stepline.workers.models.kinds import Call, Draws, StepModel, StepResult
 from stepline.workers.models.kv import PAGE, attend_without_past, page_bytes
 from stepline.workers.state.paged import PagedCache
 from stepline.workers.values import State, where_rows
@@ -40,7 +40,7 @@ class _Body(StepModel):
 
 
 class PagedModel(CausalModel):
-    """A model with attention alone reads whole prompts. One with recurrent state reads them step by step."""
+    """A model with attention alone reads whole prompts. One with recurrent state reads them a chunk at a time."""
 
     uses_kv = True
 
@@ -82,9 +82,20 @@ class PagedModel(CausalModel):
         hidden, state = self._hidden(call._replace(state={path: call.state[path] for path in self._paths}))
         return self._network.logits(hidden), state
 
+    def read_chunk(self, call: Call) -> StepResult:
+        assert call.draws is not None
+        hidden, state, _ = self.traced.run(call, fused=False)
+        own, last = {path: call.state[path] for path in self._sampling_state}, call.draws.positions[-1]
+        logits, draws = self._network.logits(hidden[-1]), call.draws._replace(positions=last)
+        y, own = self._sampler.after_step(call.x.T, logits, own, draws, fed_back=last < 0)
+        return StepResult(y, own | state)
+
     def refine(self, spec: ModelSpec) -> ModelSpec:
-        operations = min(spec.operations, _MOST_OPERATIONS) if self.traced else spec.operations
-        return replace(spec, operations=operations, most_steps=self.limits.capacity - 1)
+        spec = replace(spec, most_steps=self.limits.capacity - 1)
+        if self.traced is None:
+            return spec
+        share = 0.0 if self.reads_whole_input else self.traced.program.layerwise_share
+        return replace(spec, operations=min(spec.operations, _MOST_OPERATIONS), layerwise_share=share)
 
     def _hidden(self, call: Call) -> tuple[Any, State]:
         assert call.draws is not None

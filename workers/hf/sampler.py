@@ -51,11 +51,12 @@ class Sampler:
     def after_step(
         self, x: Tensor, logits: Tensor, state: State, draws: Draws, fed_back: Tensor | None
     ) -> tuple[Value, State]:
-        """The output that follows the tokens `x`. Those that are not `fed_back` belong to a prompt."""
+        """The output that follows the tokens `x`, `[n, steps]`. Rows that are not `fed_back` are in their prompt."""
         draws = draws._replace(positions=draws.positions.clamp(max=self._capacity - 1))  # An idle row counts on.
         if "history" in state:
-            state = state | {"history": state["history"].scatter(1, draws.positions[:, None], x[:, None].int())}
-        return self._choose(logits, state, draws, x >= 0 if fed_back is None else fed_back)
+            places = (draws.positions[:, None] + torch.arange(1 - x.shape[1], 1, device=x.device)).clamp(min=0)
+            state = state | {"history": state["history"].scatter(1, places, x.int())}
+        return self._choose(logits, state, draws, x[:, 0] >= 0 if fed_back is None else fed_back)
 
     def has_stopped(self, state: State) -> Tensor:
         """Whether the newest output completes a stop string."""

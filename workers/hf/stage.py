@@ -61,7 +61,7 @@ class CausalModel(GenerateModel):
         own = {path: call.state[path] for path in self._sampling_state}
         if call.lengths is None:
             logits, state = self.step(call)
-            y, own = self._sampler.after_step(call.x, logits, own, call.draws, call.fed_back)
+            y, own = self._sampler.after_step(call.x[:, None], logits, own, call.draws, call.fed_back)
         else:
             lengths = self.device.upload(np.array(call.lengths))
             logits, state = self.read_prompts(call, lengths)

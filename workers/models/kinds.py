@@ -236,6 +236,10 @@ class GenerateModel(StepModel):
             "prefill", self._call("prefill", call.x, lengths, state=call.state, draws=call.draws, **extra)
         )
 
+    def read_chunk(self, call: Call) -> StepResult:
+        """The result of the last of `[steps, n]` steps of prompts. For a trusted model with a `layerwise_share`."""
+        raise NotImplementedError
+
     def done(self, y: Value, state: State) -> Tensor:
         return self._call("done", y, state=state)
 

@@ -65,8 +65,10 @@ class PagedCache:
         """Whether the steps from `starts` to `ends` would not fit, even with the cache to themselves."""
         return _pages(ends) - self._first_needed(starts) > self.capacity
 
-    def note_ready(self, requests: np.ndarray) -> None:
-        self._residents.note_ready(requests)
+    def holds_all(self, ready: np.ndarray) -> bool:
+        """Whether none of the requests that could run now is swapped out. They no longer count as idle."""
+        self._residents.note_ready(ready)
+        return bool(self._residents.holds[ready].all())
 
     def start(self, request: int, length: int, most: int, prompt: np.ndarray | None) -> bool:
         """Give a request the pages for a prompt that is not `too_long`, if there is room for `most` steps in all.
