@@ -58,6 +58,8 @@ class Generate(Section):
     beams: Annotated[Count, Field(le=MOST_BEAMS)] | None = None
     language: str | None = None
     source_language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+    timestamps: bool | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -93,7 +95,7 @@ class Generate(Section):
     @property
     def encoder_decoder_keys(self) -> list[str]:
         """The keys that are set, of those that only an encoder-decoder follows."""
-        named = [key for key in ("language", "source_language") if getattr(self, key)]
+        named = [key for key in ("language", "source_language", "task", "timestamps") if getattr(self, key)]
         return named + ["beams"] * ((self.beams or 1) > 1)
 
 

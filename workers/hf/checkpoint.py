@@ -74,6 +74,11 @@ def text_config(config: Any) -> Any:
     return config.get_text_config(decoder=True)
 
 
+def load_generation_config(settings: StageSettings) -> Any:
+    with _loading(settings) as transformers:
+        return transformers.GenerationConfig.from_pretrained(settings.hf_name, **_hub_args(settings))
+
+
 def load_tokenizer(settings: StageSettings) -> Any:
     with _loading(settings) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(

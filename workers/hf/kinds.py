@@ -24,6 +24,9 @@ from stepline.workers.hf.seq2seq.codec import Seq2SeqCodec
 from stepline.workers.hf.seq2seq.reference import PlainSeq2Seq
 from stepline.workers.hf.seq2seq.stage import Seq2SeqModel
 from stepline.workers.hf.text import Text
+from stepline.workers.hf.whisper.codec import SpeechCodec
+from stepline.workers.hf.whisper.reference import PlainWhisper
+from stepline.workers.hf.whisper.stage import WhisperModel
 from stepline.workers.models.kinds import Model
 
 
@@ -39,6 +42,7 @@ CAUSAL = Kind(PagedModel, Text, PlainGeneration)
 CLASSIFIER = Kind(partial(EncoderModel, Classifier), ClassifierCodec, partial(PlainEncoder, Classifier))
 EMBEDDER = Kind(partial(EncoderModel, Embedder), EmbedderCodec, partial(PlainEncoder, Embedder))
 SEQ2SEQ = Kind(Seq2SeqModel, Seq2SeqCodec, PlainSeq2Seq)
+WHISPER = Kind(WhisperModel, SpeechCodec, PlainWhisper)
 
 _OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration|MaskedLM|PreTraining)[A-Z]\w+$")
 
@@ -60,7 +64,7 @@ def kind_of(settings: StageSettings) -> Kind:
                 f"{settings.model} is a {config.model_type!r} model, and the encoder-decoders that hf: runs are "
                 f"{', '.join(layers.FAMILIES)}; for another, write a model file with step()"
             )
-        return SEQ2SEQ
+        return WHISPER if config.model_type == "whisper" else SEQ2SEQ
     for key in settings.generate.encoder_decoder_keys if settings.generate else ():
         raise ModelError(f"generate.{key} is for encoder-decoders, and {settings.model} is a causal model; remove it")
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

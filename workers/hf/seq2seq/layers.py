@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 T5_FAMILIES = ("t5", "mt5")
-FAMILIES = (*T5_FAMILIES, "bart", "mbart", "marian", "m2m_100", "pegasus")
+FAMILIES = (*T5_FAMILIES, "bart", "mbart", "marian", "m2m_100", "pegasus", "whisper")
 
 
 class Linear(NamedTuple):

@@ -101,7 +101,7 @@ class Network:
     def _attention_scope(self) -> AbstractContextManager[Any]:
         return without_cudnn_attention()
 
-    def _embed_source(self, ids: Tensor, lengths: np.ndarray, positions: Tensor) -> Tensor:
+    def _embed_source(self, ids: Tensor, lengths: np.ndarray, positions: Tensor, /) -> Tensor:
         if (unplaced := self._encoder.unplaced_token) is not None:
             skipped = functional.pad((ids == unplaced).cumsum(0), (1, 0))
             firsts = torch.arange(len(ids), device=ids.device) - positions

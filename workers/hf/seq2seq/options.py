@@ -137,7 +137,13 @@ def options_from(values: dict[str, Any], prompt: tuple[int, ...], positions: flo
         raise ModelError(f"repetition_penalty must be a number above 0, not {values['repetition_penalty']!r}")
     if len(last := _tokens(values["forced_eos_token_id"])) > 1:
         raise ModelError("forced_eos_token_id has several tokens; keep one, in args.generation_config")
-    named = (*prompt, *stop, *last, *_tokens(values["forced_bos_token_id"]), *(each for word in words for each in word))
+    named = (
+        prompt[0],
+        *stop,
+        *last,
+        *_tokens(values["forced_bos_token_id"]),
+        *(each for word in words for each in word),
+    )
     if outside := [token for token in named if not 0 <= token < vocabulary]:
         raise ModelError(f"its settings name the token {outside[0]}, and its ids run from 0 to {vocabulary - 1}")
 

@@ -34,12 +34,16 @@ class PlainSeq2Seq:
 
     def outputs(self, xs: list[Any], key: int, context: dict[str, Tensor], max_steps: int | None) -> Iterator[Value]:
         limit = min(self._options.max_steps, max_steps or self._options.max_steps)
-        self._tokens, self.truncated = self._run(torch.cat(xs), stage_keys(torch.tensor([key]), self._index), limit)
+        steps = torch.cat(xs) if xs else torch.zeros(0)
+        self._tokens, self.truncated = self._run(steps, stage_keys(torch.tensor([key]), self._index), limit)
         yield from torch.tensor(self._tokens, dtype=torch.int64)[:, None]
 
     def near_tie(self, tokens: list[int], step: int, tolerance: float) -> str | None:
         """Why rounding may have led to these tokens, which differ from those of the last run from `step` on."""
-        ours, theirs = (self._log_probabilities(each) for each in (tokens, self._tokens))
+        return self._near_tie(tokens, self._tokens, step, tolerance)
+
+    def _near_tie(self, found: list[int], expected: list[int], step: int, tolerance: float) -> str | None:
+        ours, theirs = map(self._log_probabilities, (found, expected))
         shared = min(step, len(ours[0]) - 1, len(theirs[0]) - 1)
         reach = tolerance * max(theirs[1], 1)
         if self._options.beams == 1 and (gap := abs(ours[0][shared] - theirs[0][shared])) <= reach:

@@ -22,7 +22,8 @@ LIMIT = 2  # the most tokens that it may reach
 KEY = 3  # the seed of its random draws
 RETRY = 4  # how often it has been tried before
 
-_NONE = -1
+FREE = -1
+"""In the place of a token: none is forced, or any will do."""
 
 
 class Rows(NamedTuple):
@@ -54,7 +55,7 @@ class Search:
     def __init__(self, network: Network, options: Options, slots: int) -> None:
         self._network, self._options, self._device = network, options, network.device.torch_device
         beams, size, tensor = options.beams, options.capacity + 1, self._tensor
-        prompt = [*options.prompt, *[0] * (size - len(options.prompt))]
+        prompt = [options.prompt[0], *[0] * options.capacity]  # The rest of it is forced, step by step.
         self._fresh = Rows(
             plan=tensor([[0] * (RETRY + 1)]),
             length=tensor([1]),
@@ -71,10 +72,10 @@ class Search:
         self._rows.is_done[:] = True
 
         forced = [*options.prompt, *([] if options.first_token is None else [options.first_token])]
-        self._forced_at = tensor(forced + [_NONE] * (size - len(forced)))
+        self._forced_at = tensor(forced + [FREE] * (size - len(forced)))
         self._stop, self._banned, self._banned_first = map(tensor, (options.stop, options.banned, options.banned_first))
         longest = max(map(len, options.banned_sequences), default=0)
-        self._sequences = tensor([[_NONE] * (longest - len(each)) + list(each) for each in options.banned_sequences])
+        self._sequences = tensor([[FREE] * (longest - len(each)) + list(each) for each in options.banned_sequences])
 
     def start(self, slots: Tensor, plan: Tensor) -> None:
         for table, row in zip(self._rows, self._fresh._replace(plan=plan), strict=True):
@@ -94,7 +95,7 @@ class Search:
         options, network = self._options, self._network
         rows = Rows(*(table.index_select(0, slots) for table in self._rows))
         last = rows.tokens.take_along_dim(rows.length[:, None, None] - 1, 2)[:, :, 0]
-        positions = (rows.length - 1).masked_fill(rows.is_done, _NONE)
+        positions = (rows.length - 1).masked_fill(rows.is_done, -1)
         logits = network.step(last, Places(rows.plan[:, START], rows.plan[:, SOURCE], positions, rows.lanes))
 
         # The logits stay as they are, since a pass over them costs as much as a layer. Less this, they are log-softmax.
@@ -110,7 +111,7 @@ class Search:
             totals = network.ops.logsumexp(logits)
         if options.sampling or retries:
             drawn = self._draw(rows, logits[:: options.beams, : network.vocabulary])
-            forced = forced.where(forced != _NONE, drawn)
+            forced = forced.where(forced != FREE, drawn)
 
         extend = self._extend_beams if options.beams > 1 else self._extend_one
         changed = extend(rows, logits, totals, forced)._replace(length=rows.length + ~rows.is_done)
@@ -119,7 +120,7 @@ class Search:
                 table.index_copy_(0, slots, new)
 
     def _forced(self, rows: Rows, logits: Tensor, totals: Tensor | None) -> Tensor:
-        """The token that each query must take now, or -1."""
+        """The token that each query must take now, or `FREE`."""
         forced, last = self._forced_at[rows.length], self._options.last_token
         return forced if last is None else forced.masked_fill(rows.length == rows.plan[:, LIMIT] - 1, last)
 
@@ -133,7 +134,7 @@ class Search:
 
         def newest(count: int) -> Tensor:
             at = length - count + torch.arange(count, device=self._device)
-            return rows.tokens.take_along_dim(at.clamp(min=0), 2).masked_fill(at < 0, _NONE)[:, :, None]
+            return rows.tokens.take_along_dim(at.clamp(min=0), 2).masked_fill(at < 0, FREE)[:, :, None]
 
         if options.banned:
             logits.index_fill_(2, self._banned, -torch.inf)
@@ -143,25 +144,25 @@ class Search:
             ban(self._stop, length < options.min_length)
         if options.banned_sequences:
             before = self._sequences[:, :-1]
-            ban(self._sequences[:, -1], ((newest(before.shape[1]) == before) | (before == _NONE)).all(3))
+            ban(self._sequences[:, -1], ((newest(before.shape[1]) == before) | (before == FREE)).all(3))
         if 0 < (size := options.no_repeat_ngram_size) <= options.capacity:
             grams = rows.tokens.unfold(2, size, 1)  # [n, beams, starts, size]
             is_whole = torch.arange(grams.shape[2], device=self._device) + size <= length
             ban(grams[..., -1], (grams[..., :-1] == newest(size - 1)).all(3) & is_whole)
 
     def _draw(self, rows: Rows, logits: Tensor) -> Tensor:
-        """A sampled token for each query, or -1."""
+        """A sampled token for each query, or `FREE`."""
         assert self._options.sampling is not None
         return sampling.choose(logits, self._options.sampling, Rng(rows.plan[:, KEY], rows.length))
 
     def _extend_one(self, rows: Rows, logits: Tensor, totals: Tensor | None, forced: Tensor) -> Rows:
         token = forced
         if not self._options.sampling:
-            token = forced.where(forced != _NONE, logits.argmax(1))
+            token = forced.where(forced != FREE, logits.argmax(1))
         token = token.clamp(max=self._network.vocabulary - 1)[:, None]  # NaN could choose the padding.
         if totals is not None:
             gained = logits.gather(1, token)[:, 0] - totals
-            rows.notes[:, 0] += gained.where((forced == _NONE) & ~rows.is_done, 0)
+            rows.notes[:, 0] += gained.where((forced == FREE) & ~rows.is_done, 0)
         tokens = rows.tokens.scatter(2, rows.length[:, None, None], token[:, None])
         return rows._replace(tokens=tokens, is_done=rows.is_done | self._ends(rows, token)[:, 0])
 
@@ -215,7 +216,7 @@ class Search:
         tokens = group % per_beam * GROUP + spots % GROUP
 
         # A forced token continues every beam, at no cost.
-        is_free, each_beam = (forced == _NONE)[:, None], torch.arange(count, device=self._device) % beams
+        is_free, each_beam = (forced == FREE)[:, None], torch.arange(count, device=self._device) % beams
         return (
             scores.where(is_free, functional.pad(rows.scores, (0, count - beams), value=-torch.inf)),
             (group // per_beam).where(is_free, each_beam),

@@ -1,0 +1,63 @@
+"""What becomes of one window: it is dropped if it has no speech, tried again if it loops, and resumed if it stops early."""
+
+import zlib
+from collections.abc import Generator
+
+import numpy as np
+
+from stepline.workers.hf.seq2seq.scheduler import Attempt, Attempts, Decoded
+from stepline.workers.hf.whisper.options import FRAMES_PER_POSITION, Speech
+
+_RETRIES = 5
+# Less audio than this after the last timestamp is not worth another pass.
+_FEWEST_FRAMES = 50
+# What Whisper makes of silence, such as "you" or "Thank you.", it is often sure of.
+_STRAY_TOKENS = 3
+
+
+def transcribe(speech: Speech, frames: int, max_steps: int) -> Attempts:
+    """The window's tokens. With timestamps, that of its language comes first."""
+    tokens, language, start, first = list[int](), list[int](), 0, speech.no_timestamps + 1
+    while start < frames:
+        if len(tokens) == max_steps:
+            return language + tokens, True
+        decoded = yield from _without_loops(speech, Attempt(max_steps - len(tokens), start))
+        if decoded is None:
+            break
+        language = language or decoded.prompt[1:2] * bool(speech.timestamps and speech.languages)
+        own, shift = decoded.tokens, start // FRAMES_PER_POSITION
+        # Two timestamps in a row start a segment. If that never ends, Whisper asks to go on from there.
+        starts = [i for i in range(1, len(own)) if speech.timestamps and min(own[i - 1], own[i]) >= first]
+        is_open = bool(starts) and (own[-1] < first or starts[-1] == len(own) - 1)
+        resumed = start + (own[starts[-1] - 1] - first) * FRAMES_PER_POSITION if is_open else frames
+        goes_on = start < resumed <= frames - _FEWEST_FRAMES
+        tokens += [token + shift * (token >= first) for token in (own[: starts[-1]] if goes_on else own)]
+        if not goes_on:
+            return language + tokens, decoded.is_truncated
+        start = resumed
+    return language + tokens, False
+
+
+def _without_loops(speech: Speech, attempt: Attempt) -> Generator[Attempt, Decoded, Decoded | None]:
+    """None if there is no speech. Where every try loops, the speech itself may, so the first counts if it came to an end."""
+    tries = [(yield attempt)]
+    if _is_silence(speech, tries[0]):
+        return None
+    while speech.compression_ratio_threshold and _compression(tries[-1]) > speech.compression_ratio_threshold:
+        if len(tries) > _RETRIES:
+            return min(tries, key=_compression) if tries[0].is_truncated else tries[0]
+        tries.append((yield attempt._replace(retry=len(tries))))
+    return tries[-1]
+
+
+def _is_silence(speech: Speech, decoded: Decoded) -> bool:
+    logprob, no_speech = decoded.notes
+    if speech.no_speech_threshold is None or no_speech <= speech.no_speech_threshold:
+        return False
+    is_unsure = speech.logprob_threshold is None or logprob / (len(decoded.tokens) + 1) < speech.logprob_threshold
+    return is_unsure or sum(token < speech.end for token in decoded.tokens) <= _STRAY_TOKENS
+
+
+def _compression(decoded: Decoded) -> float:
+    data = np.array(decoded.tokens).astype("<u2").tobytes()
+    return len(data) / len(zlib.compress(data))

@@ -1,0 +1,128 @@
+"""Cuts audio into windows at its pauses, and joins their transcripts."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stepline.ipc.settings import StageSettings
+from stepline.workers.audio import MAX_SAMPLES, read_audio, resample
+from stepline.workers.hf.checkpoint import load_config, load_generation_config, load_tokenizer
+from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION, RATE, language_tokens, window_frames
+from stepline.workers.parts import Part, Parts
+
+_RATES = range(1000, 768001)
+# A window that never gets louder than this, 80 dB below full scale, is not given to the model.
+_SILENT_POWER = 1e-8
+# A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
+_PAUSE_FRAMES, _AS_QUIET = 30, 1.5
+_TAKES = "Whisper takes an audio file's path, (samples, rate), or samples at 16 kHz"
+
+
+class SpeechCodec:
+    def __init__(self, settings: StageSettings) -> None:
+        self._tokenizer, config = load_tokenizer(settings), load_generation_config(settings)
+        self._frames = window_frames(settings, load_config(settings))
+        self._timestamps = bool(settings.generate and settings.generate.timestamps)
+        self._first_timestamp = getattr(config, "no_timestamps_token_id", 0) + 1
+        self._languages = {token: code for code, token in language_tokens(config).items()}
+
+    def encode(self, value: Any) -> Parts:
+        """Each window as frames, `float32[T, FRAME]`. A silent one has none."""
+        samples = _samples(value)
+        frames = (np.pad(samples, (0, -len(samples) % FRAME)) if len(samples) % FRAME else samples).reshape(-1, FRAME)
+        power = np.einsum("ij,ij->i", frames, frames) / FRAME
+        if not np.isfinite(power).all():
+            raise ValueError("the audio has NaN or infinity")
+        parts = []
+        for start, end in windows(power, self._frames):
+            is_heard = power[start:end].max(initial=0) > _SILENT_POWER
+            seconds = start * FRAME / RATE, min(end * FRAME, len(samples)) / RATE
+            parts.append(Part(frames[start : end if is_heard else start], note=seconds))
+        return Parts(parts)
+
+    def decode(self, steps: Tensor, seconds: tuple[float, float] = (0.0, 30.0)) -> Any:
+        """One window's value. `seconds` says where it lies in the audio."""
+        tokens = steps.tolist()
+        if not self._timestamps:
+            return self._text(tokens)
+        language = self._languages.get(tokens[0], "en") if tokens else None
+        segments, start = list[dict[str, Any]](), seconds[0]
+        for is_time, group in groupby(tokens, lambda token: token >= self._first_timestamp):
+            if not is_time:
+                if (text := self._text(list(group))).strip():
+                    segments.append({"start": start, "end": None, "text": text})
+                continue
+            offsets = [(token - self._first_timestamp) * FRAMES_PER_POSITION * FRAME / RATE for token in group]
+            end, start = (round(min(seconds[0] + offset, seconds[1]), 2) for offset in (offsets[0], offsets[-1]))
+            if segments and segments[-1]["end"] is None:
+                segments[-1]["end"] = end
+        if segments and segments[-1]["end"] is None:
+            segments[-1]["end"] = round(seconds[1], 2)
+        return {"text": "".join(each["text"] for each in segments), "language": language, "segments": segments}
+
+    def join(self, values: list[Any]) -> Any:
+        """A window's text starts with a space in the languages that need one."""
+        if not self._timestamps:
+            return "".join(values).strip()
+        shares = Counter[str]()
+        for value in values:
+            shares[value["language"]] += len(value["text"])
+        return {
+            "text": "".join(value["text"] for value in values).strip(),
+            "language": max(+shares, key=shares.__getitem__, default=None),
+            "segments": [each | {"text": each["text"].strip()} for value in values for each in value["segments"]],
+        }
+
+    def _text(self, tokens: list[int]) -> str:
+        kept = [token for token in tokens if token < self._first_timestamp]
+        return self._tokenizer.decode(kept, skip_special_tokens=True)
+
+
+def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+    """The frames at which each window starts and ends. It ends in the middle of the last pause of its last third."""
+    start, pause = 0, min(_PAUSE_FRAMES, most // 10)
+    while len(power) - start > most:
+        first = start + most * 2 // 3
+        stretches = np.convolve(power[first : start + most], np.ones(pause), "valid")
+        is_quiet = stretches <= _AS_QUIET * stretches.min() + pause * _SILENT_POWER
+        last = is_quiet.nonzero()[0][-1]
+        earliest = (~is_quiet[:last]).nonzero()[0].max(initial=-1) + 1
+        # Sound that never pauses is cut as late as it can be.
+        end = int(first + ((earliest + last) // 2 if earliest else last) + pause // 2)
+        yield start, end
+        start = end
+    yield start, len(power)
+
+
+def _samples(value: Any) -> np.ndarray:
+    """Mono float32 at `RATE`."""
+    rate = RATE
+    if isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys():  # As a dataset has it.
+        value = value["array"], value["sampling_rate"]
+    if isinstance(value, str | os.PathLike):
+        value = read_audio(value)
+    if isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]):
+        value, rate = value
+        if not (isinstance(rate, Integral | float) and rate in _RATES):
+            raise ValueError(f"{_TAKES}; a rate is a whole number from {_RATES[0]} to {_RATES[-1]}, not {rate!r:.40}")
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().float() if value.is_floating_point() else value.cpu()
+    samples = np.asarray(value)
+    if samples.dtype == np.int16:
+        samples = samples / np.float32(2**15)
+    if samples.ndim == 2 and 0 < min(samples.shape) <= 8 and samples.dtype.kind == "f":
+        samples = samples.mean(int(np.argmin(samples.shape)))
+    # JSON writes silence as whole numbers. Louder ones would have a scale that nothing states.
+    is_scaled = samples.dtype.kind == "f" or (samples.dtype.kind in "iu" and np.abs(samples).max(initial=0) <= 1)
+    if samples.ndim != 1 or not is_scaled:
+        found = f"{samples.dtype}{list(samples.shape)}" if samples.ndim else type(value).__name__
+        raise ValueError(f"{_TAKES}, as floats or int16, and it got {found}")
+    if len(samples) * RATE > MAX_SAMPLES * rate:
+        raise ValueError(f"the audio is over {MAX_SAMPLES // RATE // 3600} hours long; split it")
+    return resample(samples, int(rate), RATE)

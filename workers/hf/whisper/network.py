@@ -1,0 +1,69 @@
+"""Whisper's arithmetic. Its encoder reads log-mel features, which are computed from the samples on the device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepline.workers.cuda.device import Device
+from stepline.workers.hf.seq2seq.network import Network
+from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION
+
+_DYNAMIC_RANGE = 8.0  # in powers of ten
+
+
+def feature_extractor(config: Any) -> Any:
+    """transformers' own, for one window."""
+    from transformers import WhisperFeatureExtractor
+
+    extractor = WhisperFeatureExtractor(feature_size=config.num_mel_bins)
+    extractor.n_samples = config.max_source_positions * FRAMES_PER_POSITION * FRAME
+    return extractor
+
+
+class SpeechNetwork(Network):
+    """A step of its input is a frame of samples."""
+
+    input_dtype = torch.float32
+    _is_long = True
+
+    def __init__(self, model: Any, device: Device, capacity: int, fuses: bool) -> None:
+        super().__init__(model, device, capacity, fuses)
+        extractor, encoder = feature_extractor(model.config), model.get_encoder()
+        self._positions, self._convolutions = model.config.max_source_positions, (encoder.conv1, encoder.conv2)
+        self._filters = torch.tensor(extractor.mel_filters, dtype=torch.float32, device=device.torch_device)
+        self._taper = torch.hann_window(extractor.n_fft, device=device.torch_device)
+
+    def sources(self, lengths: np.ndarray) -> np.ndarray:
+        return np.full_like(lengths, self._positions)
+
+    def prefill_count(self, sources: np.ndarray) -> int:
+        """A power of two, since cuDNN and cuFFT make a plan for each size of batch."""
+        return 1 << super().prefill_count(sources).bit_length() - 1
+
+    def warm_up(self) -> None:
+        """Have those plans made. Each window overwrites the first places of the pool."""
+        count = self.prefill_count(np.full(self.prefill_positions, self._positions))
+        while count:
+            self.prefill(self._taper.new_zeros(count, FRAME), np.ones(count, np.int64), np.zeros(count, np.int64))
+            count //= 2
+
+    def _attention_scope(self) -> AbstractContextManager[Any]:
+        """cuDNN's attention is the fastest where torch prefers it, and here it meets few shapes."""
+        return nullcontext()
+
+    def _embed_source(self, frames: Tensor, lengths: np.ndarray, positions: Tensor) -> Tensor:
+        length = self._positions * FRAMES_PER_POSITION
+        spots = np.arange(len(frames)) + (np.arange(len(lengths)) * length - lengths.cumsum() + lengths).repeat(lengths)
+        samples = frames.new_zeros(len(lengths) * length, FRAME).index_copy_(0, self.device.upload(spots), frames)
+        spectra = torch.stft(
+            samples.view(len(lengths), -1), len(self._taper), FRAME, window=self._taper, return_complex=True
+        )
+        x = (self._filters.T @ spectra[..., :-1].abs().square()).clamp(min=1e-10).log10()  # [n, mel bins, frames]
+        x = ((x.maximum(x.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) + 4) / 4).to(self.dtype)
+        for convolution in self._convolutions:
+            x = functional.gelu(convolution(x))
+        return (x.transpose(1, 2) + self._encoder.positions).reshape(len(positions), -1).contiguous()
