@@ -117,6 +117,7 @@ def test_a_window_that_loops_is_tried_again_and_one_without_speech_gives_nothing
     assert drive([[loop], *[[loop[:58]]] * 5])[1:] == (loop[:58], False)
     assert drive([[words, -50, 0.9]])[1] == drive([[[7], -0.1, 0.9]])[1] == []
     assert drive([[words, -30, 0.9]])[1] == drive([[words, -50, 0.5]])[1] == words
+    assert (drive([[[7], -4, 0.5]])[1], drive([[[7], -0.8, 0.7]])[1]) == ([], [7])
 
 
 def test_a_window_that_stops_in_an_open_segment_goes_on_from_there():

@@ -11,7 +11,7 @@ from stepline.workers.hf.whisper.options import FRAMES_PER_POSITION, Speech
 _RETRIES = 5
 # Less audio than this after the last timestamp is not worth another pass.
 _FEWEST_FRAMES = 50
-# What Whisper makes of silence, such as "you" or "Thank you.", it is often sure of.
+# Whisper makes a word or two of silence, such as "you" or "Thank you.", so less evidence is needed to drop those.
 _STRAY_TOKENS = 3
 
 
@@ -51,11 +51,13 @@ def _without_loops(speech: Speech, attempt: Attempt) -> Generator[Attempt, Decod
 
 
 def _is_silence(speech: Speech, decoded: Decoded) -> bool:
-    logprob, no_speech = decoded.notes
-    if speech.no_speech_threshold is None or no_speech <= speech.no_speech_threshold:
+    (logprob, no_speech), limit = decoded.notes, speech.no_speech_threshold
+    if limit is None:
         return False
     is_unsure = speech.logprob_threshold is None or logprob / (len(decoded.tokens) + 1) < speech.logprob_threshold
-    return is_unsure or sum(token < speech.end for token in decoded.tokens) <= _STRAY_TOKENS
+    if sum(token < speech.end for token in decoded.tokens) <= _STRAY_TOKENS:
+        return no_speech > (limit / 2 if is_unsure else (1 + limit) / 2)
+    return is_unsure and no_speech > limit
 
 
 def _compression(decoded: Decoded) -> float:

@@ -81,7 +81,7 @@ class SpeechCodec:
 
     def _text(self, tokens: list[int]) -> str:
         kept = [token for token in tokens if token < self._first_timestamp]
-        return self._tokenizer.decode(kept, skip_special_tokens=True)
+        return self._tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:

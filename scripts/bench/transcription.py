@@ -1,0 +1,111 @@
+"""A Whisper-shaped model on 30 s windows: stepline beside generate() and CTranslate2, in times real time.
+
+stepline starts from samples on the host. The peers get their features on the device for free. A batch of generate()
+runs to its longest window. CTranslate2 drops finished rows, so all of its windows get the mean length.
+"""
+
+import random
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+import click
+import numpy as np
+import torch
+import transformers
+from encoder_models import (
+    DTYPE,
+    END,
+    NO_FALLBACK,
+    WHISPER_PROMPT,
+    best_rate,
+    check_tokens,
+    compare,
+    converted,
+    save_whisper,
+    tokens_of,
+)
+from timing import DEVICE, hardware, timed
+
+from stepline import Pipeline, Stage
+
+SECONDS, RATE, CLIPS, CHECKED = 30, 16000, 8, 3
+
+
+@click.command(help=__doc__)
+@click.option("--shape", type=click.Choice(["large", "turbo"]), default="turbo")
+@click.option("--beams", default=1)
+@click.option("--tokens", type=(int, int), default=(20, 200), help="The fewest and the most in a window.")
+@click.option("--windows", default=768)
+@click.option("--peers", default="generate,ctranslate2")
+@click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
+def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: str, small: bool) -> None:
+    click.echo(f"{hardware()}; Whisper {shape}, {beams} beams, {tokens[0]} to {tokens[1]} tokens, {DTYPE}")
+    draw, noise = random.Random(0), np.random.default_rng(0)
+    clips = [noise.standard_normal(SECONDS * RATE, np.float32) / (3 + number) for number in range(CLIPS)]
+    features = transformers.WhisperFeatureExtractor()(clips, sampling_rate=RATE, return_tensors="pt").input_features
+    features, lengths = features.to(DEVICE, DTYPE), [draw.randint(*tokens) for _ in range(windows)]
+    sizes = [2, 4] if small else [128, 192] if beams == 1 else [24, 32]
+    sizes = [2 * size for size in sizes] if shape == "turbo" and not small else sizes
+
+    def check(name: str, outputs: list[list[int]], wanted: list[int]) -> float:
+        if list(map(len, outputs)) != wanted[: len(outputs)]:
+            raise click.ClickException(f"{name}: the outputs have other lengths than were asked for")
+        for i in range(len(outputs))[-CHECKED:]:
+            check_tokens(name, model, features[i % CLIPS, None], WHISPER_PROMPT, outputs[i], beams)
+        return SECONDS * len(outputs)
+
+    def batch(size: int) -> torch.Tensor:
+        return features[torch.arange(size) % CLIPS]
+
+    def generate(size: int, most: int | None = None) -> list[list[int]]:
+        start, steps = torch.tensor([WHISPER_PROMPT] * size, device=DEVICE), most or max(lengths[:size])
+        options = {"decoder_input_ids": start, "max_new_tokens": steps, "num_beams": beams}
+        whole = transformers.GenerationMixin.generate(model, batch(size), **options)
+        return [row[:count] for row, count in zip(whole[:, start.shape[1] :].tolist(), lengths, strict=False)]
+
+    with tempfile.TemporaryDirectory() as temporary:
+        model = save_whisper(folder := Path(temporary, "whisper"), shape, small)
+        keys = {"beams": beams, "language": "en", "max_steps": tokens[1]}
+        with Pipeline([Stage(f"hf:{folder}", device=DEVICE, generate=keys, args=NO_FALLBACK)]) as pipe:
+
+            def run(count: int) -> list[str]:
+                futures = [pipe.submit(clips[i % CLIPS], max_steps=lengths[i]) for i in range(count)]
+                return [future.result() for future in futures]
+
+            run(min(windows, 8))
+            seconds, texts = timed(lambda: run(windows))
+            click.echo(pipe.report())
+        ours = check("stepline", list(map(tokens_of, texts)), lengths) / seconds
+        click.echo(f"stepline: {ours:,.0f}")
+
+        if "generate" in peers:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length.
+            generate(2, most=2)
+            compare(
+                "generate()",
+                ours,
+                best_rate("generate()", sizes, generate, lambda got: check("generate()", got, lengths)),
+                2,
+            )
+        if "ctranslate2" in peers and (arguments := converted(folder)):
+            import ctranslate2
+
+            peer, mean = ctranslate2.models.Whisper(**arguments), round(fmean(lengths))
+            options = {"beam_size": beams, "suppress_tokens": list(range(END, model.config.vocab_size))}
+
+            def translate(size: int, steps: int = mean) -> list[list[int]]:
+                given = batch(size) if DEVICE == "cuda" else batch(size).numpy()
+                view, prompts = ctranslate2.StorageView.from_array(given), [WHISPER_PROMPT] * size
+                # It takes half of max_length for new tokens.
+                return [each.sequences_ids[0] for each in peer.generate(view, prompts, max_length=2 * steps, **options)]
+
+            translate(2, 8)
+            rate = best_rate(
+                "CTranslate2", sizes[:1], translate, lambda got: check("CTranslate2", got, [mean] * len(got))
+            )
+            compare("CTranslate2", ours, rate, 2.5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Translation with random weights, from text to text: stepline beside generate() and CTranslate2, in tokens a second.
+
+Sentences have about 25 tokens, and a translation is within a quarter of its source's length. generate() gets batches
+sorted by that length. CTranslate2 drops finished rows, so it gets batches in which all translations are equally long.
+"""
+
+import random
+import tempfile
+from itertools import groupby
+from pathlib import Path
+
+import click
+import torch
+import transformers
+from encoder_models import (
+    DTYPE,
+    WORDS,
+    best_rate,
+    check_tokens,
+    compare,
+    converted,
+    in_batches,
+    save_translator,
+    tokens_of,
+    word,
+)
+from timing import DEVICE, hardware, timed
+
+from stepline import Pipeline, Stage
+
+LONGEST, CHECKED = 128, 6
+
+
+def make_queries(count: int) -> list[tuple[str, int]]:
+    draw = random.Random(0)
+    lengths = [min(100, 3 + int(draw.lognormvariate(2.9, 0.6))) for _ in range(count)]
+    return [(" ".join(map(word, draw.choices(WORDS, k=n))), round(n * draw.uniform(0.75, 1.25))) for n in lengths]
+
+
+@click.command(help=__doc__)
+@click.option("--shape", type=click.Choice(["marian", "nllb"]), default="marian")
+@click.option("--beams", default=1)
+@click.option("--count", default=8192)
+@click.option("--peers", default="generate,ctranslate2")
+@click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
+def main(shape: str, beams: int, count: int, peers: str, small: bool) -> None:
+    click.echo(f"{hardware()}; {shape}, {beams} beams, {count} sentences, {DTYPE}")
+    queries, sizes = make_queries(count), [4, 16] if small else [1024 // beams, 2048 // beams]
+
+    def check(name: str, texts: dict[int, str]) -> float:
+        if [len(texts[i].split()) for i in range(count)] != [steps for _, steps in queries]:
+            raise click.ClickException(f"{name}: the outputs have other lengths than were asked for")
+        for i in range(0, count, max(1, count // CHECKED)):
+            source, start = tokenizer(queries[i][0], return_tensors="pt").input_ids, model.config.decoder_start_token_id
+            check_tokens(name, model, source, [start], tokens_of(texts[i]), beams)
+        return sum(steps for _, steps in queries)
+
+    def generate(size: int, most: int = count) -> dict[int, str]:
+        texts, ids = {}, tokenizer([text for text, _ in queries[:most]]).input_ids
+        for batch in in_batches(sorted(range(most), key=lambda i: len(ids[i])), size):
+            given = tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt").to(DEVICE)
+            rows = model.generate(**given, max_new_tokens=max(queries[i][1] for i in batch), num_beams=beams).tolist()
+            cut = [row[1 : 1 + queries[i][1]] for i, row in zip(batch, rows, strict=True)]
+            texts |= zip(batch, tokenizer.backend_tokenizer.decode_batch(cut), strict=True)
+        return texts
+
+    with tempfile.TemporaryDirectory() as temporary:
+        model = save_translator(folder := Path(temporary, shape), shape, small)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        with Pipeline([Stage(f"hf:{folder}", device=DEVICE, generate={"beams": beams, "max_steps": LONGEST})]) as pipe:
+
+            def run(most: int) -> dict[int, str]:
+                futures = [pipe.submit(text, max_steps=steps) for text, steps in queries[:most]]
+                return {i: future.result() for i, future in enumerate(futures)}
+
+            run(min(count, 256))
+            seconds, texts = timed(lambda: run(count))
+            click.echo(pipe.report())
+        ours = check("stepline", texts) / seconds
+        click.echo(f"stepline: {ours:,.0f}, which is {count / seconds:,.0f} sentences a second")
+
+        if "generate" in peers:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length.
+            generate(4, most=4)
+            compare(
+                "generate()", ours, best_rate("generate()", sizes, generate, lambda got: check("generate()", got)), 2
+            )
+        if "ctranslate2" in peers and (arguments := converted(folder)):
+            import ctranslate2
+
+            peer, banned = ctranslate2.Translator(**arguments), [["<s>"], *[["<pad>"]] * (shape == "nllb")]
+
+            def translate(size: int, most: int = count) -> dict[int, str]:
+                texts = {}
+                for steps, group in groupby(sorted(range(most), key=lambda i: queries[i][1]), lambda i: queries[i][1]):
+                    batch = list(group)
+                    results = peer.translate_batch(
+                        [[*queries[i][0].split(), "</s>"] for i in batch],
+                        max_batch_size=size,
+                        beam_size=beams,
+                        min_decoding_length=steps,
+                        max_decoding_length=steps,
+                        disable_unk=True,
+                        suppress_sequences=banned,
+                    )
+                    texts |= zip(batch, (" ".join(each.hypotheses[0]) for each in results), strict=True)
+                return texts
+
+            translate(4, most=4)
+            compare(
+                "CTranslate2",
+                ours,
+                best_rate("CTranslate2", sizes[1:], translate, lambda got: check("CTranslate2", got)),
+                2,
+            )
+
+
+if __name__ == "__main__":
+    main()
