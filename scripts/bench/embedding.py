@@ -1,4 +1,4 @@
-"""An embedder with random weights on texts of mixed lengths: stepline beside sentence-transformers, in texts a second."""
+"""An embedder with random weights on mixed lengths: stepline beside sentence-transformers, in texts a second."""
 
 import json
 import random

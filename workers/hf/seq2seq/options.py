@@ -81,7 +81,7 @@ def generation_settings(
     if "max_length" in overrides and "max_new_tokens" not in overrides:
         values["max_new_tokens"] = None
 
-    given = (settings.generate or Generate()).model_dump(exclude_defaults=True)
+    given = {key: value for key, value in settings.generate or () if value is not None and value is not False}
     for key, value in given.items():
         is_text = any(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
         if key not in keys and (key not in _KEYS or is_text):

@@ -101,11 +101,13 @@ class Search:
         # The logits stay as they are, since a pass over them costs as much as a layer. Less this, they are log-softmax.
         totals = network.ops.logsumexp(logits) if options.beams > 1 or self.keeps_scores else None
         forced = self._forced(rows, logits, totals)
+        history = rows.tokens.flatten(0, 1), (rows.length - 1)[:, None].expand_as(last).flatten()
         if options.repetition_penalty != 1:
             if options.beams > 1 and totals is not None:
                 logits, totals = logits - totals[:, None], torch.zeros_like(totals)
-            newest = (rows.length - 1).repeat_interleave(options.beams)
-            logits = sampling.penalize(logits, rows.tokens.flatten(0, 1), newest, options.repetition_penalty)
+            logits = sampling.penalize(logits, *history, options.repetition_penalty)
+        if options.no_repeat_ngram_size:
+            logits = sampling.ban_repeats(logits, *history, options.no_repeat_ngram_size)
         self._ban(rows, logits.view(len(slots), options.beams, -1))
         if options.renormalizes and options.beams > 1:
             totals = network.ops.logsumexp(logits)
@@ -132,10 +134,6 @@ class Search:
             spots = tokens.where(is_banned, logits.shape[2] - 1)  # The last is padding.
             logits.scatter_(2, spots.expand(*logits.shape[:2], -1), -torch.inf)
 
-        def newest(count: int) -> Tensor:
-            at = length - count + torch.arange(count, device=self._device)
-            return rows.tokens.take_along_dim(at.clamp(min=0), 2).masked_fill(at < 0, FREE)[:, :, None]
-
         if options.banned:
             logits.index_fill_(2, self._banned, -torch.inf)
         if options.banned_first:
@@ -144,16 +142,15 @@ class Search:
             ban(self._stop, length < options.min_length)
         if options.banned_sequences:
             before = self._sequences[:, :-1]
-            ban(self._sequences[:, -1], ((newest(before.shape[1]) == before) | (before == FREE)).all(3))
-        if 0 < (size := options.no_repeat_ngram_size) <= options.capacity:
-            grams = rows.tokens.unfold(2, size, 1)  # [n, beams, starts, size]
-            is_whole = torch.arange(grams.shape[2], device=self._device) + size <= length
-            ban(grams[..., -1], (grams[..., :-1] == newest(size - 1)).all(3) & is_whole)
+            at = length + torch.arange(-before.shape[1], 0, device=self._device)
+            newest = rows.tokens.take_along_dim(at.clamp(min=0), 2).masked_fill(at < 0, FREE)
+            ban(self._sequences[:, -1], ((newest[:, :, None] == before) | (before == FREE)).all(3))
 
     def _draw(self, rows: Rows, logits: Tensor) -> Tensor:
         """A sampled token for each query, or `FREE`."""
         assert self._options.sampling is not None
-        return sampling.choose(logits, self._options.sampling, Rng(rows.plan[:, KEY], rows.length))
+        rng = Rng(rows.plan[:, KEY], rows.length)
+        return sampling.choose(logits, self._options.sampling, rng, self._network.is_fused)
 
     def _extend_one(self, rows: Rows, logits: Tensor, totals: Tensor | None, forced: Tensor) -> Rows:
         token = forced

@@ -11,12 +11,12 @@ from torch import Tensor
 from stepline.ipc.control import EngineConfig, Load, ModelInfo, ModelSpec
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import StageSettings
-from stepline.workers.checks.tolerance import logits_tolerance
 from stepline.workers.cuda.device import Device
 from stepline.workers.engine.own_batches import OwnBatchesModel
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import DEFAULT_MAX_INPUT, load_model
+from stepline.workers.hf.parity import check_parity
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.seq2seq.ops import Places
 from stepline.workers.hf.seq2seq.options import Options, text_options
@@ -31,7 +31,7 @@ from stepline.workers.values import dtype_name
 TOKENS = Layout.parse("int64")
 
 # Of the stage's share of its device's free memory.
-_POOL_SHARE = 0.7
+_POOL_SHARE = 0.75
 # With this many places in use, or this many beams, a step's time lies in them, and a wider batch gains nothing.
 _ENOUGH_PLACES, _ENOUGH_BEAMS = 2**19, 2048
 _USUAL_TOKENS = 128
@@ -46,7 +46,6 @@ class Seq2SeqModel(OwnBatchesModel):
     takes = TOKENS
     _attempts: Callable[[int, int], Attempts] | None = None
     _auto_class = "AutoModelForSeq2SeqLM"
-    _usual_input = _USUAL_TOKENS
 
     def __init__(self, load: Load, device: Device) -> None:
         settings = load.settings
@@ -130,23 +129,18 @@ class Seq2SeqModel(OwnBatchesModel):
             for row in (positions >= 0).nonzero()[0].tolist():
                 found[row, positions[row]] = logits[(row + 1) * beams - 1, :vocabulary]
 
-        if not expected.isfinite().all():
-            raise ModelError(
-                f"{self.settings.model} gives NaN or infinity in {network.dtype}; check its weights and dtype"
-            )
-        differences = (found.float() - expected).norm(dim=2) / expected.float().norm(dim=2).mean()
-        if not (difference := differences.mean(1).max()) <= logits_tolerance(expected.to(network.dtype)):
-            raise ModelError(
-                f"{self.settings.model} differs from its own forward by {difference:.1%} when run step by step, so it "
-                "has a feature that hf: stages lack; write a model file with step() for it"
-            )
+        try:
+            for ours, theirs in zip(found, expected, strict=True):
+                check_parity(ours, theirs, network.dtype)
+        except ModelError as error:
+            raise ModelError(f"{self.settings.model} cannot run as an hf: stage, as {error}") from None
         return network
 
     def _allocate(self, load: Load) -> None:
         """The pool is made now, so that the stages which share the device see what is left."""
         settings, network, own = self.settings, self._network, self._options.beams * self._options.capacity
         usual, ample, largest = own + network.sources(
-            np.minimum([self._usual_input, 4 * self._usual_input, self._max_input], self._max_input)
+            np.minimum([_USUAL_TOKENS, 4 * _USUAL_TOKENS, self._max_input], self._max_input)
         )
         most_bytes = settings.kv_bytes or int(self.device.free_bytes(load.sharers) * _POOL_SHARE)
         if (fitting := most_bytes // network.place_bytes) < largest:

@@ -1,4 +1,4 @@
-"""What becomes of one window: it is dropped if it has no speech, tried again if it loops, and resumed if it stops early."""
+"""What becomes of a window: it is dropped if it is silent, tried again if it loops, and resumed if it stops early."""
 
 import zlib
 from collections.abc import Generator
@@ -39,7 +39,7 @@ def transcribe(speech: Speech, frames: int, max_steps: int) -> Attempts:
 
 
 def _without_loops(speech: Speech, attempt: Attempt) -> Generator[Attempt, Decoded, Decoded | None]:
-    """None if there is no speech. Where every try loops, the speech itself may, so the first counts if it came to an end."""
+    """None if there is no speech. If every try loops, the speech may too, so the first counts if it came to an end."""
     tries = [(yield attempt)]
     if _is_silence(speech, tries[0]):
         return None

@@ -13,7 +13,7 @@ _TEMPERATURE_PER_RETRY = 0.2
 
 
 def draw(logits: Tensor, retry: Tensor, length: Tensor) -> Tensor:
-    """A token at the temperature of each row's retry. The draws do not depend on the query, so a window's text repeats."""
+    """A token at the temperature of each row's retry. The draws are the same for every query."""
     return Rng(retry, length).categorical(logits.float() / (_TEMPERATURE_PER_RETRY * retry.clamp(min=1))[:, None])
 
 
