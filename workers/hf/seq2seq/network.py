@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from stepline.workers.compile.fuse import describe_card
+from stepline.workers.compile.kernels.cpu import CpuLayers
+from stepline.workers.compile.kernels.layer import Weights
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf.seq2seq import ops
 from stepline.workers.hf.seq2seq.layers import Linear, Stack, take_apart
@@ -55,6 +57,10 @@ class Network:
             functional.pad(head, (0, 0, 0, padding)), functional.pad(shift, (0, padding), value=-np.inf)
         )
         head.data = self._head.weight[: self.vocabulary]  # Embeddings that are tied to it need no copy of their own.
+        self._cpu_head = None
+        if fuses and device.stream is None:  # In oneDNN's layout, it takes half the time for a thin batch.
+            weight, shift = (nn.Parameter(each, requires_grad=False) for each in self._head)
+            self._cpu_head = Weights(weight, b_ih=shift)
         scales = getattr(model.config, "scale_decoder_outputs", False)
         self._output_scale = model.config.d_model**-0.5 if scales else 1.0
 
@@ -96,7 +102,9 @@ class Network:
         x = self._decoder.embed(tokens.flatten(), positions.flatten())
         places = places._replace(is_long=self._is_long)
         hidden = self._run(self._decoder, x, self.ops.Attention(self._pool, places, self._decoder.scale, self._bias))
-        return self._head(hidden if self._output_scale == 1 else hidden * self._output_scale)
+        hidden = hidden if self._output_scale == 1 else hidden * self._output_scale
+        packed = self._cpu_head and CpuLayers().run("linear", hidden, (), self._cpu_head)
+        return packed[0] if packed else self._head(hidden)
 
     def _attention_scope(self) -> AbstractContextManager[Any]:
         return without_cudnn_attention()
