@@ -104,7 +104,9 @@ def _as_given(value: Any) -> Any:
 
 
 def _text_of(value: Any) -> Any:
-    return value["text"] if isinstance(value, Mapping) and isinstance(value.get("text"), str) else value
+    """`{text, text_pair}` is transformers' form of a pair, and stays whole."""
+    is_one = isinstance(value, Mapping) and isinstance(value.get("text"), str) and "text_pair" not in value
+    return value["text"] if is_one else value
 
 
 def _given(note: Any) -> list[Any]:

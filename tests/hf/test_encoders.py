@@ -89,6 +89,7 @@ def test_a_classifier_runs_in_a_pipeline_and_refuses_bad_queries(device, tmp_pat
         refused = [(pipe.submit(value), cause) for value, cause in bad]
         assert list(pipe.map(values)) == scored(tmp_path, values, device)
         assert [pipe.submit({"question": "w1", "answer": "w2"}).result()] == scored(tmp_path, [("w1", "w2")], device)
+        assert pipe.submit({"text_pair": "w2", "text": "w1"}).result() == pipe.submit(["w1", "w2"]).result()
         for future, cause in refused:
             with pytest.raises(QueryError, match=cause):
                 future.result()

@@ -53,14 +53,15 @@ class Network:
         head = model.get_output_embeddings().weight
         self.vocabulary, padding = len(head), GROUP - len(head) % GROUP
         shift = getattr(model, "final_logits_bias", head.new_zeros(len(head))).flatten().to(head.dtype)
-        self._head = Linear(
-            functional.pad(head, (0, 0, 0, padding)), functional.pad(shift, (0, padding), value=-np.inf)
+        head_weight, shift = (
+            functional.pad(head, (0, 0, 0, padding)),
+            functional.pad(shift, (0, padding), value=-np.inf),
         )
-        head.data = self._head.weight[: self.vocabulary]  # Embeddings that are tied to it need no copy of their own.
+        self._head = Linear(head_weight, shift)
+        head.data = head_weight[: self.vocabulary]  # Embeddings that are tied to it need no copy of their own.
         self._cpu_head = None
         if fuses and device.stream is None:  # In oneDNN's layout, it takes half the time for a thin batch.
-            weight, shift = (nn.Parameter(each, requires_grad=False) for each in self._head)
-            self._cpu_head = Weights(weight, b_ih=shift)
+            self._cpu_head = Weights(nn.Parameter(head_weight, False), b_ih=nn.Parameter(shift, False))
         scales = getattr(model.config, "scale_decoder_outputs", False)
         self._output_scale = model.config.d_model**-0.5 if scales else 1.0
 

@@ -66,4 +66,5 @@ class SpeechNetwork(Network):
         x = ((x.maximum(x.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) + 4) / 4).to(self.dtype)
         for convolution in self._convolutions:
             x = functional.gelu(convolution(x))
+        assert self._encoder.positions is not None
         return (x.transpose(1, 2) + self._encoder.positions).reshape(len(positions), -1).contiguous()

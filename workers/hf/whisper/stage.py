@@ -33,8 +33,8 @@ class WhisperModel(Seq2SeqModel):
     _network: SpeechNetwork
 
     def __init__(self, load: Load, device: Device) -> None:
-        if load.settings.prompt is not None:
-            raise ModelError("prompt shapes text, and Whisper takes audio; remove it")
+        if load.settings.prompt is not None or load.settings.split:
+            raise ModelError("prompt and split shape text, and Whisper takes audio; remove them")
         super().__init__(load, device)
         if device.stream:
             self._network.warm_up()
