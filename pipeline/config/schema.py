@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from stepline.errors import SetupError
 from stepline.ipc.settings import Generate, Section, StageSettings
 
 STANDARD_STREAM = Path("-")
@@ -18,7 +19,7 @@ ALL_COLUMNS = "*"
 
 
 def _check_path(value: object) -> object:
-    if not isinstance(value, str | PathLike) or "\0" in str(value):
+    if not isinstance(value, str | PathLike) or "\0" in str(value) or value == "":
         raise ValueError(f"expected a file's name, got {reprlib.repr(value)}")
     return value
 
@@ -67,6 +68,8 @@ class Config(Section):
         """A copy with these in place of `input` and `output`, where given. Relative ones start from `folder`."""
 
         def absolute(path: str | Path) -> Path:
+            if path == "":  # An unset variable in a script, which would name the whole folder.
+                raise SetupError("a path is empty; give the name of a file")
             return Path(path) if Path(path) == STANDARD_STREAM else folder / os.path.expanduser(path)  # noqa: PTH111
 
         paths = list(map(absolute, inputs)) or self.inputs

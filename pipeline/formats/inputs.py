@@ -1,6 +1,7 @@
 """A job's input: it reads each file by its format, and turns the records into requests."""
 
 import copy
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepline.config import Config
-from stepline.errors import SetupError
+from stepline.errors import PipelineError, SetupError
 from stepline.formats.columns import ID, INPUT, InputColumns, LazyRecord, RecordError
 from stepline.formats.json_records import json_lines
 from stepline.formats.paths import AUDIO, InputPath, find_inputs
@@ -20,6 +21,7 @@ from stepline.runtime.number_text import AmbiguousNumber, NumberColumn
 from stepline.runtime.request import Request
 
 SAMPLES = 64
+RUN_AGAIN = "the same command runs what is missing, and writes the output"
 _SAMPLED_RECORDS = 1000
 _READ_ERRORS = (RecordError, OSError, EOFError, ValueError, zlib.error)
 
@@ -68,27 +70,27 @@ class InputFiles:
         self.is_one_file = [file.path for file in self.files] == list(map(str, config.inputs)) and len(self.files) == 1
         self.columns = InputColumns(config)
         self._config, self._one_pass = config, one_pass
+        self.damage: dict[str, int] = {}
+        """For each file that a pass could not read to its end, by its path, the records that it could."""
+        self._lengths: dict[str, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InputFiles, (self._config, self.files)
+        return InputFiles, (self._config, self.files), {"_lengths": self._lengths}
 
     def __str__(self) -> str:
         return ", ".join(map(str, self._config.inputs[:3])) + (", ..." if len(self._config.inputs) > 3 else "")
 
     def entries(self) -> Iterator[Entry]:
-        """The unreadable rest of a file is one malformed record, or a SetupError if there is no other file."""
+        """Raises PipelineError if a file has more or fewer records than in an earlier pass, since rows would shift."""
         for file in self.files:
             opened = _OpenFile(file.name, NumberColumn(partial(self._first_texts, file)), file.ending in AUDIO)
-            number = -1
-            try:
-                for number, record in enumerate(self._read(file)):
-                    yield opened, number, record
-            except _READ_ERRORS as error:
-                if self.is_one_file:
-                    raise SetupError(f"cannot read {file.path}: {error}") from None
-                reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-                failure = RecordError(f"the file cannot be read from here on: {reason}")
-                yield opened, number + 1, (None, {INPUT: failure}.copy, dict)
+            number, length = -1, self._lengths.get(file.path, math.inf)
+            for number, record in enumerate(self._read_to_damage(file)):
+                if number >= length:
+                    break
+                yield opened, number, record
+            if not opened.is_audio and self._lengths.setdefault(file.path, number + 1) != number + 1:
+                raise PipelineError(f"{file.path} changed while the job ran, or could not be read again; {RUN_AGAIN}")
 
     def count(self, most: int | None = None) -> int:
         return sum(1 for _ in islice(self.entries(), most))
@@ -149,6 +151,19 @@ class InputFiles:
         if self.files[0].ending not in (".csv", ".tsv", ".txt"):
             return None
         return next((row for _, row, (_, load, _) in self.entries() if isinstance(load, Renumbered)), None)
+
+    def _read_to_damage(self, file: InputPath) -> Iterator[LazyRecord]:
+        """The unreadable rest of a file is one malformed record, or a SetupError if there is no other file."""
+        number = -1
+        try:
+            for number, record in enumerate(self._read(file)):  # noqa: B007
+                yield record
+        except _READ_ERRORS as error:
+            if self.is_one_file:
+                raise SetupError(f"cannot read {file.path}: {error}") from None
+            self.damage[self.portable(file.path)] = number + 1
+            reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+            yield None, {INPUT: RecordError(f"the file cannot be read from here on: {reason}")}.copy, dict
 
     def _read(self, file: InputPath) -> Iterator[LazyRecord]:
         if file.ending in AUDIO:

@@ -93,6 +93,7 @@ class EarlierResults:
 
     def _note_input(self, version: InputVersion) -> None:
         self.manifest.input, self.manifest.finished = version, False
+        self.manifest.damage = self.source.damage
         self.folder.save(self.manifest)
 
     def _replace_journal(self, results: Iterable[tuple[int, Saved]]) -> None:

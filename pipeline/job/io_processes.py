@@ -18,6 +18,7 @@ import msgpack
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import InputFiles, Record, Result
+from stepline.formats.inputs import RUN_AGAIN
 from stepline.job.disk import sync
 from stepline.job.folder import JobFolder
 from stepline.job.journal import Journal
@@ -84,7 +85,7 @@ def _read_queries(source: InputFiles, journal: Journal) -> QueryStream:
     parse = KeyedInput(source).parse
     for row, entry in enumerate(source.entries()):
         yield parse(row, entry) if journal.lacks(row) else None
-    raise PipelineError(f"{source} was cut short while the job ran; restore it, and the same command resumes")
+    raise PipelineError(f"{source} changed while the job ran; {RUN_AGAIN}")
 
 
 def _receive_queries(reader: Connection) -> QueryStream:
@@ -139,7 +140,7 @@ def _run_writer(job: Connection, source: InputFiles, folder: JobFolder) -> None:
     journal = job.recv()
     try:
         digest = _write_output(source, folder, journal, partial(_wait_for_row, job, journal))
-    except (OSError, SetupError):
+    except (OSError, SetupError, PipelineError):
         folder.temporary(folder.output).unlink(missing_ok=True)  # The journal needs the room more.
     else:
         job.recv()  # Exiting with the job's last message unread would reset the connection.

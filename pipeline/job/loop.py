@@ -135,7 +135,8 @@ class EarlyStop:
     healthy job. Each new run tries more, so a file that only begins badly gets through.
     """
 
-    def __init__(self, succeeded: int, failed: int) -> None:
+    def __init__(self, succeeded: int, failed: int, resumes: bool = True) -> None:
+        self._resumes = resumes
         self._size = max(_EARLY_QUERIES, 4 * failed)
         self._passed = succeeded > 0
         self._last_row = -1
@@ -160,7 +161,9 @@ class EarlyStop:
             raise PipelineError(
                 f"stopped early: the first {self._size:,} queries all failed, most often with\n"
                 f"  {self._reasons.most_common(1)[0][0]}\n"
-                "Mend the model or the input. If only these queries are bad, the same command goes on past them."
+                "Mend the model or the input."
+                + self._resumes
+                * " If only these queries are bad, the same command goes on past them."
             )
 
 

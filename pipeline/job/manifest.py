@@ -70,6 +70,8 @@ class Manifest(BaseModel):
     """Those that affect results, as flat keys."""
     input: InputVersion
     """The version to which the journal's row numbers refer."""
+    damage: dict[str, int] = {}
+    """`InputFiles.damage`. If a file system fails only for a while, the same files give other rows."""
     model_files: ModelFiles
     records_name_files: bool = False
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""

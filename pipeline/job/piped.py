@@ -70,10 +70,11 @@ class PipedJob:
                 if has_queries := not reader.is_empty:
                     backend.start(samples, None)
             results = _InOrder(rows, reader.carried, summary, write)
+            early_stop = EarlyStop(0, 0, resumes=False)
             try:
                 if has_queries:
                     with self._signals.calling(backend.interrupt), summary.timing(backend, self._console, None) as show:
-                        run_queries(reader.queries(), None, backend, results, EarlyStop(0, 0), lambda _: show(summary))
+                        run_queries(reader.queries(), None, backend, results, early_stop, lambda _: show(summary))
                 results.finish()
                 if folder:
                     folder.replace_output(overwrite)

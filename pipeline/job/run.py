@@ -15,7 +15,7 @@ from stepline.config.names import carried_stages
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
 from stepline.formats import InputFiles, Result
-from stepline.formats.inputs import SAMPLES
+from stepline.formats.inputs import RUN_AGAIN, SAMPLES
 from stepline.formats.paths import AUDIO, find_inputs
 from stepline.job.earlier import EarlierResults
 from stepline.job.folder import JobFolder
@@ -80,11 +80,11 @@ class Job:
                 total, counts = manifest.succeeded + manifest.failed, (manifest.succeeded, manifest.failed)
                 return Summary(self._summary.output, "finished", total, *counts, manifest.truncated, resumed=total)
 
-            if manifest is earlier:
-                self._gather_results(manifest, has_input, prune or overwrite)
             journal = Journal(self._folder.journal, self._shard.rows(self._source.count(self._limit)))
             if manifest is earlier:
+                self._gather_results(manifest, has_input and manifest.damage == self._source.damage, prune or overwrite)
                 journal.load()
+            manifest.damage = self._source.damage
             early_stop = EarlyStop(journal.succeeded, journal.failed)
             self._choose_rows(manifest, journal, retry_failed)
 
@@ -273,9 +273,7 @@ class Job:
         if not (is_gone and not self._source.columns.carries) and not manifest.input.is_of(self._source):
             manifest.input = InputVersion()  # The results may come from either version, and their keys tell which.
             self._folder.save(manifest)
-            raise PipelineError(
-                f"{self._source} changed while the job ran; the same command runs what is new, and writes the output"
-            )
+            raise PipelineError(f"{self._source} changed while the job ran; {RUN_AGAIN}")
 
     def _report(self, journal: Journal) -> None:
         summary = self._summary

@@ -62,6 +62,7 @@ def test_a_job_does_not_read_its_own_output(folder, given):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
+        ("", "is empty"),
         ("none", "does not exist"),
         ("*.wav", "matches no file"),
         (".", "has no file that ends in"),

@@ -1,5 +1,6 @@
 """`--limit`, and inputs that have changed between runs: only what is new runs, and no result goes to another record."""
 
+import errno
 import gzip
 import json
 import os
@@ -15,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 from job_project import ROWS, Doubler, Project
 
-from stepline.errors import Interrupted, SetupError
+from stepline.errors import Interrupted, PipelineError, SetupError
+from stepline.formats import json_records
 from stepline.job import Shard
 
 OUTPUTS = ["out.jsonl", "out.jsonl.gz", "out.csv", "out.parquet"]
@@ -191,3 +193,24 @@ def test_a_job_of_version_0_3_takes_appended_rows_and_refuses_changed_ones(proje
     assert (project.run(f"output={name}.jsonl").resumed, len(project.backend.ran)) == (saved, 13 - saved)
     records = project.records(f"{name}.jsonl")
     assert (records[0]["output"], records[12]) == ([3001], {"id": 12, "output": [7, 7]})
+
+
+@pytest.mark.parametrize("fails_from", range(1, 7))
+def test_a_file_that_cannot_be_read_for_a_while_shifts_no_result(project, monkeypatch, fails_from):
+    """The file system fails from one of the passes over the input on, and then recovers."""
+    for name, values in {"a": (1, 2, 3), "b": (4, 5)}.items():
+        write(project.folder / f"data/{name}.jsonl", named(*values))
+    read, opened = json_records.read_jsonl, []
+
+    def flaky(path, columns):
+        opened.extend([path] * (path.stem == "a"))
+        if path.stem == "a" and len(opened) >= fails_from:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, columns)
+
+    with monkeypatch.context() as patch, suppress(PipelineError):
+        patch.setattr(json_records, "read_jsonl", flaky)
+        project.run("input=data", "columns=query")
+        assert all(each["output"] == 2 * each["query"] for each in project.records() if "output" in each)
+    project.run("input=data", "columns=query", retry_failed=True)
+    assert project.records() == [{"id": f"r{value}", "output": 2 * value, "query": value} for value in range(1, 6)]

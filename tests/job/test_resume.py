@@ -451,7 +451,7 @@ def test_a_large_input_that_is_cut_short_fails_the_job(large):
         def start(self, samples, count):
             large.write_input(5)
 
-    with pytest.raises(PipelineError, match="cut short"):
+    with pytest.raises(PipelineError, match="changed while the job ran"):
         large.run(backend=Cutter())
 
 
