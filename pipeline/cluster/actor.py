@@ -91,8 +91,9 @@ class PipelineActor:
             raise RuntimeError("the pipeline has not started")
         with suppress(PipelineError):  # The reply reports it.
             for number, data in queries:
-                value, query_id, fields = pickle.loads(data)
-                thread.submit(Request(value, query_id, fields, self, row=number))
+                value, query_id, fields, shares_id = pickle.loads(data)
+                (request := Request(value, query_id, fields, self, row=number)).shares_id = shares_id
+                thread.submit(request)
         self._reply_is_due.wait(_REPLY_SECONDS)
         self._reply_is_due.clear()
         return self._reply(thread.stopped.result() if thread.stopped.done() else None)

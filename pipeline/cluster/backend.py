@@ -175,7 +175,7 @@ class Cluster:
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            if data := _pickled((request.input, request.id, request.fields)):
+            if data := _pickled((request.input, request.id, request.fields, request.shares_id)):
                 self._waiting.append(PendingQuery(next(self._numbers), request, data))
             else:
                 self._finished.append(request.fail("input: it is nested too deeply", refused=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepline.config import Config
 from stepline.config.graph import columns_read, reads_query
-from stepline.config.names import carried_stages, check_columns, uses
+from stepline.config.names import QUERY, carried_stages, check_columns, uses
 from stepline.config.schema import ALL_COLUMNS
 from stepline.errors import SetupError
 
@@ -15,7 +15,6 @@ ID, INPUT = "<id>", "<input>"
 """The roles of two columns. The role of any other is the name of a per-query field, which cannot look like these."""
 
 RESULT_COLUMNS = ("id", "output", "truncated", "error")
-_QUERY = "query"
 _MOST_NAMES_SEEN = 10_000
 
 LazyRecord = tuple[int | None, Callable[[], dict[str, Any]], Callable[[], Mapping[str, Any]]]
@@ -50,7 +49,7 @@ class InputColumns:
         self._carried = [name for name in config.columns if name not in stages]
         self._taken = {*RESULT_COLUMNS, *carried_stages(config)}
         used = {*config.columns, *(name for _, _, name in uses(config))}
-        self._not_columns = used & (stages | {_QUERY} - {config.fields.input})
+        self._not_columns = used & (stages | {QUERY} - {config.fields.input})
         self._seen: dict[str, None] = {}
         self.carries = bool(self._carried)
         self.uses_names = bool(used)
@@ -76,7 +75,8 @@ class InputColumns:
             if name == ALL_COLUMNS:
                 wanted += [(each or f"column {place + 1}", place) for place, each in enumerate(header)]
             else:
-                wanted += [(name, at) for at in _matches(self.names[INPUT] if name == _QUERY else name, header)]
+                column = self._config.fields.input if name == QUERY else name
+                wanted += [(name, place) for place in _matches(column, header)]
         ids, places = _matches(self.names[ID], header), {}
         for name, place in dict.fromkeys(wanted):
             if place in ids and normalize_name(name) == "id":
@@ -143,14 +143,14 @@ class InputColumns:
 
     def unseen(self) -> list[str]:
         """The config's names that no record has had whose carried columns were asked for."""
-        named = [name for name in self.read + self._carried if name not in (ALL_COLUMNS, _QUERY)]
+        named = [name for name in self.read + self._carried if name not in (ALL_COLUMNS, QUERY)]
         return [name for name in named if name != "id" or name in self.read if not _matches(name, tuple(self._seen))]
 
     def refuse_bad_names(self, source: str) -> None:
         if self._seen:
             check_columns(self._config, [*self._seen, *set(self.read).difference(self.unseen())], source)
         for name in sorted(self._not_columns & self._seen.keys()):
-            if name == _QUERY:
+            if name == QUERY:
                 raise SetupError(
                     f"query is a record's own input, and {source} also has a column of that name; "
                     "rename the column, or make it the input with `fields: {input: query}`"

@@ -1,7 +1,7 @@
 """Finds the files that a job's `input` names: files, folders, globs and pipes."""
 
 # A folder may hold a million recordings, and making a `Path` of each would be most of the cost.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118, PTH119, PTH207
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH116, PTH118, PTH119, PTH207
 
 import glob
 import os
@@ -46,7 +46,7 @@ def find_inputs(config: Config, notify: Callable[[str], None] = lambda note: Non
             files = [_named_outright(given)]
         else:
             folder, paths = _search(given)
-            files = _data_among(given, folder, (path for path in paths if not is_written(path)), notify)
+            files = _data_among(given, folder, paths, is_written, notify)
         found |= {os.path.normpath(file.path): file for file in files}
     return [found[path] for path in sorted(found)]
 
@@ -112,11 +112,18 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
             yield entry.path
 
 
-def _data_among(given: Path, folder: str, paths: Iterable[str], notify: Callable[[str], None]) -> list[InputPath]:
+def _data_among(
+    given: Path, folder: str, paths: Iterable[str], is_written: Callable[[str], object], notify: Callable[[str], None]
+) -> list[InputPath]:
     start = len(os.path.join(folder, ""))
     # A broken link stays, so that it is reported. Opening a pipe would wait for a writer.
     files = [InputPath(path, path[start:], ending_of(path)) for path in dict.fromkeys(paths)]
     files = [file for file in files if os.path.isfile(file.path) or not os.path.exists(file.path)]
+    if files and all(is_written(file.path) for file in files):
+        raise SetupError(
+            f"every file of the input {given} has a name that this job writes; choose another output or save"
+        )
+    files = [file for file in files if not is_written(file.path)]
     endings = {file.ending for file in files}
     kind = next((each for each in _KINDS if endings.intersection(each)), None)
     if kind is None:
@@ -139,6 +146,10 @@ def _written_by_job(config: Config) -> Callable[[str], object]:
         shard = r"(\.\d+-of-\d+)?"
         name = re.escape(stem) + "".join(shard + re.escape(dot + part) for part in ending.split("."))
         patterns.append(re.escape(os.path.join(os.path.realpath(output.parent), "")) + name)
+    for template in (os.path.expanduser(stage.save) for stage in config.stages if stage.save):
+        start, _, end = template.partition("{id}")
+        folder, name = os.path.split(os.path.join(config.folder, start))
+        patterns.append(re.escape(os.path.join(os.path.realpath(folder), name)) + "[^/]+" + re.escape(end))
     written = re.compile("|".join(patterns) or "(?!)")
     real_folders: dict[str, str] = {}
 

@@ -5,14 +5,15 @@ Each step replaces the journal whole and may be repeated, so a kill between any 
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 
-from stepline.errors import SetupError
+from stepline.errors import PipelineError, SetupError
 from stepline.formats import InputFiles
+from stepline.formats.inputs import RUN_AGAIN
 from stepline.job.folder import JobFolder
 from stepline.job.journal import Journal, Saved
 from stepline.job.keys import CONTENT_BYTES, KEY_BYTES, KeyedInput
@@ -45,7 +46,7 @@ class EarlierResults:
             self.notify(f"stepline 0.3 read this input differently from row {end:,} on, so those rows run again.")
         journal = self._journal()
         rows = np.fromiter(journal.saved_rows(), np.int64)
-        keys = self._keys(min(rows.max(initial=0) + 1, np.inf if end is None else end))
+        keys = self._keys(int(rows.max(initial=0)) + 1)[:end]
         rows = rows[rows < len(keys)]
         saved = zip(map(int, rows), journal.saved(map(int, rows)), strict=True)
         self._replace_journal((row, each._replace(key=keys[row : row + 1].tobytes())) for row, each in saved)
@@ -57,35 +58,47 @@ class EarlierResults:
         journal = self._journal()
         old_rows = np.fromiter(journal.saved_rows(), np.int64)
         old = np.fromiter((key for key, _ in journal.notes(journal.saved_rows())), f"S{KEY_BYTES}")
-        new = self._keys(limit if len(old) else 0)
-        if limit is not None and not np.isin(old, new).all():
-            new = self._keys(None)
         content = f"S{CONTENT_BYTES}"
+        telling = old.dtype if self.manifest.uses_ids else content
+        new = self._keys(limit if len(old) else 0)
+        if limit is not None and not np.isin(old.astype(telling), new.astype(telling)).all():
+            new = self._keys(None)
         is_gone = ~np.isin(old.astype(content), new.astype(content))
-        lost = [row for row in map(int, old_rows[is_gone]) if not journal.has_failed(row)]
-        if lost and not prune:
-            example = next(journal.saved(lost)).result.id
-            raise SetupError(
-                f"the input has changed: {len(lost):,} records that {self.folder.output} has results for are different "
-                f"or gone, such as id {example!r:.80}. Pass --prune to drop their results and keep the others, "
-                "--overwrite to start again, or choose another output"
-            )
+        if not prune:
+            self._refuse_loss(journal, [row for row in map(int, old_rows[is_gone]) if not journal.has_failed(row)])
 
-        own, order = new[self.rows.start :: self.rows.step], old.argsort()
-        places = np.flatnonzero(np.isin(own, old))
-        sources, targets = (
-            old_rows[order[old.searchsorted(own[places], sorter=order)]],
-            self.rows.start + places * self.rows.step,
-        )
-        if moved := np.count_nonzero(~is_gone & ~np.isin(old, own)):
+        own = new[self.rows.start :: self.rows.step]
+        saved, wanted = old.astype(telling), own.astype(telling)
+        places = np.flatnonzero(np.isin(wanted, saved))
+        if moved := np.count_nonzero(~is_gone & ~np.isin(saved, wanted)):
             self.notify(f"{moved:,} records have moved to another default id or another shard, so they run again.")
         self._note_input(InputVersion())  # Until the journal is in place, it fits neither version.
-        if not np.array_equal(old_rows, targets) or not np.array_equal(old, own[places]):
-            self._replace_journal(zip(map(int, targets), journal.saved(map(int, sources)), strict=True))
+        targets = self.rows.start + places * self.rows.step
+        if not (np.array_equal(old_rows, targets) and np.array_equal(old, own[places])):
+            order = saved.argsort()
+            sources = old_rows[order[saved.searchsorted(wanted[places], sorter=order)]]
+            self._replace_journal(self._moved(map(int, targets), journal.saved(map(int, sources))))
         self._note_input(version)
 
-    def _keys(self, most: float | None) -> np.ndarray:
-        return np.fromiter(KeyedInput(self.source).keys(None if most is None else int(most)), f"S{KEY_BYTES}")
+    def _refuse_loss(self, journal: Journal, rows: list[int]) -> None:
+        if rows:
+            raise SetupError(
+                f"the input has changed: {len(rows):,} records that {self.folder.output} has results for are different "
+                f"or gone, such as id {next(journal.saved(rows)).result.id!r:.80}. Pass --prune to drop their results "
+                "and keep the others, --overwrite to start again, or choose another output"
+            )
+
+    def _moved(self, rows: Iterable[int], results: Iterable[Saved]) -> Iterator[tuple[int, Saved]]:
+        """Each result with the id and the key of its new row. The rows ascend."""
+        keyed, entries = KeyedInput(self.source), enumerate(self.source.entries())
+        for row, (result, key, files) in zip(rows, results, strict=True):
+            record = next((keyed.parse(*each) for each in entries if each[0] == row), None)
+            if record is None or record.key[:CONTENT_BYTES] != key[:CONTENT_BYTES]:
+                raise PipelineError(f"{self.source} changed while the job ran; {RUN_AGAIN}")
+            yield row, Saved(result._replace(id=record.id), record.key, files)
+
+    def _keys(self, most: int | None) -> np.ndarray:
+        return np.fromiter((record.key for record in KeyedInput(self.source).records(most)), f"S{KEY_BYTES}")
 
     def _journal(self) -> Journal:
         (journal := Journal(self.folder.journal, self.rows)).load()

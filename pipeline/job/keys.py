@@ -7,7 +7,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import msgpack
@@ -15,6 +15,7 @@ import numpy as np
 
 from stepline.formats import InputFiles, Record
 from stepline.formats.inputs import Entry
+from stepline.runtime.save import FileNames
 
 CONTENT_BYTES, KEY_BYTES = 12, 16
 
@@ -37,8 +38,16 @@ class KeyedInput:
         record.key = content[:CONTENT_BYTES] + zlib.crc32(ascii(default_id).encode()).to_bytes(4)
         return record
 
-    def keys(self, most: int | None) -> Iterator[bytes]:
-        return (self.parse(row, entry).key for row, entry in enumerate(islice(self._source.entries(), most)))
+    def records(self, most: int | None) -> Iterator[Record]:
+        return starmap(self.parse, enumerate(islice(self._source.entries(), most)))
+
+    def shared_names(self, most: int | None) -> set[str]:
+        """The names that `save` would give to the files of different records. Every shard finds the same ones."""
+        names = FileNames()
+        for record in self.records(most):
+            if record.error is None:
+                names.add(record.id, record.key)
+        return names.shared()
 
 
 def _exactly(value: Any) -> Any:

@@ -75,6 +75,8 @@ class Manifest(BaseModel):
     model_files: ModelFiles
     records_name_files: bool = False
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
+    uses_ids: bool = True
+    """Whether a result may depend on its record's id, through random draws or the name of a saved file."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False

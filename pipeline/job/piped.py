@@ -27,6 +27,7 @@ from stepline.job.folder import JobFolder
 from stepline.job.io_processes import READ_SECONDS, QueryStream
 from stepline.job.loop import ERRORS_SHOWN, BackendFactory, EarlyStop, Shard, Summary, run_queries
 from stepline.runtime.model_files import ModelFiles
+from stepline.runtime.save import FileNames
 from stepline.signals import Signals
 
 STDOUT = (STANDARD_STREAM, Path("/dev/stdout"))
@@ -60,7 +61,7 @@ class PipedJob:
         with ExitStack() as stack:
             folder, rows = self._folder, self._shard.rows(self._limit)
             write = self._to_file(folder, overwrite, stack) if folder else self._to_pipe(stdout)
-            reader = _Reader(self._source, rows)
+            reader = _Reader(self._source, rows, saves=any(stage.save for stage in self._config.stages))
             samples = self._samples(reader)
             summary = Summary(str(folder.output if folder else self._config.output))
             (files := ModelFiles(os.path.realpath(self._config.folder))).add_named(self._config)
@@ -152,8 +153,9 @@ def _in_thread(function: Callable[[], object]) -> Future[object]:
 class _Reader:
     """Parses the input in a thread, a bounded way ahead of the job."""
 
-    def __init__(self, source: InputFiles, rows: range) -> None:
+    def __init__(self, source: InputFiles, rows: range, saves: bool) -> None:
         self._source, self._rows = source, rows
+        self._names = FileNames() if saves else None
         self._records = queue.Queue[Record](_READ_AHEAD)
         self._samples: list[Record] = []
         self._first_error: str | None = None
@@ -190,9 +192,11 @@ class _Reader:
     def _read(self) -> None:
         for row, entry in enumerate(islice(self._source.entries(), self._rows.stop)):
             is_sample = len(self._samples) < SAMPLES
-            if is_sample or row in self._rows:
+            if is_sample or self._names or row in self._rows:
                 record, columns = self._source.parse(row, entry), self._source.columns
                 cells = entry[2][2]() if columns.carries or (is_sample and columns.uses_names) else {}
+                if self._names and record.error is None:  # Other shards and Ray nodes save into the same folder.
+                    record.shares_id = self._names.add(record.id, row.to_bytes(8))
                 if is_sample and record.error is None:
                     self._samples.append(Record(record.input, record.id, record.fields))
                 self._first_error = self._first_error or (record.error and record.error.removeprefix("input: "))

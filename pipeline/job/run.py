@@ -14,17 +14,19 @@ from stepline.config import Config
 from stepline.config.names import carried_stages
 from stepline.console import Console
 from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
-from stepline.formats import InputFiles, Result
+from stepline.formats import InputFiles, Record, Result
 from stepline.formats.inputs import RUN_AGAIN, SAMPLES
 from stepline.formats.paths import AUDIO, find_inputs
 from stepline.job.earlier import EarlierResults
 from stepline.job.folder import JobFolder
 from stepline.job.io_processes import IOProcesses
 from stepline.job.journal import Journal, holds_a_success
+from stepline.job.keys import KeyedInput
 from stepline.job.loop import ERRORS_SHOWN, Backend, BackendFactory, EarlyStop, Shard, Summary, run_queries
 from stepline.job.manifest import InputVersion, Manifest
 from stepline.runtime import Request
 from stepline.runtime.model_files import FilesChanged, describe
+from stepline.runtime.save import folded_name
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile
 
@@ -52,6 +54,7 @@ class Job:
         self._shard, self._limit = shard or Shard(0, 1), limit
         self._folder = JobFolder.of(config.output, shard)
         self._folder.check_output(("the input", file.path) for file in self._source.files if file.ending not in AUDIO)
+        self._saves_values = any(stage.save for stage in config.stages)
         self._note_once = cache(console.note)
         self._saves, self._saved_revision, self._next_save_at = 0, 0, 0.0
 
@@ -91,6 +94,7 @@ class Job:
             io = IOProcesses(self._source, self._folder, journal, stack)
             work = self._working(manifest, journal, is_new=manifest is not earlier)
             if journal.remaining:
+                shared = KeyedInput(self._source).shared_names(self._limit) if self._saves_values else set()
                 backend = make_backend(manifest.model_files)
                 with _closed_meanwhile(backend, stack), self._signals.calling(backend.interrupt):
                     try:
@@ -98,9 +102,11 @@ class Job:
                     except FilesChanged as error:
                         raise _Retry(str(error), error.changes) if manifest is earlier else error from None
                     del samples
+                    stages = backend.report().stages
+                    manifest.uses_ids = self._saves_values or not stages or any(stage.draws for stage in stages)
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
-                    self._run_queries(backend, manifest, journal, early_stop, io)
+                    self._run_queries(backend, manifest, journal, early_stop, io, shared)
             else:
                 under_way.enter_context(work)
             self._finish(manifest, journal, io)
@@ -225,7 +231,13 @@ class Job:
             raise
 
     def _run_queries(
-        self, backend: Backend, manifest: Manifest, journal: Journal, early_stop: EarlyStop, io: IOProcesses
+        self,
+        backend: Backend,
+        manifest: Manifest,
+        journal: Journal,
+        early_stop: EarlyStop,
+        io: IOProcesses,
+        shared: set[str],
     ) -> None:
         def before_saving(results: Sequence[Request]) -> None:
             """The manifest must say what results were made from before they are in the journal."""
@@ -236,8 +248,16 @@ class Job:
                 self._save(manifest)
             show_progress(journal)
 
+        def mark_shared_name(record: Record | None) -> Record | None:
+            if record:
+                record.shares_id = folded_name(record.id) in shared
+            return record
+
         with self._summary.timing(backend, self._console, len(journal.rows)) as show_progress, journal.appending():
-            run_queries(io.start(backend.input_type), journal.remaining, backend, journal, early_stop, before_saving)
+            queries = io.start(backend.input_type)
+            if shared:
+                queries = map(mark_shared_name, queries)
+            run_queries(queries, journal.remaining, backend, journal, early_stop, before_saving)
 
     def _save(self, manifest: Manifest) -> None:
         began = time.monotonic()

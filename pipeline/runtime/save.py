@@ -75,13 +75,17 @@ class FileNames:
 
     def add(self, query_id: Any, owner: bytes) -> bool:
         """Note that the record `owner` has this id, and return whether a different record has had its name."""
-        name = unicodedata.normalize("NFD", unicodedata.normalize("NFD", file_name(query_id)).upper().casefold())
         with self._lock:
             return self._database.execute(
                 "INSERT INTO names VALUES (?1, ?2, 0) "
                 "ON CONFLICT (name) DO UPDATE SET is_shared = is_shared OR first_owner != ?2 RETURNING is_shared",
-                (name, owner),
+                (folded_name(query_id), owner),
             ).fetchone() == (1,)
+
+    def shared(self) -> set[str]:
+        """The folded names that different records have."""
+        with self._lock:
+            return {name for (name,) in self._database.execute("SELECT name FROM names WHERE is_shared")}
 
 
 def check_template(template: str, sample_rate: int | None) -> None:
@@ -106,6 +110,11 @@ def file_name(query_id: Any) -> str:
     if len(data := name.encode()) <= _LONGEST_ID_BYTES:
         return name
     return f"{data[: _LONGEST_ID_BYTES - 17].decode(errors='ignore')}~{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def folded_name(query_id: Any) -> str:
+    """The id's file name, as a file system sees it that ignores letter case and the form of accents."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", file_name(query_id)).upper().casefold())
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -30,6 +30,8 @@ class StageReport:
     """Whether the step's small operations run as compiled kernels: `yes`, `not yet`, `no`, or how many pieces do."""
     layer_by_layer: float = 0.0
     """The share of the step's operations that take a whole chunk at once."""
+    draws: bool = False
+    """Whether it takes random draws, which depend on each query's id."""
 
 
 @dataclass
@@ -109,6 +111,7 @@ class Stats:
             memory_bytes=usage.memory_bytes,
             compiled=usage.compiled,
             layer_by_layer=usage.layer_by_layer,
+            draws=stage.spec.uses_rng,
             steps=usage.steps,
             occupancy=usage.steps / max(1, usage.slot_steps),
         )

@@ -90,3 +90,11 @@ def test_a_damaged_file_among_others_fails_alone(folder):
     records = [source.parse(*each) for each in enumerate(source.entries())]
     assert [record.id for record in records if not record.error] == ["a.jsonl#0", "e.jsonl#0"]
     assert [record.error.split(": ")[1] for record in records if record.error] == ["b.parquet", "c.jsonl.gz", "d.jsonl"]
+
+
+def test_a_job_does_not_read_what_it_saves(folder):
+    make(folder, "a.wav", "speech/a.wav.wav")
+    stages = [{"model": "m.py:M", "save": "speech/{id}.wav", "sample_rate": 8000}]
+    assert [file.name for file in find_inputs(Config(stages=stages, folder=folder, input=folder))] == ["a.wav"]
+    with pytest.raises(SetupError, match="has a name that this job writes"):
+        find_inputs(Config(stages=stages, folder=folder, input=folder / "speech"))

@@ -19,6 +19,8 @@ from job_project import ROWS, Doubler, Project
 from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.formats import json_records
 from stepline.job import Shard
+from stepline.runtime import Report, StageReport
+from stepline.runtime.save import Saver
 
 OUTPUTS = ["out.jsonl", "out.jsonl.gz", "out.csv", "out.parquet"]
 
@@ -108,12 +110,41 @@ def test_a_file_added_before_others_changes_no_default_id(project, ending):
     assert [record["id"] for record in project.records()] == [f"a.{ending}#0", f"b.{ending}#0", f"b.{ending}#1"]
 
 
-def test_a_record_that_gets_another_default_id_runs_again(project):
+@pytest.mark.parametrize(("draws", "ran"), [(False, [2]), (True, [2, 3])])
+def test_a_record_that_gets_another_default_id_runs_again_only_if_it_takes_draws(project, monkeypatch, draws, ran):
+    stage = StageReport("model", ["cpu"], "", "", "", 1, 1, False, [], 0, draws=draws)
+    monkeypatch.setattr(Doubler, "report", lambda self: Report([stage], "processes", "off", 0.0))
     write(project.folder / "in.jsonl", [{"input": 1}, {"input": 3}])
     project.run()
     write(project.folder / "in.jsonl", [{"input": 1}, {"input": 2}, {"input": 3}])
     project.run()
-    assert (sorted(project.backend.ran), [each["id"] for each in project.records()]) == ([2, 3], [0, 1, 2])
+    assert sorted(project.backend.ran) == ran
+    assert project.records() == [{"id": row, "output": 2 * row + 2} for row in range(3)]
+
+
+class Saving(Doubler):
+    """Saves as a runtime does, with a writer that knows only the names that it has used itself."""
+
+    def __init__(self, project):
+        super().__init__()
+        self.saver = Saver("saved/{id}.npy", project.folder)
+
+    def poll(self, timeout):
+        for query in (finished := super().poll(timeout)):
+            query.output = self.saver.write([query.input], query.id, query.shares_id)
+        return finished
+
+
+@pytest.mark.parametrize("shards", [[None], [Shard(0, 2), Shard(1, 2)]])
+def test_no_saved_file_is_overwritten_by_another_run_or_shard(project, shards):
+    records = [{"id": name, "input": place} for place, name in enumerate(["a", 1, "b", "A", "a", "1"])]
+    for count in (3, 6):
+        write(project.folder / "in.jsonl", records[:count])
+        save = "stages.0.save=saved/{id}.npy"
+        outputs = [project.run(save, backend=Saving(project), shard=shard).output for shard in shards]
+    paths = [record["output"] for output in outputs for record in project.records(output)]
+    assert sorted(np.load(project.folder / path).item() for path in paths) == list(range(6))
+    assert (len({path.lower() for path in paths}), "saved/b.npy" in paths) == (6, True)
 
 
 @pytest.mark.parametrize("now", [named(1, 3), [*named(1, 3), {"id": "r2", "input": 20}]])
