@@ -76,7 +76,7 @@ class Manifest(BaseModel):
     records_name_files: bool = False
     """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
     uses_ids: bool = True
-    """Whether a result may depend on its record's id, through random draws or the name of a saved file."""
+    """Whether a result may depend on its record's id, through random draws or a saved file. A finished run tells."""
     outputs: list[str] = []
     """The SHA-256 of each file at the output's path that this job wrote, or was allowed to replace."""
     overwriting: bool = False

@@ -89,7 +89,7 @@ class PipedJob:
 
     def _samples(self, reader: "_Reader") -> list[Any]:
         if not self._source.has_pipe:
-            return [query.input for query in read_queries(self._config)]
+            return read_queries(self._config)
         samples = reader.wait_for_samples()
         self._source.columns.refuse_bad_names(str(self._source))
         return samples

@@ -102,8 +102,6 @@ class Job:
                     except FilesChanged as error:
                         raise _Retry(str(error), error.changes) if manifest is earlier else error from None
                     del samples
-                    stages = backend.report().stages
-                    manifest.uses_ids = self._saves_values or not stages or any(stage.draws for stage in stages)
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
                     self._run_queries(backend, manifest, journal, early_stop, io, shared)
@@ -280,6 +278,8 @@ class Job:
         self._folder.publish(manifest, digest)
         self._summary.status, self._summary.write_seconds = "finished", time.monotonic() - started
         self._report(journal)
+        if (report := self._summary.pipeline) and report.stages:
+            manifest.uses_ids = self._saves_values or any(stage.draws for stage in report.stages)
         manifest.finished, manifest.overwriting = True, False
         manifest.columns, manifest.limit = self._config.columns, self._limit
         manifest.succeeded, manifest.failed, manifest.truncated = journal.succeeded, journal.failed, journal.truncated

@@ -87,7 +87,7 @@ def test_a_bad_pipe_is_refused_at_start(project, lines, message):
 
 def test_a_file_can_go_to_a_named_pipe(project):
     os.mkfifo(project.output)
-    with subprocess.Popen(["cat", project.output], stdout=subprocess.PIPE) as reader:
+    with subprocess.Popen(["timeout", "60", "cat", project.output], stdout=subprocess.PIPE) as reader:
         run(project)
         assert list(map(json.loads, reader.stdout)) == [{"id": row, "output": 2 * row} for row in range(ROWS)]
     assert not (project.folder / "out.jsonl.job").exists()
