@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -42,8 +42,11 @@ class InOrder:
         self._news = threading.Event()
         self._error: Exception | None = None
 
-    def outcomes(self, sequences: Iterator[Any], is_stored: bool) -> Iterator[Any]:
-        """Each sequence's output or error. If they are stored, as in a list, many can be read and copied at once."""
+    def outcomes(self, sequences: Iterator[Any], is_stored: bool) -> Iterator[Iterable[Any]]:
+        """Each request's outputs, or an iterator that raises its error, which leaves this one free to go on.
+
+        If the sequences are stored, as in a list, many can be read and copied at once.
+        """
         try:
             while self._error is None:
                 try:
@@ -51,7 +54,7 @@ class InOrder:
                         break
                 except Exception as error:
                     yield from self._take(leave=0)
-                    yield error
+                    yield _raising(error)
                 # Finished outputs wait here for the slowest before them, while later queries keep the batch full.
                 yield from self._take(leave=2 * self._scheduler.capacity)
             yield from self._take(leave=0)
@@ -97,7 +100,7 @@ class InOrder:
             return True
         return False
 
-    def _add(self, inputs: list[Any], error: str | None = None, spare: int = 0) -> None:
+    def _add(self, inputs: Sequence[Any], error: str | None = None, spare: int = 0) -> None:
         self._pending.append(request := Request(None, self._given, self._fields, self))
         request.inputs, self._given = inputs, self._given + len(inputs)
         self._open_until = self._given + spare
@@ -112,7 +115,7 @@ class InOrder:
         except PipelineError as error:
             self.fail(error)
 
-    def _take(self, leave: int) -> Iterator[Any]:
+    def _take(self, leave: int) -> Iterator[Iterable[Any]]:
         """The outputs and errors that are due, waiting for them while more than `leave` queries are pending."""
         while self._pending:
             if (request := self._pending[0]).status is Status.DONE:
@@ -121,7 +124,7 @@ class InOrder:
                     self._run_alone(request)
                     continue
                 self._taken += len(request.inputs)
-                yield from request.outputs if request.error is None else [outcome_of(request)]
+                yield request.outputs if request.error is None else _raising(outcome_of(request))
             elif self._error:
                 raise self._error
             elif self._given - self._taken > leave:
@@ -139,3 +142,8 @@ class InOrder:
         self._open_until = 0
         for request in requests:
             self._submit(request)
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

@@ -78,7 +78,7 @@ class Pipeline:
         A failed query raises `QueryError` at its turn, and the iterator can go on after it. So does an error of
         `sequences` itself, after all the outputs before it.
         """
-        return map(_returned_or_raised, self._outcomes(sequences, fields))
+        return itertools.chain.from_iterable(self._outcomes(sequences, fields))
 
     def run(self, records: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """The records that a job would write for these, in order, reading only a bounded way ahead.
@@ -148,14 +148,8 @@ class Pipeline:
     def _refusal(self, error: Exception) -> str:
         return f"{self._config.stages[0].label}: the input cannot be copied: {error}"
 
-    def _outcomes(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Any]:
+    def _outcomes(self, sequences: Iterable[Any], fields: dict[str, Any]) -> Iterator[Iterable[Any]]:
         ordered = InOrder(self._started(), self._copy, self._refusal, self._known(fields))
         # Default ids count every sequence, so a later `submit` draws other numbers.
         counted = map(itemgetter(0), zip(sequences, self._ids, strict=False))
         yield from ordered.outcomes(counted, is_stored=type(sequences) in (list, tuple))
-
-
-def _returned_or_raised(outcome: Any) -> Any:
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepline.ipc.settings import Pickled
-from stepline.runtime.sink import split_array
+from stepline.runtime.request import Ragged
 from stepline.workers.values import to_arrays, to_tensors
 
 _IMMUTABLE = {int, float, bool, complex, str, bytes, type(None)}
@@ -37,13 +37,13 @@ def copy_steps(value: Any) -> Any:
     return copy_steps(array.tolist()) if array.dtype == object and array.ndim else array.copy()
 
 
-def copy_short_tensors(values: list[Any], most_steps: int) -> list[np.ndarray] | None:
+def copy_short_tensors(values: list[Any], most_steps: int) -> Ragged | None:
     """What `copy_steps` gives for each value, in one copy. None unless they are alike, and short on average."""
     if set(map(type, values)) == {Tensor} and len({value.dtype for value in values}) == 1:
         with suppress(RuntimeError, IndexError, TypeError):  # They differ in shape or device, or are no sequences.
             lengths = [value.shape[0] for value in values]
             if all(lengths) and sum(lengths) <= most_steps * len(values):
-                return split_array(to_arrays(torch.cat(values)), lengths)
+                return Ragged(to_arrays(torch.cat(values)), np.array(lengths))
     return None
 
 

@@ -14,6 +14,7 @@ from stepline.ipc.control import MAX_QUERY_BYTES
 from stepline.ipc.layout import DTYPES, Field, Layout
 from stepline.ipc.settings import StageSettings
 from stepline.runtime.number_text import parse_numbers
+from stepline.runtime.request import Ragged
 
 _SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
@@ -85,6 +86,19 @@ class InputType:
         if self.bounds and found and self._bad_token(found[0] if len(found) == 1 else np.concatenate(found)):
             errors |= {number: bad for number, steps in enumerate(found) if (bad := self._bad_token(steps))}
         return found, errors
+
+    def convert_batch(self, values: Sequence[Any]) -> Ragged:
+        """As `convert_all`, for values that fail together. Arrays of one type are converted as one."""
+        if not isinstance(values, Ragged):
+            is_alike = set(map(type, values)) == {np.ndarray} and len({(x.dtype, x.ndim) for x in values}) == 1
+            arrays = values if is_alike and values[0].ndim else [self.convert(value) for value in values]
+            try:
+                values = Ragged(np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays)))
+            except ValueError:
+                raise InputError("the inputs' steps differ in shape") from None
+        if error := self._bad_token(steps := self.convert(values.steps)):
+            raise error
+        return Ragged(steps, values.lengths)
 
     def join(self, pieces: list[np.ndarray]) -> np.ndarray:
         """Converted sequences, end to end, as the rows that a link carries."""

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from stepline.ipc.layout import Steps
 
 
@@ -26,6 +28,23 @@ class Listener(Protocol):
         """The pipeline has stopped, and nothing more will come."""
 
 
+class Ragged(Sequence[Any]):
+    """Sequences that lie end to end in one array. It stands for a list of them, without an object for each."""
+
+    def __init__(self, steps: np.ndarray, lengths: np.ndarray) -> None:
+        self.steps, self.lengths = steps, lengths
+        self._ends = lengths.cumsum()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, place: Any) -> Any:
+        ends, lengths = self._ends[place], self.lengths[place]
+        if isinstance(place, slice):
+            return Ragged(self.steps[ends[0] - lengths[0] : ends[-1]], lengths)
+        return self.steps[ends - lengths : ends]
+
+
 class Request:
     """A batch of queries that are admitted together, and succeed or fail together. Most hold one.
 
@@ -42,8 +61,11 @@ class Request:
         listener: Listener | None = None,
         row: int = -1,
     ) -> None:
-        self.inputs = [input]
-        """Each is nested lists, an array, a dict of those, or any value that the first stage's `encode` takes."""
+        self.inputs: Any = [input]
+        """Each is nested lists, an array, a dict of those, or any value that the first stage's `encode` takes.
+
+        It is a list, or for a batch perhaps a `Ragged`.
+        """
         self.outputs: Any = [None]
         """Each is `decode`'s JSON value, or else `[T, ...]` (no T under `keep: last`), or a dict of such arrays.
 

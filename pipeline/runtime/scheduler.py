@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stepline.ipc.settings import Pickled
-from stepline.runtime.request import Request, Status
+from stepline.runtime.request import Ragged, Request, Status
 
 _SMALLEST_BACKLOG = 256
 _BACKLOG_BYTES = 2**28
@@ -54,8 +54,9 @@ class Scheduler:
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            request.length = sum(map(length_of, request.inputs))
-            self._queries += len(request.inputs)
+            inputs = request.inputs
+            request.length = len(inputs.steps) if type(inputs) is Ragged else sum(map(length_of, inputs))
+            self._queries += len(inputs)
             self.live += request.live
             if request.live:
                 self._urgent.appendleft(request)

@@ -197,7 +197,8 @@ class SegmentRouter:
 
     def _start(self) -> None:
         """A request whose queries outnumber the free indices starts in parts."""
-        indices, values, keys, params, batches = list[int](), list[Any](), list[int](), list[RequestParams](), []
+        indices, values, keys, params, alone = list[int](), list[Any](), list[int](), list[RequestParams](), list[int]()
+        batches = []
         while self._waiting and self.free:
             if isinstance(request := self._waiting[0], Row):
                 self._waiting.popleft()
@@ -219,21 +220,22 @@ class SegmentRouter:
                 self._by_index[index], self._place[index] = request, place
             request.indices = [*request.indices, *own]
             indices += own
-            values += request.inputs[first:end]
+            if len(request.inputs) == 1:
+                alone += own
+                values += request.inputs
+            else:
+                batches.append((request, np.array(own), request.inputs[first:end]))
             if self.sends_keys:
                 keys += [inputs.query_key(self._seed, id) for id in request.ids[first:end]]
-            if len(own) == len(request.inputs) > 1:
-                batches.append(request)
             if asked:
                 params += [RequestParams(index, *asked[1:]) for index in own]
         if not indices:
             return
         self._source.sender.open(indices, keys, params)
-        self._enqueue(indices, values)
-        for request in batches if self._output_bytes_per_step else ():
-            if request.error is None:
-                request.outputs = self._sink.join(request.indices, self._split)
-                self._joined.add(request)
+        if alone:
+            self._enqueue(alone, values)
+        for batch in batches:
+            self._enqueue_batch(*batch)
 
     def _start_row(self, row: Row) -> None:
         if not row.is_over:
@@ -264,6 +266,20 @@ class SegmentRouter:
         indices = list(compress(indices, held))
         self._source.add(indices, list(compress(pieces, held)), last=True)
         self._sink.expect(indices, sizes[held])
+
+    def _enqueue_batch(self, request: Request, indices: np.ndarray, values: Sequence[Any]) -> None:
+        try:
+            batch = self._source.input_type.convert_batch(values)
+            if (sizes := batch.lengths * self._output_bytes_per_step).sum() > MAX_QUERY_BYTES:
+                raise InputError(TOO_LARGE)
+        except InputError as error:
+            self._fail(request, f"{self._first.settings.label}: {error}", refused=True)
+            return
+        self._source.add_batch(indices, batch)
+        self._sink.expect(indices, sizes)
+        if self._output_bytes_per_step and len(indices) == len(request.inputs):
+            request.outputs = self._sink.join(indices, self._split)
+            self._joined.add(request)
 
     def _stream_out(self, stage: int, index: int, rows: np.ndarray) -> None:
         self._by_index[index].listeners[stage](self.plans[stage].spec.gives.unpack(rows))

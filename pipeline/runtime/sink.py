@@ -100,12 +100,12 @@ class OutputBuffers:
                 self._address[index] = larger.__array_interface__["data"][0]
         return self._address[indices] + filled
 
-    def join(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def join(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One array in which these outputs will lie end to end, and their sizes, which must be just as `expected`."""
         sizes = self._capacity[indices] = self.expected[indices]
         joined = np.empty(sizes.sum(), np.uint8)
         self._address[indices] = joined.ctypes.data + sizes.cumsum() - sizes
-        self._large.update(dict.fromkeys(indices, joined))  # It must outlive the copies, even after a cancel.
+        self._large.update(dict.fromkeys(indices.tolist(), joined))  # It must outlive the copies, even if cancelled.
         return joined, sizes
 
     def reset(self, indices: Any) -> None:
@@ -145,7 +145,7 @@ class Sink:
         self._paused: set[int] = set()
         self._arriving: deque[tuple[DataMessage, Future[None] | None]] = deque()
 
-    def expect(self, indices: list[int], sizes: np.ndarray) -> None:
+    def expect(self, indices: Any, sizes: np.ndarray) -> None:
         self._outputs.expected[indices] = np.minimum(sizes, MAX_QUERY_BYTES)
 
     def listen(self, index: int, keep: bool) -> None:
@@ -166,7 +166,7 @@ class Sink:
             self._paused ^= {index}
             self.receiver.pause(index, paused)
 
-    def join(self, indices: Sequence[int], split: Split) -> Iterable[Any]:
+    def join(self, indices: np.ndarray, split: Split) -> Iterable[Any]:
         """The outputs of indices whose sizes are known. Read them once all have been released.
 
         They arrive in one array, and whoever reads them cuts it up, which leaves this thread free to feed the stages.

@@ -8,6 +8,7 @@ from stepline.ipc.link import Sender
 from stepline.ipc.messages import EndMarker, Outcome
 from stepline.ipc.send_queue import SendQueue
 from stepline.runtime.inputs import InputType
+from stepline.runtime.request import Ragged
 
 
 class Source:
@@ -20,6 +21,10 @@ class Source:
     def add(self, indices: Sequence[int], pieces: Sequence[np.ndarray], last: bool) -> None:
         self.queue.add(indices, pieces)
         self._ending[indices] = last
+
+    def add_batch(self, indices: np.ndarray, inputs: Ragged) -> None:
+        self.queue.add_joined(indices, inputs.steps, inputs.lengths)
+        self._ending[indices] = True
 
     def end(self, index: int) -> None:
         self._ending[index] = True
