@@ -68,6 +68,8 @@ class ModelSpec:
     """What each step adds to a query's keys and values."""
     most_steps: int | None = None
     """The rows of the table that `kv.position` indexes."""
+    position_table: str = ""
+    """That table's name, if it has one."""
     layerwise_share: float = 0.0
     """The share of its step's operations that take a whole chunk at once."""
     gives_one: bool = False

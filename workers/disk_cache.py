@@ -10,15 +10,15 @@ _CONTENTS = r"kernels|(kernels/)?[0-9a-f]{32}\..*|cuda(/(include|lib64)(/.*)?)?|
 
 
 def cache_folder() -> Path:
+    """Workers run in another folder than the user, so the supervisor hands them this absolute path."""
     if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen)
+        return Path(chosen).absolute()
     # For a user without a home, as in some containers, Path.home raises. This leaves "~", which must not be relative.
     home = Path("/", os.path.expanduser("~"))  # noqa: PTH111
-    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "stepline")
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "stepline").absolute()
 
 
-def cache_contents(working_folder: str) -> re.Pattern[str]:
+def cache_contents() -> re.Pattern[str]:
     """Matches the absolute paths of all that workers put in the cache. A model's files may share its folder."""
-    folder = Path(working_folder, cache_folder())
-    spellings = "|".join(re.escape(resolve(folder)) for resolve in (os.path.normpath, os.path.realpath))
+    spellings = "|".join(re.escape(resolve(cache_folder())) for resolve in (os.path.normpath, os.path.realpath))
     return re.compile(f"({spellings})/({_CONTENTS})$")

@@ -59,7 +59,7 @@ class FileWatcher:
         self._send, self._thread, self._pid = send, threading.get_ident(), os.getpid()
         self._folder = os.path.join(os.getcwd(), "")
         self._untracked = tuple(root for root in _untracked_roots(private_folder) if not self._folder.startswith(root))
-        self._own_cache = cache_contents(self._folder)
+        self._own_cache = cache_contents()
         self._events: deque[FileEvent] = deque()
         self._reported: dict[tuple[str, str], object] = {}
         self._written: dict[str, None] = {}

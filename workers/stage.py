@@ -23,7 +23,7 @@ from stepline.workers.compile.step import TracedStep
 from stepline.workers.compile.trace import TraceError
 from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
-from stepline.workers.engine.engine import Engine
+from stepline.workers.engine.engine import Engine, InputLimit
 from stepline.workers.engine.own_batches import OwnBatchesModel, OwnRunner
 from stepline.workers.engine.prompts import PromptScheduler
 from stepline.workers.engine.requests import RequestTable
@@ -197,10 +197,6 @@ class RunningStage:
         ]
         self._zip = Zip(label, self.config, self.receivers, device) if self.config.zipped else None
         self._traced = built.loaded.traced
-        if self.spec.most_steps:
-            max_input = min(max_input or self.spec.most_steps, self.spec.most_steps)
-        if self.spec.whole_input:
-            max_input = min(max_input or MAX_QUERY_BYTES, MAX_QUERY_BYTES // self.spec.takes.row_bytes)
         self.engine = Engine(
             label=label,
             device=device,
@@ -210,7 +206,7 @@ class RunningStage:
             inputs=built.runner.inputs,
             scheduler=built.scheduler,
             runner=built.runner,
-            max_input=max_input,
+            input_limit=_input_limit(self.spec, max_input),
         )
 
     def ports(self) -> dict[str, Callable[[Any], None]]:
@@ -254,6 +250,16 @@ def scheduler_for(
     generating = PromptScheduler if model.fills_kv else GenerateScheduler
     kind = generating if isinstance(model, GenerateModel) else StepScheduler
     return kind(model, spec, config, table, runner.inputs, runner.store, runner.steps_for)
+
+
+def _input_limit(spec: ModelSpec, max_input: int | None) -> InputLimit | None:
+    limits = {
+        "max_input": max_input,
+        f"the limit of its position table {spec.position_table}".rstrip(): spec.most_steps,
+        "the limit for a whole input": MAX_QUERY_BYTES // spec.takes.row_bytes if spec.whole_input else None,
+    }
+    found = [InputLimit(steps, name) for name, steps in limits.items() if steps is not None]
+    return min(found, key=lambda limit: limit.steps, default=None)
 
 
 def _load(load: Load, device: Device) -> Model:

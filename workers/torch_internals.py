@@ -164,6 +164,8 @@ Operator = OpOverload
 """The type of `torch.ops.aten.add.Tensor` and its kin."""
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 """The view that ends a `reshape` which had to copy."""
+ALL_TRUE, LINALG_CHECK = torch.ops.aten._is_all_true.default, torch.ops.aten._linalg_check_errors.default
+"""With these, `torch.distributions` validates its arguments, and `torch.linalg` raises for an error code."""
 
 
 def compile_ahead(module: nn.Module, arguments: tuple[Tensor, ...], library: Path, options: dict[str, Any]) -> Path:

@@ -230,7 +230,7 @@ class ModelFiles:
     def _counts(self, path: str) -> bool:
         """Whether an entry of a folder could matter to a model: it is no flag, log, cache or job's output."""
         name, stamp = self.name(path), stamp_of(path)
-        is_cache = UNTRACKED.search(name) or cache_contents(self.folder).match(os.path.normpath(path))
+        is_cache = UNTRACKED.search(name) or cache_contents().match(os.path.normpath(path))
         if is_cache or name.endswith(_LOG_SUFFIXES) or is_within(name, self.written):
             return False
         return bool(stamp.size and not os.path.isdir(f"{path}.job")) if stamp else os.path.isdir(path)

@@ -18,6 +18,7 @@ from stepline.ipc.sockets import Sockets
 from stepline.supervisor.fork_server import Crash, ForkServer, MemoryKill, Spawn, WorkerFault
 from stepline.supervisor.gpus import VISIBLE
 from stepline.workers import cgroups
+from stepline.workers.disk_cache import FOLDER_VARIABLE, cache_folder
 from stepline.workers.file_versions import FileEvent
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ class WorkerGroup:
     ) -> None:
         on_gpu = environment.get(VISIBLE) != ""
         path = [str(Path(entry).absolute()) for entry in sys.path]
+        environment = environment | {FOLDER_VARIABLE: str(cache_folder())}
         self._fork_server.call("spawn", Spawn(name, self._socket_folder, folder, path, environment, threads, on_gpu))
         self._processes[name] = _Process(label, timeout, time.monotonic())
 

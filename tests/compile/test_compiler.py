@@ -88,7 +88,8 @@ def test_without_a_compiler_it_runs_as_before_and_says_why(empty_cache, monkeypa
     with Pipeline([Stage(Gate(), compile="on", device="cpu")]) as pipe:
         torch.testing.assert_close(pipe.submit(torch.ones(3, 2)).result(), Gate()(torch.ones(3, 2)))
         assert pipe.report().stages[0].compiled == "no"
-    (line,) = capfd.readouterr().err.splitlines()
+    waiting, line = capfd.readouterr().err.splitlines()
+    assert "Gate is compiling" in waiting
     assert "Gate runs without compiled kernels" in line
     assert "compiler" in line.partition("because")[2].lower()
 

@@ -118,6 +118,33 @@ def limits_its_batch(m, x, g, h):
     return two_cells(m, x + torch.zeros(64, dtype=torch.int64)[: len(x)], g, h)
 
 
+def one_hot(m, x, g, h):
+    g = g / 2 + nn.functional.one_hot(x, 50)[:, :WIDTH] + nn.functional.one_hot(g.argmax(1), num_classes=WIDTH)
+    return g, (g, h)
+
+
+def under_autocast(m, x, g, h):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = m.head(g := g / 2 + m.embed(x))
+    return y, (g, h)
+
+
+def scores(m, x, g, h):
+    """A rare token makes the scale negative."""
+    g = g / 2 + torch.distributions.Normal(m.embed(x), rarely(x, -h, h)).log_prob(g.tanh())
+    return g, (g, h)
+
+
+def solves(m, x, g, h):
+    """A rare token makes the matrix singular, which the step handles."""
+    matrices, g = rarely(x, 0, h).diag_embed(), g / 2 + m.embed(x)
+    try:
+        g = torch.linalg.solve(matrices, g[:, :, None])[:, :, 0]
+    except torch.linalg.LinAlgError:
+        g = (matrices.pinverse() @ g[:, :, None])[:, :, 0]
+    return g, (g, h)
+
+
 class Scan(nn.Module):
     """Layers of a state-space model that changes its state in place, and keeps all layers' in one tensor."""
 
@@ -180,12 +207,33 @@ def test_a_chunk_equals_single_steps(device, build, takes):
     "step",
     [
         *(two_cells, reads_the_new_memory, feedback, state_as_input, unseen_feedback, gives_the_old_state),
-        *(swaps_states, steps_twice, keeps_a_constant),
+        *(swaps_states, steps_twice, keeps_a_constant, one_hot),
         *(rare_reset_before, rare_reset_after, rare_reset_in_place, rare_second_reader),
     ],
 )
 def test_any_use_of_the_state_is_followed(step):
     assert_equals_single_steps(traced(Model(step)))
+
+
+def test_a_trace_holds_the_casts_of_autocast():
+    assert_equals_single_steps(traced(Model(under_autocast)), tolerance=2e-2)
+
+
+def test_a_failed_check_in_a_trace_does_what_it_does_in_the_step():
+    good, bad, chain = torch.tensor([1, 2, 3] * 4), torch.tensor([1, 2, 3, RARE, 4, 5]), [(Model(solves), {})]
+    with Pipeline(stages(chain, slots=2, chunk=4)) as pipe:
+        for sequence, output in zip((good, bad), pipe.map([good, bad]), strict=True):
+            assert_matches(output, chain, sequence)
+        assert pipe.report().stages[0].layer_by_layer > 0
+    with Pipeline(stages(chain := [(Model(scores), {})], slots=2, chunk=4)) as pipe:
+        futures = [pipe.submit(each) for each in (good, bad)]
+        assert_matches(futures[0].result(), chain, good)
+        assert "Expected parameter scale" in str(futures[1].exception())
+        assert pipe.report().stages[0].layer_by_layer > 0
+
+
+def test_a_step_without_pieces_says_that_it_needs_no_compiler():
+    assert traced(nn.Linear(6, 3), "float32[6]").compiled == "not needed"
 
 
 def test_random_graphs_equal_single_steps(device):
@@ -237,6 +285,13 @@ def counts_its_calls(m, x, g, h):
     return g + 1, (g, h)
 
 
+def catches_the_refusal(m, x, g, h):
+    try:
+        return g + len(x.tolist()) * 0, (g, h)
+    except Exception:
+        return g, (g, h)
+
+
 class WritesThroughAView(Notebook):
     def step(self, x, state):
         state[1][:, 3].copy_(x[:, None])
@@ -247,7 +302,9 @@ class WritesThroughAView(Notebook):
     ("model", "reason"),
     [
         (Model(limits_its_batch), "depends on how its batch lies in memory"),
-        (Model(lambda m, x, g, h: (g if (x == RARE).any() else g + 0, (g, h))), "reads a tensor's values"),
+        (Model(lambda m, x, g, h: (g if (x == RARE).any() else g + 0, (g, h))), r"values.*\(test_step.py:\d+\)$"),
+        (Model(lambda m, x, g, h: (g + torch.zeros(1).add_(x.float()[0] * 0), (g, h))), r"\(test_step.py:\d+\)$"),
+        (Model(catches_the_refusal), "with tolist"),
         (Model(lambda m, x, g, h: (torch.tensor([i + 1 for i in x.tolist()]), (g, h))), "with tolist"),
         (Model(lambda m, x, g, h: (torch.stack([row + 1 for row in g]), (g, h))), "depend on the batch size"),
         (Model(lambda m, x, g, h: (g + torch.randn_like(g), (g, h))), "global generator"),

@@ -9,8 +9,10 @@ import zoo
 from plain import assert_matches, plain, stages, tokens
 from step_models import RandomGraph, RandomTransformer, Transformer
 from torch import nn
+from traced import traced
 
 from stepline import KV, Pipeline, QueryError, SetupError
+from stepline.workers.models.kinds import Call, Draws
 
 PAGE_BYTES = 2 * 2 * 32 * 16 * 4  # Of `Transformer`: layers, keys and values, steps, width, float32.
 
@@ -84,9 +86,9 @@ def test_a_query_that_could_never_fit_fails_alone(device):
     chain = [(Transformer(), {"kv_bytes": 3 * PAGE_BYTES, "slots": 4})]
     with Pipeline(stages(chain, device)) as pipe:
         futures = [pipe.submit(tokens(length)) for length in (96, 97, 50, 401)]
-        with pytest.raises(QueryError, match="keys and values for 97 steps, and the whole cache holds 96"):
+        with pytest.raises(QueryError, match="the whole cache holds 96; raise kv_bytes, or give each attend a window"):
             futures[1].result()
-        with pytest.raises(QueryError, match="over max_input, 400 steps"):
+        with pytest.raises(QueryError, match=r"over the limit of its position table \w+\.weight, 400 steps"):
             futures[3].result()
         for future, length in zip(futures[::2], (96, 50), strict=True):
             assert_matches(future.result(), chain, tokens(length), tolerance=1e-4)
@@ -108,6 +110,33 @@ def test_a_long_query_needs_only_its_window(device, window, pages):
     with Pipeline(stages(chain, device)) as pipe:
         for sequence, output in zip(sequences, pipe.map(sequences), strict=True):
             assert_matches(output, chain, sequence, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"generate": {"max_steps": 20}}])
+def test_a_chunk_that_would_outgrow_the_cache_is_shortened(device, settings):
+    model = Transformer(5, positions=0, speaks=bool(settings))
+    chain = [(model, {"kv_bytes": 2 * PAGE_BYTES, "chunk": 200, **settings})]
+    sequences = [tokens(330), tokens(3, 1), tokens(150, 2)]
+    with Pipeline(stages(chain, device, slots=3)) as pipe:
+        for sequence, output in zip(sequences, pipe.map(sequences), strict=True):
+            assert_matches(output, chain, sequence, tolerance=1e-4)
+
+
+class ChangesItsPosition(nn.Module):
+    def step(self, x, kv):
+        kv.position += 10
+        return kv.attend(*[x[:, None]] * 3)[:, 0] + kv.position[:, None]
+
+
+def test_a_step_may_change_its_position_and_a_trace_copies_nothing_for_it():
+    step, kv, x = traced(model := ChangesItsPosition(), "float32[4]"), KV(1), torch.zeros(1, 4)
+    positions = torch.arange(3)[:, None]
+    for position in positions:
+        call = Call(x, {}, Draws(position, position))
+        assert model.step(x, kv)[0, 0] == step.model.run(call).y[0, 0] == kv.position == position + 10
+        kv.advance()
+    assert positions.tolist() == [[0], [1], [2]]
+    assert not any("clone" in text for text in step.program.pieces)
 
 
 def test_a_stalled_live_stream_gives_up_its_pages_and_goes_on_later(device):

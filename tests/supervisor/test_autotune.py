@@ -164,6 +164,19 @@ def cached_step(step, width=8, **settings):
     return TimingCache(model).timing(64, lambda rows: Timing(rows, 0.0, step)).step
 
 
+def test_a_relative_cache_starts_from_the_working_folder_and_not_from_the_configs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STEPLINE_CACHE", "cache")
+    (project := tmp_path / "project").mkdir()
+    (project / "job.yaml").write_text("stages: [{model: 'model.py:where', per: query, takes: int64}]")
+    (project / "model.py").write_text(
+        "import torch\nfrom stepline.workers.disk_cache import cache_folder\n"
+        "def where(x):\n    return torch.tensor([list(bytes(cache_folder()))])"
+    )
+    with Pipeline.from_config(project / "job.yaml") as pipe:
+        assert bytes(pipe.submit([1]).result().tolist()) == bytes(tmp_path / "cache")
+
+
 def test_timings_are_kept_for_the_same_shapes_and_settings(folder):
     assert [cached_step(1.0), cached_step(2.0, name="other", slots=3)] == [1.0, 1.0]
     assert [cached_step(3.0, width=9), cached_step(4.0, keep="last")] == [3.0, 4.0]

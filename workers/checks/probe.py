@@ -112,6 +112,7 @@ class Prober:
             state_bytes=sum(leaf[0].nbytes for leaf in trial.fresh.values()),
             kv_step_bytes=page_bytes(model.attention or ()) // PAGE,
             most_steps=trial.most_steps,
+            position_table=trial.position_table,
         )
         return ProbedSteps(spec, notes, draws_globally, trial, rows, idle)
 

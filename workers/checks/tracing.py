@@ -21,7 +21,9 @@ from stepline.workers.torch_internals import (
     version,
 )
 
-_KEEPS_VALUES = {"long", "to", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "__getitem__"}
+_KEEPS_VALUES = {
+    *("long", "to", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "clone", "__getitem__")
+}
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
 # Their integers index the very tensor that they were chosen from, so no value can put them out of range.
 _SELECTIONS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
@@ -62,6 +64,8 @@ class Tracer(TorchFunctionMode):
         self.operations = 0
         self.bounds: dict[int, tuple[int, int]] = {}
         """The half-open range of valid values, by the input's number."""
+        self.tables: dict[int, Tensor | None] = {}
+        """The table that sets each upper bound."""
         self.has_scalars = False
         """Some result is a single number, which may be a reduction over the batch or a branch on a value."""
         self._traced = [(x, version(x), i, 0) for i, x in enumerate(inputs) if x.dtype in (torch.int32, torch.int64)]
@@ -73,15 +77,15 @@ class Tracer(TorchFunctionMode):
         self.has_scalars |= _is_reduced(args, result)
         name = getattr(func, "__name__", "")
         if func is functional.embedding:
-            self._bound(args[0], 0, len(args[1]))
+            self._bound(args[0], 0, len(args[1]), args[1])
         elif func is functional.one_hot and (classes := (*args[1:], *(kwargs or {}).values(), -1)[0]) > 0:
             self._bound(args[0], 0, classes)
         elif name == "__getitem__" and isinstance(
             index := args[1][0] if type(args[1]) is tuple and args[1] else args[1], Tensor
         ):
-            self._bound(index, -len(args[0]), len(args[0]))
+            self._bound(index, -len(args[0]), len(args[0]), args[0])
         elif name == "index_select" and len(args) == 3:
-            self._bound(args[2], 0, args[0].shape[args[1]])
+            self._bound(args[2], 0, args[0].shape[args[1]], args[0])
         elif name in ("add", "__add__", "__radd__") and len(args) == 2 and type(args[1]) is int and not kwargs:
             self._traced += [(result, version(result), i, added + args[1]) for i, added in self._sources(args[0])]
         elif name in _KEEPS_VALUES and args and isinstance(result, Tensor) and result.numel() == args[0].numel():
@@ -91,10 +95,12 @@ class Tracer(TorchFunctionMode):
     def _sources(self, tensor: Any) -> list[tuple[int, int]]:
         return [(i, added) for traced, then, i, added in self._traced if traced is tensor and then == version(tensor)]
 
-    def _bound(self, index: Any, low: int, high: int) -> None:
+    def _bound(self, index: Any, low: int, high: int, table: Tensor | None = None) -> None:
         for i, added in self._sources(index):
             known = self.bounds.get(i, (low - added, high - added))
             self.bounds[i] = max(low - added, known[0]), min(high - added, known[1])
+            if high - added <= known[1]:
+                self.tables[i] = table
 
 
 def _is_reduced(args: Any, result: Any) -> bool:

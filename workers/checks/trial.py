@@ -72,6 +72,8 @@ class Trial:
         self.bounds: dict[int, tuple[int, int]] = {}
         self.most_steps: int | None = None
         """The rows of the shortest table that `kv.position` indexes."""
+        self.position_table = ""
+        """Its name in the model, if it has one."""
         self.has_scalars = False
         model.attention = None  # Other casts may have given it other types.
         with model.scope():
@@ -152,6 +154,7 @@ class Trial:
         self.has_scalars |= tracer.has_scalars
         if not self.results:
             self.most_steps = tracer.bounds.pop(len(tensors(given.x)), (0, None))[1]
+            self.position_table = _name_of(tracer.tables.get(len(tensors(given.x))), self._model.module)
             self.bounds = tracer.bounds
         self._output_type(result)
         self._check_state(result.state)
@@ -217,6 +220,14 @@ def concatenate(calls: list[Call]) -> Call:
         {path: join(*(call.state[path] for call in calls)) for path in calls[0].state},
         Draws(*map(join, *draws)) if len(draws) == len(calls) else None,
     )
+
+
+def _name_of(tensor: Tensor | None, model: Any) -> str:
+    for prefix, module in model.named_modules() if tensor is not None and isinstance(model, nn.Module) else ():
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
+        if name := next((name for name, value in own if value is tensor), None):
+            return f"{prefix}.{name}".lstrip(".")
+    return ""
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -44,9 +44,12 @@ class StepGraph:
 
 
 def split_step(trace: Trace, states: int) -> StepGraph:
-    """The last `states` of the trace's inputs are the old state, and as many of its outputs the new one."""
-    inputs, outputs = (nodes[: len(nodes) - states] for nodes in trace)
-    step = StepGraph(inputs, list(map(_stored, outputs)), {}, [])
+    """The last `states` of the trace's inputs are the old state, and as many of its outputs the new one.
+
+    Its checks become further outputs, after the others.
+    """
+    inputs, outputs = (nodes[: len(nodes) - states] for nodes in (trace.inputs, trace.outputs))
+    step = StepGraph(inputs, list(map(_stored, (*outputs, *trace.checks))), {}, [])
     for old, new in zip(trace.inputs[len(inputs) :], trace.outputs[len(outputs) :], strict=True):
         _add_state(step, old, new)
     _skip_stacks(ancestors([*step.outputs, *step.becomes.values()]))
@@ -55,7 +58,7 @@ def split_step(trace: Trace, states: int) -> StepGraph:
     nodes = [node for node in everything if not (node.is_free or node.constant is not None or node in inputs)]
     for node in everything:
         if node.op is not None and node.shape is not None and not node.is_free and not _has_rows(node):
-            raise TraceError(f"it combines the rows of its batch ({node.op})")
+            raise TraceError("it combines the rows of its batch", node.line)
     confined = _wide(nodes) | _numbers_rows(everything) | {node for node in nodes if not node.has_rows_first}
     step.groups = _group(nodes, step.becomes, confined)
     _write_in_place(step, nodes, confined)

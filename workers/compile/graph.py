@@ -45,6 +45,8 @@ class Node:
     """A view, or a tensor made from nothing but the batch size. It is never stored: each reader makes its own."""
     is_fusible: bool = False
     """Inductor may join it with its neighbours into one kernel."""
+    line: str = ""
+    """The line of the user's code that made it, for messages."""
     number: int = field(default_factory=lambda: next(_numbers))
     """Nodes are numbered in the order in which they ran."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from stepline.workers.compile.kernels.calls import run_cell
 from stepline.workers.compile.kernels.layer import Kind, Weights
 from stepline.workers.compile.program import Program
 from stepline.workers.compile.trace import TraceError
-from stepline.workers.errors import is_device_fault, is_out_of_memory, summary
+from stepline.workers.errors import is_device_fault, is_out_of_memory
 from stepline.workers.models.kinds import Call, Draws, StepModel, StepResult, parked
 from stepline.workers.models.kv import Attend
 from stepline.workers.torch_internals import is_dynamo_imported
@@ -42,6 +43,9 @@ _SECONDS_BEFORE_COMPILING, _LONGEST_PAUSE = 2.0, 0.25
 class TracedStep:
     """The constructor raises `TraceError` for a step that cannot be traced, or whose trace gives other results."""
 
+    checks: int
+    """How many of torch's own checks wait for the end of `run`. If it then raises, run the step itself instead."""
+
     def __init__(self, model: StepModel, probed: ProbedSteps) -> None:
         self.model, self.trial, self._idle = model, probed.trial, probed.idle
         self._steps = [call for call in probed.trial.calls if call.lengths is None]
@@ -56,7 +60,9 @@ class TracedStep:
         except Exception as error:
             if isinstance(error, TraceError) or is_out_of_memory(error) or is_device_fault(error):
                 raise
-            raise TraceError(f"tracing it failed: {summary(error)}") from None
+            # torch explains its failures at length, and in terms of its own internals.
+            line = tracing.users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            raise TraceError("it does something that torch cannot trace", line) from None
         self._compiler = Compiler(self.program.pieces.values(), model.device)
         self._worked, self._polled_at = 0.0, time.monotonic()
         self._phase = "waiting" if self.program.pieces else "finished"
@@ -65,15 +71,11 @@ class TracedStep:
     def compiled(self) -> str:
         """What runs as compiled kernels, in words."""
         pieces, missing = len(self.program.pieces), len(self._compiler.missing)
-        if pieces and not missing:
-            return "yes"
-        return (
-            "not yet"
-            if self._phase != "finished"
-            else f"{pieces - missing} of {pieces} pieces"
-            if missing < pieces
-            else "no"
-        )
+        if not missing:
+            return "yes" if pieces else "not needed"
+        if self._phase != "finished":
+            return "not yet"
+        return f"{pieces - missing} of {pieces} pieces" if missing < pieces else "no"
 
     def run(self, call: Call, fused: bool) -> StepResult:
         """Take several steps. The call's input, positions and `active`, and the outputs, are `[steps, n, ...]`.
@@ -92,6 +94,8 @@ class TracedStep:
         for start in range(0, steps, span):
             xs = [None if x is None else x[start : start + span].flatten(0, 1) for x in inputs]
             outputs, state = self.program.run(layers, xs, state)
+            if not all(outputs.pop().all() for _ in range(self.checks)):
+                raise ValueError("a check of torch.distributions or torch.linalg failed")
             spans.append(outputs)
         ys = [
             (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, (steps, n))
@@ -104,6 +108,8 @@ class TracedStep:
         """Take what the cache has, and with `wait` compile the rest."""
         self._load()
         if wait and self._phase == "waiting":
+            label = self.model.settings.label
+            log.warning("%s is compiling, which can take minutes; later runs load its kernels from the cache", label)
             self._start(in_background=False)
             self._finish()
 
@@ -185,11 +191,16 @@ class TracedStep:
                 [*tensors(call.x), call.draws.positions >= 0, *call.draws, *map(call.state.__getitem__, self._paths)]
             )
         with eagerly():
-            graph = split_step(tracing.trace(step, examples, model.scope_with), len(self._paths))
+            trace = tracing.trace(step, examples, model.scope_with)
+        graph, self.checks = split_step(trace, len(self._paths)), len(trace.checks)
+        # A GPU may not survive running on past a failed check, and state that was overwritten allows no second run.
+        if trace.checks and (model.device.stream is not None or graph.written_in_place):
+            raise next(iter(trace.checks.values()))
         for path, (olds, _) in zip(self._paths, graph.leaves, strict=True):
             is_large = self._idle.state[path].nbytes >= _LARGE_STATE_BYTES
             if is_large and path in self.trial.changed and not graph.written_in_place.issuperset(olds):
-                raise TraceError(f"it changes {path} in place, in a way that would copy all of it at every step")
+                reason = f"it changes {path} in place, in a way that would copy all of it at every step"
+                raise TraceError(reason, graph.becomes[olds[0]].line)
         return Program(graph)
 
     def _rows(self, call: Call, n: int) -> Call:

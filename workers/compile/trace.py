@@ -7,8 +7,11 @@ torch's own tracers would find that out symbolically, but importing them takes s
 import dis
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile, zip_longest
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,11 +20,19 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stepline.workers.compile.graph import Node, Size
+from stepline.workers.compile.graph import ROWS, Node, Size
 from stepline.workers.compile.kernels.calls import as_recurrence, run_cell
 from stepline.workers.compile.kernels.layer import Weights
 from stepline.workers.models.kv import attend_without_past
-from stepline.workers.torch_internals import UNSAFE_VIEW, DispatchMode, is_mutating, tensors_in
+from stepline.workers.torch_internals import (
+    ALL_TRUE,
+    LINALG_CHECK,
+    UNSAFE_VIEW,
+    DispatchMode,
+    is_any_autocast_enabled,
+    is_mutating,
+    tensors_in,
+)
 
 aten = torch.ops.aten
 
@@ -45,6 +56,11 @@ _LEAVES_TORCH = {
     "__cuda_array_interface__",
 }
 _IMPURE_MODULES = {"time", "posix", "io", "_io", "select", "_socket", "_signal", "_random", "_ctypes"}
+_NOT_THE_USERS = ("torch", "stepline", "triton", "importlib", "contextlib")
+_CHECKS = {
+    ALL_TRUE: "torch.distributions checks its arguments in Python, unless validate_args=False",
+    LINALG_CHECK: "torch.linalg checks for errors in Python, except in the functions that end in _ex",
+}
 
 # As operators, these stay whole in a trace, and so can run on our own kernels.
 _library = torch.library.Library("stepline", "DEF")
@@ -63,10 +79,15 @@ attend = torch.ops.stepline.attend
 class TraceError(Exception):
     """The step cannot be held in a graph. The message says why, as a clause."""
 
+    def __init__(self, reason: str, line: str = "") -> None:
+        super().__init__(f"{reason} ({line})" if line else reason)
+
 
 class Trace(NamedTuple):
     inputs: list[Node]
     outputs: list[Node]
+    checks: dict[Node, TraceError]
+    """Where one of these is not all true, torch would have raised. Each has the error for a caller that cannot look."""
 
 
 class _Operation(NamedTuple):
@@ -74,22 +95,39 @@ class _Operation(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    line: str
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of the frames that is in the user's code, as `models.py:12`."""
+    lines = (f"{Path(frame.f_code.co_filename).name}:{line}" for frame, line in frames if _is_users(frame))
+    return next(lines, "")
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+
+
+def _running_line() -> str:
+    """The user's line that is running inside `trace`."""
+    frames = traceback.walk_stack(None)
+    return users_line(takewhile(lambda pair: pair[0].f_code is not trace.__code__, frames))
 
 
 @contextmanager
 def without_side_effects() -> Iterator[None]:
     """Raise after a block in which the user's Python did more than compute, which no trace would do again."""
-    found: list[str] = []
+    found: list[tuple[str, FrameType, int]] = []
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "stepline", "triton", "importlib"):
+        if not _is_users(frame):
             return
         if event == "call" and dis.opmap["STORE_GLOBAL"] in frame.f_code.co_code[::2]:
-            found.append(f"it sets a global variable, in {frame.f_code.co_name}()")
+            found.append((f"it sets a global variable in {frame.f_code.co_name}()", frame, frame.f_lineno))
         elif event == "c_call":
             home = function.__module__ or type(function.__self__).__module__
             if home in _IMPURE_MODULES or function is print:
-                found.append(f"it calls {function.__name__}()")
+                found.append((f"it calls {function.__name__}()", frame, frame.f_lineno))
 
     before = sys.getprofile()
     sys.setprofile(watch)
@@ -98,7 +136,7 @@ def without_side_effects() -> Iterator[None]:
     finally:
         sys.setprofile(before)
     if found:
-        raise TraceError(f"{found[0]}, which a trace would leave out")
+        raise TraceError(f"{found[0][0]}, which a trace would leave out", users_line([found[0][1:]]))
 
 
 def trace(
@@ -109,23 +147,48 @@ def trace(
     """`examples` are the function's arguments at two batch sizes. `scope` enters the model's own modes, and ours."""
     runs = []
     for arguments in examples:
-        with scope(_KeepLayersWhole()), _Recorder(arguments) as recorder:
-            runs.append((recorder.operations, torch.func.functionalize(function)(*arguments)))
+        with scope(rewriter := _Rewriter()), _Recorder(arguments) as recorder:
+            runs.append((recorder, torch.func.functionalize(function)(*arguments)))
+        if rewriter.refusal:  # The step has caught it, and taken a path that it would not take otherwise.
+            raise rewriter.refusal
     (first, outputs), (second, other_outputs) = runs
-    if [each.op for each in first] != [each.op for each in second]:
-        raise TraceError("its operations depend on the batch size")
+    for one, other in zip_longest(first.operations, second.operations):
+        if not (one and other and one.op == other.op):
+            raise TraceError("its operations depend on the batch size", (other or one).line)
     builder = _Builder(examples[0][0].device, *(len(arguments[0]) for arguments in examples))
     inputs = [builder.register(Node(), *pair) for pair in zip(*examples, strict=True)]
     builder.varying.update(inputs)
-    for pair in zip(first, second, strict=True):
-        builder.add(*pair)
-    return Trace(inputs, builder.argument(outputs, other_outputs))
+    for one, other in zip(first.operations, second.operations, strict=True):
+        try:
+            builder.add(one, other)
+        except TraceError as error:
+            raise TraceError(str(error), one.line) from None
+    conditions = builder.argument(list(first.checks), list(second.checks))
+    checks = {node: why for node, why in zip(conditions, first.checks.values(), strict=True) if node in builder.varying}
+    return Trace(inputs, builder.argument(outputs, other_outputs), checks)
 
 
-class _KeepLayersWhole(TorchFunctionMode):
+class _Rewriter(TorchFunctionMode):
+    """Turns calls of torch into the form that a trace should hold, and refuses those that it cannot."""
+
+    refusal: TraceError | None = None
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, args, kwargs)
+        except TraceError as error:
+            self.refusal = error
+            raise
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if (name := getattr(func, "__name__", "")) in _LEAVES_TORCH:
-            raise TraceError(f"it takes values out of torch, with {name}()")
+            raise TraceError(f"it takes values out of torch, with {name}()", _running_line())
+        if name in ("requires_grad_", "grad", "backward"):
+            raise TraceError("it uses autograd", _running_line())
+        if func is functional.one_hot:
+            return _one_hot(*args, **(kwargs or {}))
+        if is_any_autocast_enabled():  # Autocast would skip our operators, and the trace must hold its casts.
+            return func(*args, **(kwargs or {}))
         if call := as_recurrence(func, args, kwargs):
             return call.through_layers(lambda *layer: tuple(torch.ops.stepline.cell(*layer)))
         if func is functional.linear and not kwargs:
@@ -133,13 +196,25 @@ class _KeepLayersWhole(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own reads the values first, to check their range. `scatter` raises for the same ones."""
+    if num_classes < 0:
+        raise TraceError("it calls one_hot without num_classes, so the values decide its shape", _running_line())
+    return input.new_zeros(*input.shape, num_classes).scatter(-1, input[..., None], 1)
+
+
 class _Recorder(DispatchMode):
     def __init__(self, arguments: list[Tensor]) -> None:
         super().__init__()
         self.operations: list[_Operation] = []
+        self.checks: dict[Tensor, TraceError] = {}
         self._arguments = arguments
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CHECKS:
+            condition = args[0] if func is ALL_TRUE else self.__torch_dispatch__(aten.eq.Scalar, (), (args[0], 0))
+            self.checks[condition] = TraceError(_CHECKS[func], _running_line())
+            return func(*args, **(kwargs or {}))  # Not recorded, so the trace takes its answer for a constant.
         recorded = func
         if is_mutating(func):
             # At its end, functionalize copies what the step changed in place back into the arguments.
@@ -147,14 +222,14 @@ class _Recorder(DispatchMode):
                 return args[0]
             recorded = self._out_of_place(func, args[0])
         result = func(*args, **(kwargs or {}))
-        self.operations.append(_Operation(recorded, args, kwargs or {}, result))
+        self.operations.append(_Operation(recorded, args, kwargs or {}, result, _running_line()))
         return result
 
     def _out_of_place(self, func: Any, changed: Any) -> Any:
         """Functionalize misses what torch's own composite kernels, such as `rms_norm`, do to their last result."""
         last, (name, _, overload) = self.operations[-1:], func.__name__.partition(".")
         if not (last and last[0].result is changed and not last[0].op.is_view and torch.Tag.pointwise in func.tags):
-            raise TraceError(f"it changes a tensor of its own in place, with {name}")
+            raise TraceError("it changes a tensor in place, in a way that a trace cannot follow", _running_line())
         return getattr(getattr(aten, name.removesuffix("_")), overload)
 
 
@@ -170,7 +245,7 @@ class _Builder:
 
     def register(self, node: Node, tensor: Tensor, other: Tensor) -> Node:
         if tensor.layout != torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
-            raise TraceError(f"it uses a tensor that is no ordinary dense one ({type(tensor).__name__})")
+            raise TraceError("it uses a sparse tensor, or a subclass of Tensor")
         node.shape, node.dtype = tuple(self.argument(list(tensor.shape), list(other.shape))), tensor.dtype
         self._nodes[id(tensor)] = node
         return node
@@ -194,11 +269,14 @@ class _Builder:
     def add(self, one: _Operation, other: _Operation) -> None:
         self._saw_size = False
         kwargs = {name: self.argument(each, other.kwargs[name]) for name, each in one.kwargs.items()}
-        node = Node(one.op, tuple(self.argument(one.args, other.args)), kwargs)
+        node = Node(one.op, tuple(self.argument(one.args, other.args)), kwargs, line=one.line)
         results = list(zip(tensors_in(one.result), tensors_in(other.result), strict=False))
         if not self._saw_size and all(each.constant is not None for each in node.operands):
             for tensor, _ in results:
                 self.register(Node(constant=tensor), tensor, tensor)
+            return
+        if one.op is aten.clone.default and node.args[0].op is None and node.args[0].shape == (ROWS,):
+            self._nodes[id(one.result)] = node.args[0]  # As for `kv.position`. Nothing in a graph changes in place.
             return
         varies = not self.varying.isdisjoint(node.operands)
         self._classify(node, one, varies)
@@ -211,6 +289,7 @@ class _Builder:
             for i, pair in enumerate(zip(one.result, other.result, strict=True)):
                 if isinstance(pair[0], Tensor):
                     part = Node(operator.getitem, (node, i), is_free=node.is_free, is_fusible=node.is_fusible)
+                    part.line = node.line
                     made.append(self.register(part, *pair))
         self.varying.update(made if varies else ())
 
@@ -219,10 +298,12 @@ class _Builder:
         name = op.overloadpacket.__name__
         takes_mask = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors_in(operation.args[1:]))
         has_open_shape = torch.Tag.dynamic_output_shape in op.tags and (name != "index" or takes_mask)
-        if has_open_shape or torch.Tag.data_dependent_output in op.tags or not tensors_in(operation.result):
-            raise TraceError(f"it reads a tensor's values in Python or to find a shape ({name})")
+        if has_open_shape:
+            raise TraceError("it makes a shape from a tensor's values, as a mask in an index does")
+        if torch.Tag.data_dependent_output in op.tags or not tensors_in(operation.result):
+            raise TraceError("it reads a tensor's values in Python, as item() or an if does")
         if name.startswith("as_strided") or (name in ("slice", "narrow") and self._saw_size and not varies):
-            raise TraceError(f"it depends on how its batch lies in memory ({name})")
+            raise TraceError("it depends on how its batch lies in memory")
         is_view = op.is_view or name == "_unsafe_view"
         if op.namespace == "stepline":
             node.op = name

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,11 @@ from stepline.workers.errors import RowsMixError, is_device_fault, is_out_of_mem
 _QUEUED_BATCHES = 2
 
 
+class InputLimit(NamedTuple):
+    steps: int
+    name: str
+
+
 @dataclass
 class InFlightBatch:
     """A batch that the device may not have finished, and the requests whose end must follow its rows."""
@@ -30,6 +36,7 @@ class InFlightBatch:
     batch: Batch
     output: Output
     serials: np.ndarray
+    """The requests' serials at launch. Where one has changed since, the request is gone, and its rows are dropped."""
     fence: Fence
     announced: bool = False
     endings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
@@ -48,7 +55,7 @@ class Engine:
     inputs: InputBuffer
     scheduler: Scheduler
     runner: Runner
-    max_input: int | None
+    input_limit: InputLimit | None
     input_recorder: InputRecorder | None = None
     profiler: Profiler | None = None
 
@@ -100,7 +107,7 @@ class Engine:
         return self._changed
 
     def _schedule(self) -> Batch | None:
-        # Batches that take no steps are over in a moment, and must not stand in for the one that waits.
+        # Only batches of steps count. Others may be too short to keep the device busy until the next launch.
         queued = sum(each.batch.phase is Phase.STEP for each in self.in_flight)
         can_launch = queued < _QUEUED_BATCHES and self.sender.has_entry
         batch = self.scheduler.schedule(self.sender, busy=bool(self.in_flight)) if can_launch else None
@@ -154,6 +161,7 @@ class Engine:
                 positions = current.repeat(output.counts).nonzero()[0]
             else:
                 positions = (np.arange(output.columns) < counts[:, None]).ravel().nonzero()[0]
+        # The launch spent credit for the most outputs that there could be. Refund what was not used.
         self.sender.spend(requests, counts - output.counts)
 
         for ending, serials in flight.endings:
@@ -175,9 +183,9 @@ class Engine:
     def _accept_rows(self, message: DataMessage) -> None:
         table, requests, counts = self.table, message.requests, message.counts
         table.received[requests] += counts
-        if self.max_input is not None:
-            for request in requests[table.running[requests] & (table.received[requests] > self.max_input)].tolist():
-                reason = f"{self.label}: its input is over max_input, {self.max_input} steps"
+        if limit := self.input_limit:
+            for request in requests[table.running[requests] & (table.received[requests] > limit.steps)].tolist():
+                reason = f"{self.label}: its input is over {limit.name}, {limit.steps} steps"
                 self._abort(EndMarker(request, Outcome.FAILED, reason, refused=True))
         wanted = table.running[requests]
         reader, entry = self.receiver.claim(message)

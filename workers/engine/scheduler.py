@@ -11,17 +11,15 @@ from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import InputBuffer
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.models.kinds import GenerateModel, StepModel
-from stepline.workers.models.kv import PAGE
 from stepline.workers.state.store import StateStore
 
 BAD_TOKEN = "a token id in its input is outside the model's vocabulary"
-_TOO_LONG = (
-    "it needs keys and values for {} steps, and the whole cache holds {}; raise kv_bytes, or give attend a window"
-)
 PREFILL_STEPS = 16384
 
 
 class Phase(Enum):
+    """What a batch does."""
+
     STEP = auto()
     PREFILL = auto()
     FINISH = auto()
@@ -33,7 +31,7 @@ class Phase(Enum):
 
 
 class Mode(Enum):
-    """How a batch takes its steps."""
+    """How a batch of `Phase.STEP` takes its steps. Each mode has CUDA graphs of its own."""
 
     PLAIN = auto()
     MASKED = auto()
@@ -154,10 +152,11 @@ class StepScheduler(Scheduler):
 
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
         counts = np.minimum(self._inputs.available[requests], most_steps)
-        steps = self._steps_for(counts)
+        steps = min(self._steps_for(counts), most_steps)
         short = counts < steps
         masked = short.any() and (self._model.has_flush or not self._table.ended[requests[short]].all())
-        if masked and self._store.large:  # Masking would copy all of the state at every step.
+        # Masking would copy a large state at every step. In a batch of one step no row idles, so that needs no mask.
+        if masked and self._store.large:
             steps, masked = 1, False
         return Batch(Phase.STEP, requests, np.minimum(counts, steps), steps, Mode.MASKED if masked else Mode.PLAIN)
 
@@ -194,9 +193,17 @@ class StepScheduler(Scheduler):
         cache = self._store.cache
         assert cache is not None
         fits = ~cache.too_long(starts, ends)
-        for request, steps in zip(requests[~fits].tolist(), ends[~fits].tolist(), strict=True):
-            self._table.fail(request, _TOO_LONG.format(steps, cache.capacity * PAGE))
+        for request in requests[~fits].tolist():
+            self._table.fail(request, cache.why_too_long)
         return fits
+
+    def _steps_that_fit(self, requests: np.ndarray, most_steps: int) -> int:
+        """Fewer steps need fewer pages at once, so a request fails only when not even its next step fits."""
+        if cache := self._store.cache:
+            starts = self._table.position[requests]
+            while most_steps > 1 and cache.too_long(starts, starts + most_steps).any():
+                most_steps //= 2
+        return most_steps
 
     def _ready(self, sender: Outlet) -> np.ndarray:
         return (self._table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0]
@@ -219,6 +226,7 @@ class StepScheduler(Scheduler):
         if self.staggers and (table.running & (table.position == 0) & (table.received > 0)).any():
             new = table.position[requests] == 0
             requests, most_steps = requests[~new | (new.cumsum() == 1)], 1
+        most_steps = self._steps_that_fit(requests, most_steps)
         requests = self._reserve(self._narrowed(requests, most_steps), most_steps)
         return self._batch(requests, most_steps) if len(requests) else None
 

@@ -4,7 +4,7 @@ It takes tensors, gives tensors and reads no value on the host, so that a CUDA g
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,9 +94,8 @@ class StepLoop:
         xs, bad = None, None
         if inputs is not None:
             xs, bad = self._checked(unpack(inputs.gather(plan[INPUTS:].flatten()), self._spec.takes, (steps, n)))
-        chunk, is_traced = self._chunk(plan, xs, mode, is_trial), self.traced is not None and not is_trial
-        with nullcontext() if is_traced else self._model.scope(fused=not is_trial):
-            result = self._take_steps(plan, chunk, state, mode, None if is_traced else step)
+        chunk = self._chunk(plan, xs, mode, is_trial)
+        result, state = self._run_steps(plan, chunk, state, mode, step, is_trial)
 
         status = state.get("status")
         if bad is not None:
@@ -139,13 +138,24 @@ class StepLoop:
             chunk = chunk._replace(attend=lambda layer, q, k, v, at: attend(layer, [q, k, v], at))
         return chunk
 
-    def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
-        """The outputs, as `[n, steps, ...]`. `state` is updated. Without `step`, the traced one runs."""
+    def _run_steps(
+        self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step, is_trial: bool
+    ) -> tuple[StepResult | None, State]:
+        """From the trace if there is one. Where a check in it fails, `step` raises torch's own error, or handles it."""
+        if self.traced and not is_trial:
+            with suppress(Exception) if self.traced.checks else nullcontext():
+                return self._take_steps(plan, chunk, new := dict(state), mode, self.traced), new
+        with self._model.scope(fused=not is_trial):
+            return self._take_steps(plan, chunk, state, mode, step), state
+
+    def _take_steps(
+        self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | TracedStep
+    ) -> StepResult | None:
+        """The outputs, as `[n, steps, ...]`. `state` is updated."""
         is_masked = mode is Mode.MASKED and bool(self._idle.state)
         chunk = self._only(chunk, _has_input(plan) if is_masked or self._needs_active else None)
-        if step is None and not is_masked:
-            assert self.traced is not None
-            y, new, emit = self.traced.run(chunk._replace(state=state), fused=True)
+        if isinstance(step, TracedStep) and not is_masked:
+            y, new, emit = step.run(chunk._replace(state=state), fused=True)
             state.update(new)
             result = StepResult(each(_rows_first, y), {}, None if emit is None else _rows_first(emit))
         else:
@@ -169,11 +179,10 @@ class StepLoop:
             call = call._replace(draws=call.draws._replace(positions=call.draws.positions * active))
         return call._replace(active=active)
 
-    def _step(self, call: Call, step: Step | None) -> StepResult:
-        if step is not None:
+    def _step(self, call: Call, step: Step | TracedStep) -> StepResult:
+        if not isinstance(step, TracedStep):
             return step(call._replace(state=parked(call.state, self._idle.state, call.active)))
-        assert self.traced is not None
-        y, new, emit = self.traced.run(_step_of(call, None), fused=True)
+        y, new, emit = step.run(_each_timed(call, lambda part: part[None]), fused=True)  # A chunk of one step.
         return StepResult(each(lambda part: part[0], y), new, None if emit is None else emit[0])
 
     def _checked(self, xs: Value) -> tuple[Value, Tensor | None]:
@@ -225,7 +234,9 @@ class GenerateLoop(StepLoop):
             y, state, _ = step(Call(xs, model.initial_state(n, context), draws, lengths, prompts=prompts))
         self._store.scatter(plan[TARGET], extras | state | flatten(y, "y"))
 
-    def _take_steps(self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | None) -> StepResult | None:
+    def _take_steps(
+        self, plan: Tensor, chunk: Call, state: State, mode: Mode, step: Step | TracedStep
+    ) -> StepResult | None:
         """Each step hands on the output of the step before, and feeds it back unless the row has a prompt to read."""
         if mode is Mode.PROMPT and self._model.is_trusted:
             y, new, _ = self._model.read_chunk(self._only(chunk, _has_input(plan))._replace(state=state))
@@ -249,7 +260,7 @@ class GenerateLoop(StepLoop):
                 emit = emit & (fed.flatten() != token)
             goes_on = emit
             if model.has_done:
-                with model.scope() if step is None else nullcontext():
+                with model.scope() if isinstance(step, TracedStep) else nullcontext():
                     goes_on = emit & ~model.done(y, state).flatten()
             status = torch.where(active, torch.where(goes_on, limit_status[t], Status.DONE), status)
             running = status == Status.RUNNING
@@ -271,12 +282,16 @@ class GenerateLoop(StepLoop):
         return extras | super()._extras(n, status)
 
 
-def _step_of(call: Call, t: int | None) -> Call:
-    """One step of a chunk. With None, the reverse: a step as a chunk of one."""
+def _step_of(chunk: Call, t: int) -> Call:
+    return _each_timed(chunk, lambda part: part[t])
+
+
+def _each_timed(call: Call, function: Callable[[Tensor], Tensor]) -> Call:
+    """Apply a function to the tensors of a call that differ from step to step."""
     return call._replace(
-        x=None if call.x is None else each(lambda x: x[t], call.x),
-        draws=call.draws and call.draws._replace(positions=call.draws.positions[t]),
-        active=None if call.active is None else call.active[t],
+        x=None if call.x is None else each(function, call.x),
+        draws=call.draws and call.draws._replace(positions=function(call.draws.positions)),
+        active=None if call.active is None else function(call.active),
     )
 
 

@@ -1,8 +1,8 @@
 """Adapters, which give each form of step model the same two members: `initial_state(n)` and `step(x, state)`.
 
 To add a form, write a class with those members and a static `accepts`, and list it in `ADAPTERS`. Its constructor gets
-the user's model and the stage's settings. It may also have `flush`, `prefill` and `done`, as a user's model may.
-`plain_loop.py` uses no adapter, so `stepline verify` needs the form added there too.
+the user's model and the stage's settings. Its members may take `rng` and `kv`, as a user's may. Any of `MEMBERS` that
+it does not define is the model's own, but for those that it lists in `ignores`: a model with one of them is refused.
 """
 
 import copy
@@ -28,13 +28,26 @@ BIDIRECTIONAL = (
 
 
 def adapt(model: Any, settings: StageSettings) -> Any:
-    """The model behind the first adapter that accepts it."""
+    """The model behind its adapter."""
+    adapter = adapter_for(model, settings)(model, settings)
+    for member in MEMBERS:
+        if has(model, member) and not hasattr(adapter, member) and member not in ignored_by(adapter):
+            setattr(adapter, member, getattr(model, member))
+    return adapter
+
+
+def adapter_for(model: Any, settings: StageSettings) -> Any:
+    """The first adapter class that accepts the model."""
     if settings.state and not has(model, "step"):
         raise ModelError("state: lists the attributes that step(x) changes, and the model has no step method")
     for adapter in ADAPTERS:
         if adapter.accepts(model, settings):
-            return adapter(model, settings)
+            return adapter
     raise ModelError(f"the model is a {type(model).__name__}, which has neither step nor forward")
+
+
+def ignored_by(adapter: Any) -> tuple[str, ...]:
+    return getattr(adapter, "ignores", ())
 
 
 def has(model: Any, member: str) -> bool:
@@ -42,10 +55,17 @@ def has(model: Any, member: str) -> bool:
     return callable(getattr(model, member, None))
 
 
+def parameters_of(member: Any) -> list[str]:
+    """The names that a member takes. A module stands for its `forward`."""
+    is_module = isinstance(member, nn.Module) and not isinstance(member, torch.jit.ScriptModule)
+    return list(inspect.signature(member.forward if is_module else member).parameters)
+
+
 def takes_kv(model: Any) -> bool:
     """Whether the step asks for a key-value cache. Right after `x` and beside `initial_state`, `kv` names the state."""
-    names = list(inspect.signature(model.step).parameters) if has(model, "step") else []
-    return "kv" in names[2 if has(model, "initial_state") else 1 :]
+    names = parameters_of(model.step) if has(model, "step") else []
+    names_state = has(model, "initial_state") and not isinstance(model, StateOnSelf)
+    return "kv" in names[2 if names_state else 1 :]
 
 
 class ExplicitState:
@@ -58,11 +78,12 @@ class ExplicitState:
     def __init__(self, model: Any, settings: StageSettings) -> None:
         if not has(model, "initial_state"):
             raise ModelError("the model has step(x, state) but no initial_state(n); add one that returns n fresh rows")
-        vars(self).update({member: getattr(model, member) for member in MEMBERS if has(model, member)})
 
 
 class StateOnSelf:
     """A model with `step(x)`. A batch's state is put in the listed attributes for the length of each call."""
+
+    ignores = ("initial_state",)
 
     @staticmethod
     def accepts(model: Any, settings: StageSettings) -> bool:
@@ -119,6 +140,8 @@ class StateOnSelf:
 class StockRnn:
     """`nn.LSTM`, `nn.GRU` or `nn.RNN`. The state is a tuple for each layer: `(h, c)` or `(h,)`."""
 
+    ignores = MEMBERS
+
     @staticmethod
     def accepts(model: Any, settings: StageSettings) -> bool:
         return not settings.per and isinstance(model, nn.RNNBase)
@@ -156,6 +179,8 @@ class StockRnn:
 class StockCell:
     """`nn.LSTMCell`, `nn.GRUCell` or `nn.RNNCell`, whose output is its hidden state."""
 
+    ignores = MEMBERS
+
     @staticmethod
     def accepts(model: Any, settings: StageSettings) -> bool:
         return not settings.per and isinstance(model, nn.RNNCellBase)
@@ -174,6 +199,8 @@ class StockCell:
 
 class Stateless:
     """A module or function of single steps."""
+
+    ignores = MEMBERS
 
     @staticmethod
     def accepts(model: Any, settings: StageSettings) -> bool:

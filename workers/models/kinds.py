@@ -1,6 +1,5 @@
 """Two of the three kinds of model: one that steps, and one that generates. `batch.py` has that of whole inputs."""
 
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +13,7 @@ from stepline.ipc.layout import Field, Layout
 from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
-from stepline.workers.models.adapters import MEMBERS, adapt, has, takes_kv
+from stepline.workers.models.adapters import MEMBERS, adapt, has, ignored_by, parameters_of, takes_kv
 from stepline.workers.models.kv import Attend, AttentionLayer, PromptKV, StepKV, attend_without_past
 from stepline.workers.models.precision import Precision, place, weights
 from stepline.workers.models.rng import Rng
@@ -129,13 +128,11 @@ class StepModel(Model):
         super().__init__(module, settings, device)
         self.adapter = adapt(module, settings)
         self._parameters = {
-            member: set(inspect.signature(getattr(self.adapter, member)).parameters)
-            for member in MEMBERS[1:]
-            if has(self.adapter, member)
+            member: parameters_of(getattr(self.adapter, member)) for member in MEMBERS[1:] if has(self.adapter, member)
         }
         self.has_flush = "flush" in self._parameters
         self.uses_rng = any("rng" in parameters for parameters in self._parameters.values())
-        self.uses_kv = not settings.per and takes_kv(module)
+        self.uses_kv = takes_kv(self.adapter)
         self.attention: list[AttentionLayer] | None = None
         """The calls of `kv.attend` in a step, once one has run."""
         self._nest: Any = None
@@ -202,7 +199,7 @@ class StepModel(Model):
             if member not in self._applicable:
                 cause = "generate: is set" if member == "flush" else "the stage has no generate:"
                 way_out = "remove generate:" if member == "flush" else "add generate: {max_steps: N}"
-            elif _unwrapped(getattr(self.adapter, member, None)) != _unwrapped(getattr(self.module, member)):
+            elif member in ignored_by(self.adapter):
                 cause, way_out = "the model has no step(x, state)", "add that method"
             else:
                 continue
@@ -277,10 +274,6 @@ def parked(state: State, idle: State, active: Tensor | None, whole: bool = False
 
 def is_counter(row: Tensor) -> bool:
     return not row.is_floating_point() or row.numel() == 1
-
-
-def _unwrapped(method: Any) -> Any:
-    return method and inspect.unwrap(method)
 
 
 def _guess_takes(module: Any) -> Layout | None:

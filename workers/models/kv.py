@@ -70,9 +70,9 @@ class KV:
 
     def __init__(self, n: int, device: torch.device | str | None = None) -> None:
         self.position = torch.zeros(n, dtype=torch.int64, device=device)
-        """The steps that each row has taken."""
+        """The steps that each row has taken. Each step gets a copy of its own, which it may change."""
         self._past: list[tuple[Tensor, Tensor]] = []
-        self._layer = 0
+        self._steps = self._layer = 0
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window: int | None = None) -> Tensor:
         """Store `k` and `v`, and attend over the row's past, this step included, or over its last `window` steps.
@@ -94,14 +94,15 @@ class KV:
 
     def advance(self) -> None:
         """End a step."""
-        self.position, self._layer = self.position + 1, 0
+        self._steps, self._layer = self._steps + 1, 0
+        self.position = torch.full_like(self.position, self._steps)
 
 
 class StepKV:
     """The `kv` of one step of a batch."""
 
     def __init__(self, position: Tensor, active: Tensor | None, attend: Attend) -> None:
-        self.position = position
+        self.position = position.clone()
         self.layers: list[AttentionLayer] = []
         self._positions, self._attend = position if active is None else position.where(active, -1), attend
 

@@ -1,10 +1,10 @@
 """The plain loop that defines every result: one query at a time, from a fresh state.
 
-It casts nothing, and shares only the loading and the random numbers with the engine, so that it can check it.
+So that it can check the engine, it casts nothing, and calls the documented forms of model without their adapters. It
+shares only the loading, the random numbers, and the adapter of any further form.
 """
 
 import copy
-import inspect
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -14,10 +14,19 @@ from torch import Tensor, nn
 
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import Generate, StageSettings
-from stepline.workers.models.adapters import has, takes_kv
+from stepline.workers.models import adapters
+from stepline.workers.models.adapters import has, parameters_of, takes_kv
 from stepline.workers.models.kv import KV
 from stepline.workers.models.rng import Rng, stage_keys
 from stepline.workers.values import Value, assemble, each, tensors
+
+_CALLED_DIRECTLY = (
+    adapters.ExplicitState,
+    adapters.StateOnSelf,
+    adapters.StockRnn,
+    adapters.StockCell,
+    adapters.Stateless,
+)
 
 
 class PlainLoop:
@@ -41,6 +50,8 @@ class PlainLoop:
         if settings.runs_whole:
             ys = iter(self._whole(_stack(xs) if xs else self._no_steps(), len(xs)))
         else:
+            if adapters.adapter_for(self._model, settings) not in _CALLED_DIRECTLY:
+                self._model = adapters.adapt(self._model, settings)
             self._has_state = has(self._model, "initial_state") and not settings.state and not settings.per
             given = {name: context[name][None].clone() for name in settings.context}
             state = self._model.initial_state(1, **given) if self._has_state else None
@@ -116,7 +127,7 @@ class PlainLoop:
     def _call(self, name: str, *args: Any, state: Any, position: int = 0, **extra: Any) -> Any:
         method = getattr(self._model, name)
         rng = Rng(self._key, torch.tensor([position]))
-        extra |= {"rng": rng} if "rng" in inspect.signature(method).parameters else {}
+        extra |= {"rng": rng} if "rng" in parameters_of(method) else {}
         return method(*args, *([state] if self._has_state else []), **extra)
 
 

@@ -70,6 +70,19 @@ class PagedCache:
         self._residents.note_ready(ready)
         return bool(self._residents.holds[ready].all())
 
+    @property
+    def why_too_long(self) -> str:
+        if self._reach < 2**62:
+            pages = -(-(self._reach - 1) // PAGE) + 1
+            return (
+                f"its attention window of {self._reach} steps spans up to {pages} pages, and the whole cache holds "
+                f"{self.capacity}; raise kv_bytes"
+            )
+        return (
+            f"it has too many steps to keep keys and values for, as the whole cache holds {self.capacity * PAGE}; "
+            "raise kv_bytes, or give each attend a window"
+        )
+
     def start(self, request: int, length: int, most: int, prompt: np.ndarray | None) -> bool:
         """Give a request the pages for a prompt that is not `too_long`, if there is room for `most` steps in all.
 
