@@ -94,7 +94,7 @@ def test_given_sizes_and_limits_are_kept_whatever_the_timings():
 def made_up_chain(workload, *settings, gives="float32[80]"):
     stations = place(Config(stages=[Stage("m.py:M", **each).settings for each in settings]), [])
     spec = [ModelSpec(Layout.parse("int64"), Layout.parse(gives), {}, False)] * len(stations)
-    loaded = [[SimpleNamespace(slots=None, free_bytes=2**40)]] * len(stations)
+    loaded = [[SimpleNamespace(slots=None, chunk=None, free_bytes=2**40)]] * len(stations)
     return stations, tuners(stations, spec, loaded, [slots_limit(each, workload.count) for each in stations], workload)
 
 
