@@ -21,6 +21,12 @@ def _check_type(text: str) -> str:
     return text
 
 
+def _check_column(text: str) -> str:
+    if not re.fullmatch(r"\{[^\W\d]\w*\}", text) or text == "{input}":
+        raise ValueError(f'{text!r} is neither a number nor a column\'s name in braces, such as "{{heat}}"')
+    return text
+
+
 def _check_device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?|(GPU|MIG)-[0-9a-fA-F-]+", text):
         raise ValueError(f"{text!r} is not auto, cpu, cuda:N or a GPU's UUID")
@@ -35,6 +41,7 @@ def _check_split(text: str) -> str:
 
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(strict=True, gt=0)]
+Column = Annotated[str, AfterValidator(_check_column)]
 StopString = Annotated[str, Field(min_length=1)]
 TypeText = Annotated[str, AfterValidator(_check_type)]
 
@@ -60,13 +67,14 @@ class Generate(Section):
     source_language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
     timestamps: bool | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_k: Count | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    temperature: Annotated[float, Field(ge=0)] | Column | None = None
+    top_k: Count | Column | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | Column | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Column | None = None
     no_repeat_ngram_size: Annotated[int, Field(strict=True, ge=0)] | None = None
     min_steps: Annotated[int, Field(strict=True, ge=0)] | None = None
     logprobs: bool | None = None
+    n: Annotated[Count, Field(le=1024)] | None = None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -80,16 +88,20 @@ class Generate(Section):
 
     @property
     def columns(self) -> dict[str, str]:
-        return {}
+        """The sampling keys that each query has for itself, with the name of the value in its record."""
+        keys = "temperature", "top_k", "top_p", "repetition_penalty"
+        return {key: value[1:-1] for key in keys if isinstance(value := getattr(self, key), str)}
 
     @property
     def _stops(self) -> list[int | str]:
         return self.stop if isinstance(self.stop, list) else [] if self.stop is None else [self.stop]
 
     @model_validator(mode="after")
-    def _check_stops(self) -> Self:
+    def _check(self) -> Self:
         if (size := sum(len(each.encode()) for each in self.stop_strings)) > MAX_STOP_BYTES:
             raise ValueError(f"the stop strings have {size} bytes, and may have {MAX_STOP_BYTES}; use shorter ones")
+        if (self.n or 1) > 1 and (self.temperature == 0 or not (self.temperature or self.top_k or self.top_p)):
+            raise ValueError("n would give the same greedy output each time; set a temperature above 0, or remove n")
         return self
 
     @property
@@ -156,9 +168,7 @@ class StageSettings(Section):
     @property
     def names(self) -> list[str]:
         """The record's values that its prompt and its sampling keys name."""
-        sampling = [value for key, value in self.generate or () if key != "stop" and isinstance(value, str)]
-        named = {name for text in sampling for _, name in PROMPT_FIELD.findall(text) if name}
-        return sorted((self.prompt_names | named) - {"input"})
+        return sorted((self.prompt_names | set((self.generate or Generate()).columns.values())) - {"input"})
 
     @property
     def max_steps(self) -> int | None:

@@ -210,9 +210,8 @@ def _via(config: Config, members: Sequence[Members], i: int, producers: list[int
             "or via: value to pass them through both methods"
         )
     via = stage.via or ("steps" if lacking else "value")
-    keys = [key for key in ("split", "prompt", "system", "chat") if getattr(stage, key)] or ["generate"] * bool(
-        stage.names
-    )
+    keys = [key for key in ("split", "prompt", "system", "chat") if getattr(stage, key)]
+    keys += ["generate"] * bool(stage.names or (stage.generate and stage.generate.n))
     if via == "steps" and keys:
         way_out = f"{lacking}; add one" if lacking else "via is steps; remove that"
         raise SetupError(

@@ -17,6 +17,7 @@ from stepline.config.names import QUERY
 from stepline.errors import SetupError
 from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Join, ModelSpec, Split
 from stepline.ipc.layout import Layout
+from stepline.ipc.settings import Generate
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputType
 from stepline.runtime.parts import join_values
@@ -199,7 +200,9 @@ class TypeSearch:
             value = mark_tensors(last_step(steps) if gives_one and is_for_function else steps)
             return [value] if gives_one and is_for_function and node.settings.split else value
         if node.settings.hf_name and not spec.gives_one:
-            return _SAMPLE_TEXT
+            generate = node.settings.generate or Generate()
+            text = {"text": _SAMPLE_TEXT, "tokens": [1], "logprobs": [-1.0]} if generate.logprobs else _SAMPLE_TEXT
+            return [text] * generate.n if generate.n else text
         value = self._call("decode", node, Decode(steps))
         if self._loaded.infos[node.index][0].joins:
             value = self._call("decode", node, Join([value]))

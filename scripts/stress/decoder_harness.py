@@ -115,7 +115,7 @@ def load(name, device="cpu", **keys):
 
 
 @torch.no_grad()
-def run(stage, queries, slots, chunk=3, contexts=None):
+def run(stage, queries, slots, chunk=3):
     """Each query's outputs, and the runner. A query comes in whenever a slot is free, with its number as its key."""
     count, ends = len(queries), (Address("stage", "here"),)
     link = LinkConfig(ends, ends, count, RingShape(1, 1, 8), 4096, 1, slots, chunk)
@@ -131,7 +131,7 @@ def run(stage, queries, slots, chunk=3, contexts=None):
     outputs, opened = [[] for _ in queries], 0
     while opened < count or table.is_open.any():
         for number in range(opened, opened := min(count, opened + slots - table.is_open.sum())):
-            _open(table, runner, number, *queries[number], contexts[number] if contexts else {})
+            _open(table, runner, number, *queries[number])
         batch = scheduler.schedule(sender, busy=False)
         if table.failed:
             raise RuntimeError(table.failed[0][1])
@@ -152,9 +152,9 @@ def run(stage, queries, slots, chunk=3, contexts=None):
     return outputs, runner
 
 
-def _open(table, runner, number, prompt, max_steps, context):
+def _open(table, runner, number, prompt, max_steps):
     request, counts = np.array([number]), np.array([len(prompt)])
-    table.open(request, [number], [RequestParams(number, max_steps, False, {0: context})])
+    table.open(request, [number], [RequestParams(number, max_steps, False, {})])
     table.received[number], table.ended[number] = len(prompt), True
     message = DataMessage("stage", 0, len(prompt), request, counts, None, [], [], [], [], [])
     runner.inputs.accept(message, np.array(prompt)[:, None].view(np.uint8), np.array([True]))

@@ -19,7 +19,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from stepline.workers.errors import ModelError, summary
 from stepline.workers.hf.model import HandWrittenModel
 
-MOST_PARAMETERS, TOLERANCE = 3e7, 1e-3
+MOST_PARAMETERS = 3e7
+# Trained weights round worse: for Pythia, transformers' own float32 is over 1e-3 from its float64.
+TOLERANCE, REAL_TOLERANCE = 1e-3, 1e-2
 
 
 def save(model_type, folder):
@@ -68,7 +70,7 @@ def examine(model_type, device, compiled):
     found = [logprob for output in outputs for _, logprob in output]
     gap = max(abs(ours - theirs) for ours, theirs in zip(found, logprobs, strict=True))
     notes = [f"within {gap:.0e}", *["recurrent"] * (not stage.model.reads_whole_input), *stage.probed.notes]
-    return "equal" if gap <= TOLERANCE else "WRONG", "; ".join(notes)
+    return "equal" if gap <= (REAL_TOLERANCE if "/" in model_type else TOLERANCE) else "WRONG", "; ".join(notes)
 
 
 @click.command(help=__doc__)
@@ -84,7 +86,7 @@ def main(types, device, compiled):
     for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         verdict, text = examine(model_type, device, compiled)
         verdicts[verdict] += 1
-        print(f"{model_type:26}{verdict:11}{' '.join(text.split()):.220}", flush=True)
+        print(f"{model_type:25} {verdict:11}{' '.join(text.split()):.220}", flush=True)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     print(f"transformers {transformers.__version__}: {counts}")
     sys.exit(bool(verdicts["WRONG"] or verdicts["FAILED"]))

@@ -7,8 +7,9 @@ import torch
 from hf.language_helpers import END, GPT2, PAGED, batched, generated, load, random_queries, save_type, settings_for
 from pydantic import ValidationError
 
-from stepline.ipc.settings import StageSettings
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.hf import stops
+from stepline.workers.hf.columns import row_context
 from stepline.workers.hf.reference import PlainGeneration
 from stepline.workers.hf.text import Text
 
@@ -94,6 +95,8 @@ def test_the_table_sees_stop_strings_across_and_inside_real_tokens():
     [
         ("hf:a", {"stop": [""]}, "at least 1 character"),
         ("hf:a", {"stop": ["x" * 600]}, "may have 512"),
+        ("hf:a", {"n": 2}, "n would give the same greedy output"),
+        ("hf:a", {"top_p": "heat"}, "neither a number nor a column's name in braces"),
         ("a.py:A", {"max_steps": 1, "stop": "x"}, "a string in stop is only for hf: models"),
         ("a.py:A", {"max_steps": 1, "logprobs": True}, "logprobs is only for hf: models"),
     ],
@@ -101,3 +104,14 @@ def test_the_table_sees_stop_strings_across_and_inside_real_tokens():
 def test_keys_that_cannot_apply_are_refused(model, generate, cause):
     with pytest.raises(ValidationError, match=cause):
         StageSettings(model=model, generate=generate)
+
+
+def test_a_column_is_read_as_its_key_would_be():
+    def read(**names):
+        context = row_context(Generate(top_k="{k}", repetition_penalty="{r}"), names)
+        return {key: value.item() for key, value in context.items()}
+
+    assert read(k=" 5", r=1.5) == {"top_k": 5, "repetition_penalty": 1.5}
+    for bad, cause in ((0, "greater than 0"), (1.5, "a valid integer"), ("", "a number"), ([1], "a number")):
+        with pytest.raises(ValueError, match=f"its k is .*, and top_k should be {cause}"):
+            read(k=bad)

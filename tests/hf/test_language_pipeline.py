@@ -39,12 +39,12 @@ def test_a_chain_passes_text_and_equals_generate_twice(llama, device, tmp_path):
 
 def test_samples_follow_the_querys_id_and_a_full_row_ends_the_output(device, tmp_path):
     folder = save_tiny(tmp_path, max_position_embeddings=32)
-    generate = {"temperature": 1.0, "top_k": 20, "stop": []}
+    generate = {"temperature": 1.0, "top_k": 20, "stop": [], "n": 2}
     with Pipeline([Stage(f"hf:{folder}", device=device, slots=4, generate=generate)]) as pipe:
         together = [future.result() for future in [pipe.submit("Once", id=number) for number in range(6)]]
         assert pipe.submit("Once", id=3).result() == together[3]
-        assert len(set(together)) == 6
-        assert len(pipe.submit([1] * 31).result()) <= 1
+        assert len({text for samples in together for text in samples}) == 12
+        assert max(map(len, pipe.submit([1] * 31).result())) <= 1
 
 
 def test_a_users_encode_gets_the_text_of_an_hf_stage(llama):

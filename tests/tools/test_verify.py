@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hf.language_helpers import save_tiny
+from hf.language_helpers import save_tiny, save_type
 
 from stepline.config import Config
 from stepline.ipc.layout import Layout
@@ -122,6 +122,23 @@ def test_language_models_are_compared_with_generate(stepline, job, tmp_path, dev
     result = stepline("verify", job(stages, inputs, device, placement="streams"))
     assert result.exit_code == 0, result.output
     assert ("6 queries: 6 match." if dtype == "float32" else "matches the plain loop") in result.stdout
+
+
+def test_samples_from_columns_with_stop_strings_and_logprobs_match(stepline, job, tmp_path, device):
+    own = {"temperature": "{heat}", "top_k": "{k}", "repetition_penalty": "{penalty}", "max_steps": 10}
+    first = {"generate": own | {"stop": ["a", "Q"], "logprobs": True}}
+    stages = [
+        {"model": f"hf:{save_type(tmp_path / 'first', 'lfm2')}", **first},
+        {"model": f"hf:{save_tiny(tmp_path / 'second')}", "generate": own | {"n": 3}},
+    ]
+    inputs = [
+        {"input": "Once upon", "heat": 0.7, "k": 30, "penalty": 1.4},
+        {"input": [{"role": "user", "content": "Hi"}], "heat": 0, "k": 4, "penalty": 2},
+        {"input": "a time", "heat": 1, "k": 1, "penalty": 0.5},
+        {"input": [5, 6, 7], "heat": 1.5, "k": 999, "penalty": 1},
+    ]
+    result = stepline("verify", job(stages, inputs, device, placement="streams"))
+    assert "4 queries: 4 match." in result.stdout, result.output
 
 
 @pytest.mark.parametrize("generate", [{}, {"temperature": 1.0}])

@@ -126,7 +126,7 @@ class PagedModel(CausalModel):
         self._network = survey(original, positions)
         rewrite(original)
         self.reads_whole_input = self.fills_kv = self._network.recurrent is None
-        self._body = _Body(self._network, self.settings.model_copy(update={"dtype": None}), self.device)
+        self._body = _Body(self._network, self.settings.model_copy(update={"dtype": None, "context": {}}), self.device)
         self._paths = list(self._body.initial_state(1, {}))
         if "off" not in (self.settings.compile, self.settings.fuse):
             probed = Prober(self._body).probe(Layout.parse("int64"))

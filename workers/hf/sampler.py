@@ -26,12 +26,12 @@ class Sampler:
         self, rules: Rules, capacity: int, stop_table: np.ndarray | None, device: torch.device, fused: bool
     ) -> None:
         self._generate, self._capacity, self._device, self.fused = rules.generate, capacity, device, fused
-        self._stop_tokens = rules.stop_tokens
+        self._stop_tokens, self._own_keys = rules.stop_tokens, list(rules.generate.columns)
         self._stop_table = None if stop_table is None else torch.from_numpy(stop_table).to(device)
         self._penalizes = self._generate.repetition_penalty not in (None, 1)
 
     def initial_state(self, n: int, context: dict[str, Tensor]) -> State:
-        state = {key: value for key, value in context.items() if key in self._generate.columns}
+        state = {key: context[key] for key in self._own_keys}
         if self._penalizes or self._generate.no_repeat_ngram_size:
             state["history"] = torch.zeros(n, self._capacity, dtype=torch.int32, device=self._device)
         if self._generate.min_steps:
@@ -77,7 +77,7 @@ class Sampler:
 
         # The first output draws at position 0, however its prompt was read.
         rng = Rng(draws.keys, positions * fed_back)
-        tokens = sampling.choose(scores, generate, rng, self.fused, **{key: state[key] for key in generate.columns})
+        tokens = sampling.choose(scores, generate, rng, self.fused, **{key: state[key] for key in self._own_keys})
         if self._stop_table is not None:
             state["stop"] = self._stop_table[state["stop"].where(fed_back, 1), tokens].long()
         if not generate.logprobs:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from stepline.ipc.control import ModelInfo
 from stepline.ipc.layout import Layout
-from stepline.ipc.settings import StageSettings
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.compile.fuse import describe_card
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf import stops
 from stepline.workers.hf.checkpoint import limits, text_config
+from stepline.workers.hf.columns import context_types
 from stepline.workers.hf.rules import Rules
 from stepline.workers.hf.sampler import Sampler
 from stepline.workers.hf.text import Text
@@ -30,7 +31,8 @@ class CausalModel(GenerateModel):
 
     def __init__(self, settings: StageSettings, device: Device, original: Any) -> None:
         """`original` is transformers' model, which stays where it is. Its methods take the place of an adapter."""
-        Model.__init__(self, None, settings, device)
+        self._generate = settings.generate or Generate()
+        Model.__init__(self, None, settings.model_copy(update={"context": context_types(self._generate)}), device)
         self.dtype, self.has_weights, self.attention = original.dtype, True, None
         self.limits, self.vocabulary = limits(settings, original.config), text_config(original.config).vocab_size
         rules, table = Rules.of(settings, original.generation_config, self.vocabulary), None
@@ -81,6 +83,7 @@ class CausalModel(GenerateModel):
             takes_is_certain=True,
             encodes=True,
             decodes=True,
+            joins=bool(self._generate.n),
             max_input=self.limits.max_input,
         )
 

@@ -16,8 +16,10 @@ from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.errors import ModelError, refusing
 from stepline.workers.hf import stops
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer, text_config
+from stepline.workers.hf.columns import row_context
 from stepline.workers.hf.messages import is_conversation, read_messages
 from stepline.workers.hf.prompt import MARK, Marks, fill, texts_for
+from stepline.workers.parts import Part, Parts
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -43,13 +45,14 @@ class Text:
         self._controls = ControlTokens(self._tokenizer)
         self._word = self._any_word()
         self._word_length = len(self._decode(self._word))
-        self._stops = (settings.generate or Generate()).stop_strings
+        self._generate = settings.generate or Generate()
+        self._stops, self.gives_text = self._generate.stop_strings, not (self._generate.n or self._generate.logprobs)
 
         if self._chat and not _is_mistral_common(self._tokenizer):
             self._check_chat_template(settings)
 
-    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Tensor:
-        """int64[T]. Text and messages are shaped by `prompt`, `system` and `chat`; token ids stay as they are.
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Any:
+        """int64[T], or parts of those. Text and messages are shaped by `prompt`, `system` and `chat`.
 
         `names` holds the record's values that the stage's settings name.
         """
@@ -62,17 +65,25 @@ class Text:
             raise ValueError(f"the prompt has {len(ids)} tokens, and max_input is {self._max_input}")
         if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):
             raise ValueError(f"token id {outside[0]} is outside the vocabulary, 0 to {self._vocabulary - 1}")
-        return torch.from_numpy(ids.astype(np.int64))
+        steps, is_reply = torch.from_numpy(ids.astype(np.int64)), is_conversation(value) and not self._chat
+        part = Part(steps, row_context(self._generate, values), note=is_reply or None)
+        if self._generate.n:
+            return Parts([part] * self._generate.n)
+        return part if part.context or is_reply else steps
 
-    def decode(self, output: Any) -> Any:
+    def join(self, samples: list[Any]) -> list[Any]:
+        return samples
+
+    def decode(self, output: Any, is_reply: bool = False) -> Any:
         """The text of the generated tokens, up to any stop string. Under `logprobs`, that is one entry of a mapping."""
         if isinstance(output, dict):
             tokens, logprobs = output["token"].tolist(), output["logprob"].tolist()
-            return {"text": self.decode(tokens), "tokens": tokens, "logprobs": logprobs}
+            return {"text": self.decode(tokens, is_reply), "tokens": tokens, "logprobs": logprobs}
         ids = output if isinstance(output, list) else output.tolist()
         # A chat model's reply is a text of its own. Any other output continues its prompt.
-        text = self._decode(ids) if self._chat else self.continuation(ids)
-        whole = self.continuation(ids) if self._chat and self._stops else text
+        is_reply = is_reply or self._chat
+        text = self._decode(ids) if is_reply else self.continuation(ids)
+        whole = self.continuation(ids) if is_reply and self._stops else text
         at = stops.first_stop(whole, self._stops)
         return text if at is None else text[: max(0, len(text) - len(whole) + at)]
 

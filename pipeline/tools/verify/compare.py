@@ -20,6 +20,8 @@ from stepline.workers.values import Value, named, tensors
 _TIES_FOLLOWED, _TRIES_PER_TIE, _NOISE_TRIES = 8, 12, 4
 # The pipeline may differ this many times as much as a plain loop with added noise does.
 _NOISE_MARGIN = 4
+# A log-probability near 0 still has the rounding of its logits, which are about this large.
+_LOGIT_SCALE = 10.0
 
 
 class Difference:
@@ -28,10 +30,10 @@ class Difference:
     Floats differ relative to their step's largest value. Integers, NaN and missing steps are equal or 1 apart.
     """
 
-    def __init__(self, actual: Sequence[Value], expected: Sequence[Value], tolerance: float) -> None:
+    def __init__(self, actual: Sequence[Value], expected: Sequence[Value], tolerance: float, floor: float = SMALLEST_SCALE) -> None:
         shared = min(len(actual), len(expected))
         ours, theirs = (named(join(list(steps[:shared]))) if shared else {} for steps in (actual, expected))
-        gaps = {name: _gaps(ours[name], theirs[name]) for name in ours}
+        gaps = {name: _gaps(ours[name], theirs[name], floor) for name in ours}
         self._distances = torch.ones(max(len(actual), len(expected)), dtype=torch.float64)
         if shared:
             self._distances[:shared] = torch.cat([*gaps.values()], 1).amax(1)
@@ -57,11 +59,11 @@ class Difference:
         return float(self._distances[step]) if step < len(self._distances) else 0.0
 
 
-def _gaps(actual: Tensor, expected: Tensor) -> Tensor:
+def _gaps(actual: Tensor, expected: Tensor, floor: float) -> Tensor:
     """`[T, ...]` twice gives `float64[T, values in a step]`."""
     scales = row_scales(expected)
     # A value that passes through zero keeps the rounding of the terms that cancelled there.
-    return value_distances(actual, expected, scales.maximum(scales.median()).clamp(min=SMALLEST_SCALE))
+    return value_distances(actual, expected, scales.maximum(scales.median()).clamp(min=floor))
 
 
 class Comparison(NamedTuple):
@@ -163,7 +165,7 @@ def _compare_tokens(stage: PlainStage, xs: list[Value], actual: list[Value], row
         run = stage.run(xs, row)
     finally:
         stage.loop.steer = None
-    return Comparison(Difference(actual, run.steps, stage.tolerance), run.truncated, ties)
+    return Comparison(Difference(actual, run.steps, stage.tolerance, _LOGIT_SCALE), run.truncated, ties)
 
 
 def _token_tie(logits: Tensor, chosen: int, rival: int, draw: float | None, tolerance: float) -> str | None:

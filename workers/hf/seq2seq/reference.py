@@ -60,8 +60,8 @@ class PlainSeq2Seq:
         warpers: list[Any] = []
         if sampling:
             warpers += [transformers.TemperatureLogitsWarper(float(sampling.temperature or 1))]
-            warpers += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
-            warpers += [transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p else []
+            warpers += [transformers.TopKLogitsWarper(int(sampling.top_k))] if sampling.top_k else []
+            warpers += [transformers.TopPLogitsWarper(float(sampling.top_p))] if sampling.top_p else []
 
         def choose(tokens: Tensor, logits: Tensor) -> Tensor:
             token, draw, length = logits.argmax(-1), None, torch.tensor([tokens.shape[1]])
