@@ -120,3 +120,11 @@ def test_a_history_too_long_to_gather_stays_in_place(device, tmp_path):
     outputs, runner = run(load(folder, device, max_input=2**17, generate={"repetition_penalty": 1.5}), queries, 3)
     assert runner.store.large
     assert outputs == generated(folder, queries, device, repetition_penalty=1.5)
+
+
+@pytest.mark.parametrize(("model_type", "keys"), [("gpt2", PAGED), ("lfm2", {})])
+def test_generation_ends_where_the_context_does(model_type, keys, device, tmp_path):
+    folder = save_type(tmp_path, model_type, max_position_embeddings=16)
+    prompts = [list(range(1, length)) for length in (16, 13, 4)]
+    expected = generated(folder, [(prompt, 16 - len(prompt)) for prompt in prompts])
+    assert batched(load(folder, device, **keys), [(prompt, 99) for prompt in prompts], 3) == expected

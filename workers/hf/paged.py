@@ -125,6 +125,7 @@ class PagedModel(CausalModel):
 
         self._network = survey(original, positions)
         rewrite(original)
+        torch.cuda.empty_cache()  # The weights that were merged would count as memory in use.
         self.reads_whole_input = self.fills_kv = self._network.recurrent is None
         self._body = _Body(self._network, self.settings.model_copy(update={"dtype": None, "context": {}}), self.device)
         self._paths = list(self._body.initial_state(1, {}))

@@ -30,7 +30,9 @@ class Difference:
     Floats differ relative to their step's largest value. Integers, NaN and missing steps are equal or 1 apart.
     """
 
-    def __init__(self, actual: Sequence[Value], expected: Sequence[Value], tolerance: float, floor: float = SMALLEST_SCALE) -> None:
+    def __init__(
+        self, actual: Sequence[Value], expected: Sequence[Value], tolerance: float, floor: float = SMALLEST_SCALE
+    ) -> None:
         shared = min(len(actual), len(expected))
         ours, theirs = (named(join(list(steps[:shared]))) if shared else {} for steps in (actual, expected))
         gaps = {name: _gaps(ours[name], theirs[name], floor) for name in ours}
