@@ -44,8 +44,9 @@ class Console:
 
     def stages(self, report: "Report", *columns: str) -> None:
         """Print a table with these fields of each stage, less those that cannot apply, and a line on the pipeline."""
+        has_steps = any(stage.takes != "a value" for stage in report.stages)
         has_gpu = any("cuda" in device for stage in report.stages for device in stage.devices)
-        is_used = {
+        is_used = dict.fromkeys(("slots", "chunk", "compiled", "by layer", "occupancy"), has_steps) | {
             "graphs": has_gpu,
             "fused": has_gpu or any(stage.fused for stage in report.stages),
             "dtype": any(stage.dtype for stage in report.stages),

@@ -148,7 +148,7 @@ class InputColumns:
 
     def refuse_bad_names(self, source: str) -> None:
         if self._seen:
-            check_columns(self._config, [*self._seen, *set(self.read).difference(self.unseen())], source)
+            check_columns(self._config, self._seen | dict.fromkeys(set(self.read) - {*self.unseen()}), source)
         for name in sorted(self._not_columns & self._seen.keys()):
             if name == QUERY:
                 raise SetupError(

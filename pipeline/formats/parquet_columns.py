@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from stepline.formats.parquet_input import json_values, python_values
@@ -13,7 +14,7 @@ from stepline.formats.results import is_array_dict, portable_array, to_json
 
 # Dicts whose keys are data, such as word counts, would need a column for each key.
 _LONGEST_TYPE = 10_000
-_ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
+_ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 
 Cells: TypeAlias = list[Any] | pa.ChunkedArray
 """Python values, or a carried column of a Parquet input."""
@@ -32,20 +33,20 @@ class Column(NamedTuple):
     type: pa.DataType = pa.null()
     form: Form = "plain"
     like: Any = None
-    """Under `tensors`, the largest value. Under `keep: last` only an empty sequence keeps its T."""
+    """Under `tensors`, the largest value, since under `keep: last` only an empty sequence keeps its T."""
 
     def observe(self, cells: Cells) -> "Column":
         """The column that also holds these."""
         if self.form in ("json", "id text") or (isinstance(cells, pa.ChunkedArray) and cells.type == self.type):
             return self
-        if isinstance(cells, list):
-            if arrays := [cell for cell in cells if isinstance(cell, np.ndarray) or is_array_dict(cell)]:
-                like = max(arrays if self.like is None else [self.like, *arrays], key=size_of)
-                return self if like is self.like else Column(self.name, _tensors([], like).type, "tensors", like)
-            if self.form == "tensors":
+        if isinstance(cells, list) and (self.form == "tensors" or self.type == pa.null()):
+            values = [cell for cell in (self.like, *cells) if cell is not None]
+            if not values:
                 return self
+            if (like := _common_tensor(values)) is not None:
+                return self if like is self.like else Column(self.name, _tensors([], like).type, "tensors", like)
         try:
-            found = pa.array(cells).type if isinstance(cells, list) else cells.type
+            found = _plain(cells).type if isinstance(cells, list) else cells.type
             schemas = [pa.schema({"values": each}) for each in (self.type, found)]
             kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except _ARROW_ERRORS:
@@ -53,7 +54,7 @@ class Column(NamedTuple):
         # Widening would change an id: 1 beside 1.5 would come back as 1.0.
         widens_ids = self.name == "id" and kind not in (pa.null(), pa.int64(), pa.string())
         is_unwieldy = isinstance(cells, list) and len(str(kind)) > _LONGEST_TYPE
-        return self.as_text() if widens_ids or is_unwieldy else self._replace(type=kind)
+        return self.as_text() if widens_ids or is_unwieldy else Column(self.name, kind)
 
     def as_text(self) -> "Column":
         return Column(self.name, pa.string(), "id text" if self.name == "id" else "json")
@@ -71,7 +72,7 @@ class Column(NamedTuple):
                 raise UnfitError(self.name)
             if not isinstance(cells, list):
                 return cells if cells.type == self.type else cells.cast(self.type)
-            return _tensors(cells, self.like) if self.form == "tensors" else pa.array(cells, self.type)
+            return _tensors(cells, self.like) if self.form == "tensors" else _plain(cells, self.type)
         except _ARROW_ERRORS:  # Such as a long integer in a column of floats.
             raise UnfitError(self.name) from None
 
@@ -96,8 +97,62 @@ def texts(values: list[Any]) -> pa.Array:
 def size_of(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
-    # Python's objects take several times the room of their JSON.
-    return sum(map(size_of, value.values())) if is_array_dict(value) else 8 * len(to_json(value))
+    if isinstance(value, dict | list) and _holds_arrays(value):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return 8 * len(to_json(value))  # Python's objects take several times the room of their JSON.
+
+
+def _holds_arrays(value: dict[Any, Any] | list[Any]) -> bool:
+    return np.ndarray in map(type, value.values() if isinstance(value, dict) else value[:1])
+
+
+def _plain(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
+    def listed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: listed(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(listed, value))
+        return portable_array(value).tolist() if isinstance(value, np.ndarray) else value
+
+    # pyarrow takes only flat arrays, and may round one that stands beside a list. orjson is the quickest way to look.
+    try:
+        orjson.dumps(values)
+    except orjson.JSONEncodeError:
+        values = listed(values)
+    return pa.array(values, kind)
+
+
+def _common_tensor(values: list[Any]) -> Any:
+    """The largest value, if all are arrays or dicts of arrays that differ only in their first dimension."""
+    examples = {}
+    for value in values:
+        if isinstance(value, np.ndarray):
+            examples[_layout(value)] = value
+        elif is_array_dict(value) and all(type(k) is str and isinstance(v, np.ndarray) for k, v in value.items()):
+            examples[(*value, *map(_layout, value.values()))] = value
+        else:
+            return None
+    like = max(values, key=size_of)
+    return like if all(_fits(example, like) for example in examples.values()) else None
+
+
+def _layout(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.ndim, array.shape[1:], array.size == 0
+
+
+def _fits(value: Any, like: Any) -> bool:
+    if isinstance(value, dict) or isinstance(like, dict):
+        is_alike = type(value) is type(like) and value.keys() == like.keys()
+        return is_alike and all(_fits(value[name], like[name]) for name in like)
+    if value.dtype.kind in "mM" or 0 in value.shape[1:]:
+        return False
+    return not value.size or _layout(_no_rows(value)) == _layout(_no_rows(like))
+
+
+def _no_rows(array: np.ndarray) -> np.ndarray:
+    """An array with the type and the later dimensions that this one has in the file."""
+    portable = portable_array(array[:0] if array.ndim else array)
+    return portable[:0] if portable.ndim else portable
 
 
 def _tensors(values: list[Any], like: Any) -> pa.Array:
@@ -106,7 +161,7 @@ def _tensors(values: list[Any], like: Any) -> pa.Array:
     if isinstance(like, dict):
         children = [_tensors([value and value[name] for value in values], like[name]) for name in like]
         return pa.StructArray.from_arrays(children, list(like), mask=pa.array(missing))
-    like = portable_array(like[:0] if like.ndim else like)
+    like = _no_rows(like)
     arrays = [(portable_array(each) if each.dtype.kind == "c" else each).ravel() for each in values if each is not None]
     if arrays and all(array.dtype == ml_dtypes.bfloat16 for array in arrays):  # Its own cast may hold the GIL.
         bits = np.concatenate([array.view(np.uint16) for array in arrays], dtype=np.uint32)

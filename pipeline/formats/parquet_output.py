@@ -59,11 +59,10 @@ def write_parquet(file: IO[bytes], results: Iterable[Result]) -> None:
 
 
 def read_results(path: Path, stages: Collection[str]) -> Iterator[Result]:
-    """Yields nothing for a file of stepline 0.3, which does not say how its values are stored."""
     with pq.ParquetFile(path, pre_buffer=False) as file:
-        forms = json.loads((file.schema_arrow.metadata or {}).get(_FORMS, "{}"))
+        forms = json.loads(file.schema_arrow.metadata[_FORMS])
         names = ["id", "output", "truncated", "error", *(name for name in stages if name in forms)]
-        for group in range(file.num_row_groups if forms else 0):
+        for group in range(file.num_row_groups):
             for batch in file.iter_batches(_GROUP_ROWS, [group], names):
                 for row in zip(*(restore(batch[name], forms.get(name, "plain")) for name in names), strict=True):
                     query_id, output, truncated, error, *values = row

@@ -100,7 +100,7 @@ def portable_array(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
     is_half = array.itemsize == 2 and array.dtype.kind not in "iu"
-    return np.asarray(array, np.float32 if is_half else None, order="C")
+    return np.asarray(array, np.float32 if is_half else array.dtype.newbyteorder("="), order="C")
 
 
 def _array_json(array: np.ndarray) -> bytes:

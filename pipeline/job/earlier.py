@@ -33,6 +33,11 @@ class EarlierResults:
         """Read a finished job's results back from its output. `stages` are the carried ones."""
         if self.manifest.finished and self.folder.output.exists() and not self.folder.journal.exists():
             notes = self.folder.row_notes() if self.manifest.format > 1 else repeat((b"", ()))
+            if self.manifest.format == 1 and self.folder.format.ending == ".parquet":
+                raise SetupError(
+                    f"stepline 0.3 wrote {self.folder.output}, and its results cannot be read back exactly for a job "
+                    "with other records or columns. Pass --overwrite to start again, or choose another output"
+                )
             results = self.folder.format.read(self.folder.output, stages)
             self._replace_journal(
                 (self.rows.start + place * self.rows.step, Saved(result, *note))

@@ -298,6 +298,8 @@ class _Appender:
             return msgpack.ExtType(_RAW_JSON, value.text.encode())
         if not isinstance(value, np.ndarray | np.generic):
             raise TypeError(f"{type(value).__name__} is not a type of JSON")
+        if not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
         self._arrays.append(value.ravel().view(np.uint8))
         return _describe(value.dtype, value.shape)
 

@@ -225,7 +225,8 @@ class Summary:
     def show(self, console: Console, resumes: bool = True) -> None:
         if report := self.pipeline:
             console.stages(report, "device", "dtype", "slots", "chunk", "graphs", "fused", "compiled", "occupancy")
-            console.say(f"{self.steps:,} steps in {self.seconds:.1f} s: {self.steps_per_second:,.0f} steps/s")
+            count, unit = (self.steps, "steps") if self.steps else (self.queries - self.resumed, "queries")
+            console.say(f"{count:,} {unit} in {self.seconds:.1f} s: {count / self.seconds:,.0f} {unit}/s")
         failed = f", {self.failed:,} failed" if self.failed else ""
         counts = f"{self.succeeded:,} of {self.queries:,} queries succeeded{failed}"
         console.say(f"{counts}. Results: {self.output}", "yellow" if failed else "green")

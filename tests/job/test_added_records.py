@@ -81,6 +81,7 @@ SHAPES = {
     "steps": lambda n: np.full((n % 3, 2), n / 4, ml_dtypes.bfloat16),
     "last": lambda n: np.array(n, np.int32) if n else np.zeros(0, np.int32),
     "arrays": lambda n: {"z": np.full(n, 1j, np.complex64), "ok": np.array(n % 2 == 0)},
+    "ragged": lambda n: {"text": "a", "image": np.ones((2, n + 1), np.float32)},
     "text": lambda n: ["=1+1", "-1", 'a,"b"\r\nc', "", "é\u2028"][n % 5],
     "mixed": lambda n: ["7", 7, None, {"a": [1.5]}, float("nan")][n % 5],
     "structs": lambda n: {"label": str(n), **({"score": 0.5} if n > 3 else {})},

@@ -14,7 +14,7 @@ RESULTS = [
     Result(10**30, np.arange(6, dtype=np.float32).reshape(2, 3).T),
     Result("\ud800", {"a": np.array(1.5, ml_dtypes.bfloat16), "b": np.zeros((0, 2), bool)}, truncated=True),
     Result(None, error="first: bad"),
-    Result([1], {"text": "x", 3: [float("nan")]}, values={"first": np.ones(2), "second": "text"}),
+    Result([1], {"text": "x", 3: [float("nan")]}, values={"first": np.ones(2, ">f4"), "second": "text"}),
 ]
 
 
