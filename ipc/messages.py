@@ -69,6 +69,12 @@ class CreditMessage(NamedTuple):
     counts: np.ndarray
 
 
+class Bundle(NamedTuple):
+    """Messages that are pickled and sent together, which takes a fraction of the time."""
+
+    messages: list[Any]
+
+
 _RECORDS = (DataMessage, CreditMessage)
 _INDEX, _OBJECT = 0, 1
 

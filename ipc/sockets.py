@@ -7,7 +7,7 @@ from typing import Any
 
 import zmq
 
-from stepline.ipc.messages import pack, unpack
+from stepline.ipc.messages import Bundle, pack, unpack
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -58,7 +58,8 @@ class Sockets:
         self.wait(timeout)
         messages, self._to_self = self._to_self, []
         while self._inbox.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            messages.append(unpack(self._inbox.recv()))
+            message = unpack(self._inbox.recv())
+            messages += message.messages if type(message) is Bundle else [message]
         return messages
 
     def close(self) -> None:

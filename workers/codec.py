@@ -3,6 +3,7 @@
 It runs in processes of its own, so a slow one never stalls a device.
 """
 
+import copy
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -45,7 +46,7 @@ class Codec:
         encoded = self._model.encode(value, *named)
         if isinstance(encoded, Parts):
             return replace(encoded, parts=list(map(_part_on_host, encoded.parts)))
-        return _part_on_host(encoded) if isinstance(encoded, Part) else to_arrays(encoded)
+        return _part_on_host(encoded) if isinstance(encoded, Part) else _own_copy(encoded)
 
     def decode(self, steps: Steps, note: Any = None) -> Any:
         # This copy of the model has its own dtype, whatever the stage computes in.
@@ -76,7 +77,7 @@ class Codec:
         if isinstance(value, Tensor | np.ndarray | np.generic):
             if not (self._keeps_arrays and value.ndim) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
                 return self._plain(value.tolist()) if value.dtype == object else value.tolist()
-            return to_arrays(value).view(TensorArray) if isinstance(value, Tensor) else np.asarray(value)
+            return to_arrays(value).view(TensorArray) if isinstance(value, Tensor) else np.array(value)
         if isinstance(value, dict):
             return {self._plain(key): self._plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -115,4 +116,13 @@ def _given(note: Any) -> list[Any]:
 
 def _part_on_host(part: Any) -> Part:
     part = part if isinstance(part, Part) else Part(part)
-    return replace(part, steps=to_arrays(part.steps), context=to_arrays(dict(part.context)))
+    if (limit := part.max_steps and int(part.max_steps)) is not None and limit < 1:
+        raise ModelError(f"a part's max_steps should be 1 or more, not {limit}")
+    return replace(part, steps=_own_copy(part.steps), context=_own_copy(dict(part.context)), max_steps=limit)
+
+
+def _own_copy(steps: Any) -> Any:
+    """An answer may wait while the next is made, perhaps in the same buffer."""
+    if isinstance(steps, dict):
+        return {name: _own_copy(part) for name, part in steps.items()}
+    return to_arrays(steps) if isinstance(steps, Tensor) else copy.copy(steps)

@@ -12,6 +12,7 @@ import torch
 
 from stepline.ipc import control
 from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Failure, Fatal, Heartbeat, Reply
+from stepline.ipc.messages import Bundle
 from stepline.ipc.sockets import Sockets
 from stepline.workers.codec import Codec
 from stepline.workers.engine.observers import InputRecorder, Profiler
@@ -24,6 +25,8 @@ _HEARTBEAT_SECONDS = 0.2
 _NAP_SECONDS = 30e-6
 # Waking from a poll costs a live stream more than its step does, so the loop stays awake for the next one.
 _LIVE_SPIN_SECONDS = 0.002
+# A codec with this many commands waiting sends its answers together, but holds none for more work than this.
+_BUNDLE_BACKLOG, _BUNDLE_SECONDS = 4, 0.001
 
 
 class Worker:
@@ -36,6 +39,7 @@ class Worker:
         self._running: dict[str, RunningStage] = {}
         self._ports: dict[str, Callable[[Any], None]] = {}
         """What takes the messages of each link, by the name of this end."""
+        self._replies: list[Reply] = []
         self._due_at = time.monotonic()
         """When the loop should have come round again."""
 
@@ -68,16 +72,18 @@ class Worker:
                     time.sleep(_NAP_SECONDS)
                 else:
                     timeout = _HEARTBEAT_SECONDS
-            for message in self._sockets.receive(timeout):
+            messages = self._sockets.receive(timeout)
+            for number, message in enumerate(messages, 1):
                 self._due_at = heard_at = time.monotonic()
                 if isinstance(message, CommandMessage):
-                    self._answer(message)
+                    self._answer(message, can_wait=len(messages) - number >= _BUNDLE_BACKLOG)
                 else:
                     self._ports[message.to](message)
             self._files.flush()
             more = any([stage.step() for stage in stages]) or self._sockets.has_own_messages  # noqa: C419
 
-    def _answer(self, message: CommandMessage) -> None:
+    def _answer(self, message: CommandMessage, can_wait: bool) -> None:
+        """With `can_wait` more messages follow, and a quick answer of a codec may go with theirs."""
         command, value, failure, began = message.command, None, None, time.monotonic()
         self._due_at += command.grace_seconds
         try:
@@ -86,9 +92,11 @@ class Worker:
         except Exception as error:
             is_one_query = isinstance(command, control.CodecCommand)
             failure = _failure(error, summary(error) if is_one_query else explain(error))
-        self._sockets.send(
-            SUPERVISOR, Reply(message.number, value, failure, self._files.end(), time.monotonic() - began)
-        )
+        self._replies.append(Reply(message.number, value, failure, self._files.end(), time.monotonic() - began))
+        is_quick = sum(reply.seconds for reply in self._replies) < _BUNDLE_SECONDS
+        if not (can_wait and is_quick and isinstance(command, control.CodecCommand)):
+            replies, self._replies = self._replies, []
+            self._sockets.send(SUPERVISOR, Bundle(replies))
         if isinstance(command, control.Accept):
             gc.freeze()  # A full collection walks all of torch's objects, for longer than several batches last.
 

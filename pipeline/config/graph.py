@@ -89,6 +89,13 @@ class Node:
         """Whether its input is the query itself, in one piece."""
         return self.reads == (Edge(QUERY, None, "value"),) and not (self.takes_mapping or self.settings.split)
 
+    def takes_pieces(self, is_live: bool) -> bool:
+        if self.is_function or self.takes_mapping or not self.fed:
+            return False
+        # A template goes around the whole text, and parts are made of the whole value.
+        needs_whole = self.joins or self.settings.prompt or self.settings.chat or self.names
+        return self.fed[0].via == "steps" or (is_live and self.takes_query and not needs_whole)
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -138,6 +145,11 @@ class Graph:
     @cached_property
     def query_readers(self) -> tuple[Node, ...]:
         return tuple(node for node in self.nodes if Edge(QUERY, None, "value") in (*node.reads, *node.names))
+
+    @cached_property
+    def piece_readers(self) -> dict[bool, list[int]]:
+        """The stages that start on the first piece of what the supervisor gives them, without and with a live query."""
+        return {live: [node.index for node in self.nodes if node.takes_pieces(live)] for live in (False, True)}
 
     @cached_property
     def split_later(self) -> set[int | None]:

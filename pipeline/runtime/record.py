@@ -28,27 +28,28 @@ _CHUNK_BYTES = 4096
 class Record:
     """It runs from its making until `on_end`, or until `cancel`."""
 
+    _gathered: Growing[Any] | None = None
+    """A live query's pieces, if some stage needs all of them. They make `_query`."""
+
     def __init__(self, services: Services, request: Request, on_end: Callable[[Request], None]) -> None:
         self._services, self._request, self._nodes, self._on_end = services, request, services.graph.nodes, on_end
         self._key = inputs.query_key(services.seed, request.id)
         self._runs = [StageRun(services, node, request) for node in self._nodes]
-        self._outcomes = [Promise[Outcome]() for _ in self._nodes]
+        self._outcomes: list[Promise[Outcome]] = [Promise() for _ in self._nodes]
         self._drafts = {producer: Draft() for producer in services.graph.split_later}
         """By the stage that writes each. None stands for a live query."""
-        self._pieces = {node.index: Growing[Any]() for node in self._nodes if self._takes_pieces(node)}
+        self._pieces: dict[int, Growing[Any]] = {i: Growing() for i in services.graph.piece_readers[request.live]}
         """By the stage that reads them."""
         self._rows: dict[SegmentRouter, Row] = {}
-        self._live: list[Growing[Any]] = [each for i, each in self._pieces.items() if self._nodes[i].takes_query]
-        self._query = Promise[Any]()
-        self._gathered = Growing[Any]()
-        if not request.live:
-            self._query.set(request.input)
-        elif any(node.index not in self._pieces for node in services.graph.query_readers):
-            self._live.append(self._gathered)
         services.records[request] = self
         self._task = services.loop.spawn(self._run(), self._end)
-        pieces, request.pieces = request.pieces, ()
-        self.feed(pieces)
+        if request.live:
+            self._live = [each for i, each in self._pieces.items() if self._nodes[i].takes_query]
+            if any(node.index not in self._pieces for node in services.graph.query_readers):
+                self._gathered = Growing[Any]()
+                self._live.append(self._gathered)
+            pieces, request.pieces = request.pieces, ()
+            self.feed(pieces)
 
     def feed(self, pieces: tuple[Any, ...]) -> None:
         for reader in self._live:
@@ -85,20 +86,22 @@ class Record:
                 if len(segment) > 1 or segment[0].index in self._pieces:
                     router = services.routers[segment[0].index]
                     self._rows[router] = router.new_row(self._key, request)
-            if self._gathered in self._live:
-                services.loop.spawn(self._gather())
+            if self._gathered:
+                self._query = services.loop.spawn(self._gather(self._gathered))
             if request.stream and not (
                 last.is_function or last.settings.save or last.index in services.graph.carried.values()
             ):
                 self._runs[-1].keeps = last.decodes and not request.live
-            tasks = [services.loop.spawn(self._run_stage(node)) for node in self._nodes]
-            values = [await task for task in tasks]
+            tasks = [services.loop.spawn(self._run_stage(node)) for node in self._nodes[:-1]]
+            output = await self._run_stage(last)
+            values = [*[await task for task in tasks], output]
         finally:
             for router, row in self._rows.items():
                 router.drop(row)
         request.truncated = any(outcome.is_set and outcome.value.truncated for outcome in self._outcomes)
         request.output = self._for_client(values[-1]) if self._runs[-1].keeps else None
-        request.values = {name: self._for_client(values[i]) for name, i in services.graph.carried.items()}
+        if services.graph.carried:
+            request.values = {name: self._for_client(values[i]) for name, i in services.graph.carried.items()}
 
     async def _run_stage(self, node: Node) -> Any:
         """Returns what the result holds of the stage."""
@@ -155,7 +158,7 @@ class Record:
                 return outcome.value
             return self._runs[edge.producer].as_value(outcome.steps) if node.is_function else outcome.steps  # type: ignore[arg-type]
         if edge.name == QUERY:
-            return await self._query
+            return await self._query if self._request.live else self._request.input
         if (
             (value := (self._request.fields or {}).get(edge.name)) is None
             and edge in node.reads
@@ -171,11 +174,11 @@ class Record:
         (whole := Draft()).publish(await self._get(edge, node), is_final=True)
         return whole
 
-    async def _gather(self) -> None:
+    async def _gather(self, live: Growing[Any]) -> Any:
         """Put a live query together, for the stages that need all of it. Text is joined, and all else is listed."""
         pieces, size, is_text, draft = list[Any](), 0, True, self._drafts.get(None, Draft())
         draft.only_grows = True
-        while taken := list(map(unpickled, await self._gathered.take())):
+        while taken := list(map(unpickled, await live.take())):
             pieces += taken
             is_text &= all(isinstance(piece, str) for piece in taken)
             size += sum(getattr(piece, "nbytes", 8 * (1 + length_of(piece))) for piece in taken)
@@ -185,15 +188,8 @@ class Record:
             if is_text:
                 pieces = ["".join(pieces)]
                 draft.publish(pieces[0])
-        self._query.set(whole := "".join(pieces) if is_text else pieces)
-        draft.publish(whole, is_final=True)
-
-    def _takes_pieces(self, node: Node) -> bool:
-        """Whether the stage can start on the first piece of what the supervisor gives it."""
-        if node.is_function or node.takes_mapping or not node.fed:
-            return False
-        is_live = self._request.live and node.takes_query and not (node.joins or _shapes_text(node))
-        return is_live or node.fed[0].via == "steps"
+        draft.publish(whole := "".join(pieces) if is_text else pieces, is_final=True)
+        return whole
 
     def _listener(self, node: Node, readers: list[Growing[Any]]) -> Listener | None:
         """What takes the stage's steps as they come."""
@@ -223,8 +219,3 @@ class Record:
 def _add_to_all(readers: list[Growing[Any]], steps: Steps) -> None:
     for reader in readers:
         reader.add(steps)
-
-
-def _shapes_text(node: Node) -> bool:
-    """A template goes around the whole text, not around each piece."""
-    return bool(node.settings.prompt or node.settings.chat or node.names)

@@ -38,7 +38,7 @@ class Row:
 
     def __init__(self, key: int, params: RequestParams | None, exits: Sequence[int]) -> None:
         self.key, self.params = key, params
-        self.outputs = {stage: Promise[Output]() for stage in exits}
+        self.outputs: dict[int, Promise[Output]] = {stage: Promise() for stage in exits}
         self.listeners: dict[int, Callable[[Steps], None]] = {}
         """What gets a stage's steps as they come."""
         self.early: list[Callable[[], None]] = []
@@ -104,9 +104,11 @@ class SegmentRouter:
         (self._waiting.appendleft if request.live else self._waiting.append)(row)
         return row
 
-    def open(self, row: Row, stage: int, context: Mapping[str, Any], max_steps: int | None) -> None:
-        """Begin the row's input to a stage, with what that stage's `encode` has asked for."""
-        if self._is_ready(row, self.open, stage, context, max_steps):
+    def open(
+        self, row: Row, stage: int, context: Mapping[str, Any], max_steps: int | None, whole: np.ndarray | None
+    ) -> None:
+        """Begin the row's input to a stage, with what its `encode` has asked for. Unless `whole`, `feed` follows."""
+        if self._is_ready(row, self.open, stage, context, max_steps, whole):
             assert row.index is not None
             params = row.params
             if context or max_steps:
@@ -118,6 +120,8 @@ class SegmentRouter:
                 params = params._replace(max_steps=limit, context={**params.context, stage: packed})
             keys = [row.key] * self.sends_keys
             self.sources[stage].sender.open([row.index], keys, [params._replace(request=row.index)] if params else [])
+            if whole is not None:
+                self.sources[stage].add_whole(row.index, whole)
 
     def feed(self, row: Row, stage: int, steps: np.ndarray | None) -> None:
         """Add converted steps to the row's input, or with None end it."""

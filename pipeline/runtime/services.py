@@ -1,12 +1,12 @@
 """What a record's coroutines call on: the routers, the codec processes and the writers of `save`."""
 
 import pickle
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Join, Reply, Split
+from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Failure, Join, Reply, Split
 from stepline.ipc.layout import Steps
 from stepline.ipc.link import Address
 from stepline.runtime import sink
@@ -24,6 +24,7 @@ _COMMANDS: dict[type[CodecCommand], tuple[str, str, bool]] = {
     Decode: ("decode", "decode: ", False),
     Join: ("decode", "join: ", False),
 }
+_COMMANDS_AT_ONCE = 32
 
 
 class Services:
@@ -52,25 +53,24 @@ class Services:
         """For `profile`: the time that each stage's codec processes have worked."""
         self._workers, self._codecs, self._threads = pipeline.workers, pipeline.codecs, threads
         self._calls: dict[int, tuple[Address, Promise[Reply]]] = {}
-        self._load = Counter[Address]()
+        self._unsent = defaultdict[Address, list[tuple[CodecCommand, Promise[Reply]]]](list)
+        self._load = defaultdict[Address, int](int)
         self._saving: list[tuple[Future[Any], Promise[None]]] = []
 
     async def call(self, stage: int, command: CodecCommand, request: Request) -> Any:
         """Have the least busy of a stage's codec processes work on a value."""
-        (method, name, refused), label = _COMMANDS[type(command)], self.graph.nodes[stage].settings.label
-        address = min(self._codecs[method, stage], key=self._load.__getitem__)
-        try:
-            number = self._workers.send(address, command)
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-            raise QueryFailure(f"{label}: the input cannot be sent to {method}: {error}", refused=True) from None
-        self._calls[number] = address, (answer := Promise[Reply]())
+        method, name, refused = _COMMANDS[type(command)]
+        addresses = self._codecs[method, stage]
+        address = min(addresses, key=self._load.__getitem__) if addresses[1:] else addresses[0]
+        answer: Promise[Reply] = Promise()
+        self._unsent[address].append((command, answer))
         self._load[address] += 1
         reply = await answer
         self.seconds[stage] += reply.seconds
         if reply.files:
             request.files += tuple(file for file in reply.files if file not in request.files)
         if reply.failure:
-            raise QueryFailure(f"{label}: {name}{reply.failure.text}", refused)
+            raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: {name}{reply.failure.text}", refused)
         return reply.value
 
     async def save(self, stage: int, value: Any, request: Request) -> str:
@@ -99,4 +99,22 @@ class Services:
         for request in [each for each in self.paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
             request.is_paused = False
             self.paused.pop(request)()
-        self.loop.run()
+        while self.loop.ready:
+            self.loop.run()
+            for address, calls in self._unsent.items():
+                for start in range(0, len(calls), _COMMANDS_AT_ONCE):
+                    self._send(address, calls[start : start + _COMMANDS_AT_ONCE])
+            self._unsent.clear()
+
+    def _send(self, address: Address, calls: list[tuple[CodecCommand, Promise[Reply]]]) -> None:
+        try:
+            numbers = self._workers.send_all(address, [command for command, _ in calls])
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError) as error:
+            if calls[1:]:
+                for call in calls:
+                    self._send(address, [call])
+            else:
+                self._load[address] -= 1
+                calls[0][1].set(Reply(0, failure=Failure(f"the input cannot be sent to its process: {error}")))
+        else:
+            self._calls.update((number, (address, answer)) for number, (_, answer) in zip(numbers, calls, strict=True))

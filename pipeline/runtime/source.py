@@ -17,6 +17,8 @@ class Source:
         self.queue = SendQueue(sender.config)
         self._ending = np.zeros(sender.config.max_requests, bool)
         """The input is complete, and its end marker follows its last row."""
+        self._whole: dict[int, np.ndarray] = {}
+        """Whole inputs that have yet to join the queue, which is cheaper for many at once."""
 
     def add(self, indices: Sequence[int], pieces: Sequence[np.ndarray], last: bool) -> None:
         self.queue.add(indices, pieces)
@@ -26,10 +28,14 @@ class Source:
         self.queue.add_joined(indices, inputs.steps, inputs.lengths)
         self._ending[indices] = True
 
+    def add_whole(self, index: int, steps: np.ndarray) -> None:
+        self._whole[index] = steps
+
     def end(self, index: int) -> None:
         self._ending[index] = True
 
     def cancel(self, index: int) -> None:
+        self._whole.pop(index, None)
         self.queue.drop([index])
         self._ending[index] = False
         self.sender.end(EndMarker(index, Outcome.CANCELLED))
@@ -37,6 +43,9 @@ class Source:
     def send(self) -> None:
         """Give the stage all that it has room for."""
         sender, queue = self.sender, self.queue
+        if self._whole:
+            self.add(list(self._whole), list(self._whole.values()), last=True)
+            self._whole.clear()
         while sender.has_entry and queue.waiting.any():
             indices, counts = queue.choose(sender.room)
             if not len(indices):

@@ -1,7 +1,6 @@
 """One stage's work on one record: `split`, `encode`, its rows, `decode` and `join`."""
 
 import pickle
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -88,28 +87,29 @@ class StageRun:
             raise QueryFailure(
                 f"{self._label}: encode gave parts, whose steps cannot stream to another stage; use via: value"
             )
-        self._router.open(row, self._stage, part.context, part.max_steps)
-        self._feed(row, part.steps)
-        self._router.feed(row, self._stage, None)
+        self._router.open(row, self._stage, part.context, part.max_steps, self._convert(part.steps))
 
     async def send_pieces(self, row: Row, pieces: Growing[Any], are_live: bool) -> None:
         """Give a row its input as that comes: a live query, or the steps of an earlier stage's parts."""
-        self._router.open(row, self._stage, {}, None)
+        self._router.open(row, self._stage, {}, None, None)
         as_sequence = self._router.sources[self._stage].input_type.as_sequence
         while taken := await pieces.take():
             if self._node.encodes:
                 self.in_hand = len(taken)
                 tasks = [self._services.loop.spawn(self._call(Encode(piece))) for piece in taken]
                 for task in tasks:
-                    self._feed(row, await task)
+                    self._router.feed(row, self._stage, self._convert(await task))
                     self.in_hand -= 1
             else:
                 for piece in taken:
-                    self._feed(row, as_sequence(unpickled(piece)) if are_live else piece)
+                    steps = as_sequence(unpickled(piece)) if are_live else piece
+                    self._router.feed(row, self._stage, self._convert(steps))
         self._router.feed(row, self._stage, None)
 
     def listen(self, row: Row, listener: Listener | None, draft: Draft | None, note: Any = None) -> None:
         """Call it before the row has input."""
+        if not (listener or draft):
+            return
         services, listeners = self._services, [listener] if listener else []
         if draft and (self._request.stream or len(services.records) <= _MOST_RECORDS_FOR_DRAFTS):
             listeners.append((pieces := Growing[Steps]()).add)
@@ -165,11 +165,11 @@ class StageRun:
         value = [each.value for each in outcomes] if plan.gives_one else self.as_value(steps)
         return Outcome(value, steps, any(each.truncated for each in outcomes))
 
-    def _feed(self, row: Row, value: Any) -> None:
+    def _convert(self, value: Any) -> np.ndarray:
         (steps,), errors = self._router.sources[self._stage].input_type.convert_all([unpickled(value)])
         if errors:
             raise QueryFailure(f"{self._label}: {errors[0]}", refused=True)
-        self._router.feed(row, self._stage, steps)
+        return steps
 
     def _call(self, command: CodecCommand) -> Any:
         return self._services.call(self._stage, command, self._request)
@@ -179,4 +179,4 @@ def unpickled(value: Any) -> Any:
     """The Python API pickles what a codec may get, and a stage without one may read the same."""
     if isinstance(value, Pickled):
         return pickle.loads(value.data)
-    return {name: unpickled(each) for name, each in value.items()} if isinstance(value, Mapping) else value
+    return {name: unpickled(each) for name, each in value.items()} if type(value) is dict else value

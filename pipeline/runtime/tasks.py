@@ -20,8 +20,7 @@ class QueryFailure(Exception):
 class Signal:
     """Awaiting it waits for the next `notify`."""
 
-    def __init__(self) -> None:
-        self.waiters: list[Task[Any]] = []
+    waiters: tuple["Task[Any]", ...] = ()
 
     def __await__(self) -> Generator["Signal", None, Any]:
         yield self
@@ -30,7 +29,7 @@ class Signal:
         """The waiters go on in their loop's next `run`, never inside this call."""
         for task in self.waiters:
             task.loop.ready.append(task)
-        self.waiters.clear()
+        self.waiters = ()
 
 
 class Promise(Signal, Generic[T]):
@@ -64,7 +63,6 @@ class Task(Promise[T]):
         parent: "Task[Any] | None",
         on_end: Callable[[], None] | None,
     ) -> None:
-        super().__init__()
         self.loop, self._parent, self._on_end = loop, parent, on_end
         self._coroutine: Coroutine[Any, Any, T] | None = coroutine
         self._children: dict[Task[Any], None] = {}
@@ -75,11 +73,13 @@ class Task(Promise[T]):
         if self._coroutine is None:
             return
         try:
-            self._coroutine.send(None).waiters.append(self)
+            self._coroutine.send(None).waiters += (self,)
         except StopIteration as stop:
             self._end(stop.value)
         except QueryFailure as failure:
             self._fail(failure.with_traceback(None))
+        except RecursionError:
+            self._fail(QueryFailure("a value is nested too deeply", refused=True))
 
     def fail(self, failure: QueryFailure) -> None:
         """End it from outside, in the loop's next `run`. Any task may be running now."""
@@ -136,7 +136,6 @@ class Growing(Signal, Generic[T]):
     """A list that notifies as it grows, and when it is complete."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.items: list[T] = []
         self.is_complete = False
 

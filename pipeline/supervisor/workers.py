@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from stepline.errors import SetupError, WrongResultsError
 from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Fatal, Heartbeat, Reply, Usage
 from stepline.ipc.link import Address
+from stepline.ipc.messages import Bundle
 from stepline.ipc.sockets import Sockets
 from stepline.supervisor.fork_server import Crash, ForkServer, MemoryKill, Spawn, WorkerFault
 from stepline.supervisor.gpus import VISIBLE
@@ -75,6 +76,12 @@ class WorkerGroup:
         number = next(self._numbers)
         self.sockets.send(address.process, CommandMessage(number, address.name, command))
         return number
+
+    def send_all(self, address: Address, commands: Sequence[Command[Any]]) -> list[int]:
+        """As `send` for each, in one message. If one cannot be pickled, none is sent."""
+        messages = [CommandMessage(next(self._numbers), address.name, command) for command in commands]
+        self.sockets.send(address.process, Bundle(messages))
+        return [message.number for message in messages]
 
     def replies(self, numbers: Sequence[int], timeout: float = math.inf) -> list[Reply]:
         """Wait for all of them, or for the first failure, which is then returned alone."""

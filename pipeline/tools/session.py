@@ -80,7 +80,6 @@ def read_sample(config: Config, count: int) -> list[Request]:
 def check_config(config: Config, console: Console, signals: Signals) -> None:
     with started(config, console, signals) as session:
         report, pipeline = session.runtime.report(), session.pipeline
-    console.say("\n".join([*draw(pipeline), ""]))
     console.stages(
         report,
         "takes",
@@ -95,6 +94,7 @@ def check_config(config: Config, console: Console, signals: Signals) -> None:
         "by layer",
         "memory",
     )
+    console.say("\n".join(["", *draw(pipeline), ""]))
     console.say(f"Queries at once: {pipeline.capacity:,}")
     for stage in pipeline.stages:
         if stage.costs:

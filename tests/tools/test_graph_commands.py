@@ -51,7 +51,7 @@ def test_run_carries_and_saves(stepline, config, tmp_path):
 
 def test_check_draws_each_edge(stepline, config):
     lines = [re.sub("-+>", "->", " ".join(line.split())) for line in stepline("check", config).stdout.splitlines()]
-    assert lines[:3] == [
+    assert [line for line in lines if " -> " in line][:3] == [
         "text -> codes value, through encode to steps of int64",
         "codes -> back steps of int64, streamed",
         "codes -> spelled steps of int64, streamed, zipped",
