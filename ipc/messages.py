@@ -24,6 +24,8 @@ class RequestParams(NamedTuple):
     live: bool
     context: dict[int, dict[str, bytes]]
     """Packed values, by stage and name."""
+    first_max_steps: int | None = None
+    """A lower limit for only the stage that gets it from the supervisor."""
 
 
 class EndMarker(NamedTuple):

@@ -92,8 +92,8 @@ class Node:
     def takes_pieces(self, is_live: bool) -> bool:
         if self.is_function or self.takes_mapping or not self.fed:
             return False
-        # A template goes around the whole text, and parts are made of the whole value.
-        needs_whole = self.joins or self.settings.prompt or self.settings.chat or self.names
+        # A tokenizer must see the whole text, and parts are made of the whole value.
+        needs_whole = self.joins or self.settings.hf_name
         return self.fed[0].via == "steps" or (is_live and self.takes_query and not needs_whole)
 
 

@@ -1,6 +1,7 @@
 """One request's way through the graph. Each stage is a coroutine, which waits for what that stage reads."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -157,8 +158,11 @@ class Record:
             if edge.via == "value":
                 return outcome.value
             return self._runs[edge.producer].as_value(outcome.steps) if node.is_function else outcome.steps  # type: ignore[arg-type]
+        if edge.name == QUERY and self._request.live:
+            pieces = await self._query
+            return _end_to_end(pieces) if node.settings.hf_name and isinstance(pieces, list) else pieces
         if edge.name == QUERY:
-            return await self._query if self._request.live else self._request.input
+            return self._request.input
         if (
             (value := (self._request.fields or {}).get(edge.name)) is None
             and edge in node.reads
@@ -219,3 +223,11 @@ class Record:
 def _add_to_all(readers: list[Growing[Any]], steps: Steps) -> None:
     for reader in readers:
         reader.add(steps)
+
+
+def _end_to_end(pieces: list[Any]) -> Any:
+    """Token ids and samples of audio come several to a piece. Anything else is left for `encode` to judge."""
+    with suppress(ValueError, TypeError):
+        if (joined := np.concatenate(pieces)).dtype.kind in "iuf":
+            return joined
+    return pieces

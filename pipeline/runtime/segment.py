@@ -116,8 +116,7 @@ class SegmentRouter:
                 packed = params.context.get(stage, {}) | {
                     name: np.asarray(each).tobytes() for name, each in context.items()
                 }
-                limit = min(filter(None, (max_steps, params.max_steps)), default=None)
-                params = params._replace(max_steps=limit, context={**params.context, stage: packed})
+                params = params._replace(first_max_steps=max_steps, context={**params.context, stage: packed})
             keys = [row.key] * self.sends_keys
             self.sources[stage].sender.open([row.index], keys, [params._replace(request=row.index)] if params else [])
             if whole is not None:

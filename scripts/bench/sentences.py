@@ -24,8 +24,8 @@ def save_writer(folder: Path, seed: int, shape: dict[str, int], words: int) -> N
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def time_query(stages: list[Stage], text: str, runs: int) -> tuple[float, str]:
-    with Pipeline(stages) as pipe:
+def time_query(stages: list[Stage], text: str, runs: int, placement: str) -> tuple[float, str]:
+    with Pipeline(stages, placement=placement) as pipe:
         pipe.submit(text).result()
         return fastest(lambda: pipe.submit(text).result(), runs)
 
@@ -33,8 +33,9 @@ def time_query(stages: list[Stage], text: str, runs: int) -> tuple[float, str]:
 @click.command(help=__doc__)
 @click.option("--sentences", default=40, show_default=True)
 @click.option("--words", default=24, show_default=True, help="Tokens in a sentence, for each model.")
+@click.option("--placement", type=click.Choice(["processes", "streams"]), default="processes", show_default=True)
 @click.option("--small", is_flag=True, help="Tiny models, to try the script on a CPU.")
-def main(sentences: int, words: int, small: bool) -> None:
+def main(sentences: int, words: int, placement: str, small: bool) -> None:
     transformers.logging.disable_progress_bar()
     runs, words = (1, 4) if small else (5, words)
     with tempfile.TemporaryDirectory() as root:
@@ -43,9 +44,9 @@ def main(sentences: int, words: int, small: bool) -> None:
         keys = {"dtype": "bfloat16", "slots": 64, "max_input": 256}
         writer = Stage(f"hf:{root}/first", generate={"max_steps": sentences * words - 1}, **keys)
         rewriter = Stage(f"hf:{root}/second", generate={"max_steps": words}, split="sentences", **keys)
-        first, text = time_query([writer], PROMPT, runs)
-        second, expected = time_query([rewriter], text, runs)  # It has all the sentences at once, in one batch.
-        both, output = time_query([writer, rewriter], PROMPT, runs)
+        first, text = time_query([writer], PROMPT, runs, placement)
+        second, expected = time_query([rewriter], text, runs, placement)  # It has all the sentences at once.
+        both, output = time_query([writer, rewriter], PROMPT, runs, placement)
 
     # Batches of other sizes round differently, which may change a word now and then.
     found, wanted = output.split(), expected.split()

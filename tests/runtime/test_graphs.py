@@ -11,7 +11,7 @@ import random_graphs
 import torch
 from torch import nn
 
-from stepline import Pipeline, QueryError, SetupError, Stage
+from stepline import Part, Pipeline, QueryError, SetupError, Stage
 
 CPU = {"device": "cpu", "compile": "off", "slots": 4, "chunk": 2}
 
@@ -68,6 +68,23 @@ def test_a_stage_starts_on_the_first_sentence_while_its_producer_still_writes(tm
         first = next(stream)  # Without the file, the producer would give up, and write something else.
         (tmp_path / "go").touch()
         assert torch.cat([first, *stream]).tolist() == expected
+
+
+class Counts(nn.Module):
+    def step(self, x):
+        return x + 1
+
+
+class CountsAsTold(Counts):
+    def encode(self, steps):
+        return Part(torch.zeros(1, dtype=torch.long), max_steps=steps)
+
+
+def test_a_limit_from_encode_holds_for_its_own_stage_only():
+    stages = [Stage(model, generate={"max_steps": 5}, **CPU) for model in (CountsAsTold(), Counts())]
+    with Pipeline(stages, placement="streams") as pipe:
+        assert pipe.submit(2).result().tolist() == [3, 4, 5, 6, 7]
+        assert pipe.submit(4, max_steps=3).result().tolist() == [4, 5, 6]
 
 
 class Draws(nn.Module):

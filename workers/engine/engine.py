@@ -78,7 +78,8 @@ class Engine:
         if message.opened:
             params = [RequestParams(*fields) for fields in message.params]
             self.table.open(np.array(message.opened), message.keys, params)
-            self.sender.open(message.opened, message.keys, params)
+            onward = [each._replace(first_max_steps=None) if each.first_max_steps else each for each in params]
+            self.sender.open(message.opened, message.keys, onward)
         if message.size:
             self._accept_rows(message)
         if message.done:

@@ -44,6 +44,8 @@ class RequestTable:
         # A newcomer joins the back of the queue. At the front, a stream of short requests would starve the rest.
         self._last_run[requests] = self._clock
         for each in params:
+            if limit := each.first_max_steps:
+                each = each._replace(max_steps=min(limit, each.max_steps or limit))
             self.params[each.request], self.live[each.request] = each, each.live
 
     def close(self, requests: np.ndarray) -> None:
