@@ -246,3 +246,14 @@ def test_a_file_that_cannot_be_read_for_a_while_shifts_no_result(project, monkey
         assert all(each["output"] == 2 * each["query"] for each in project.records() if "output" in each)
     project.run("input=data", "columns=query", retry_failed=True)
     assert project.records() == [{"id": f"r{value}", "output": 2 * value, "query": value} for value in range(1, 6)]
+
+
+def test_a_finished_parquet_output_of_version_0_3_opens_and_is_never_cut_by_a_limit(project):
+    project.run("output=out.parquet")
+    saved = json.loads((path := project.folder / "out.parquet.job/manifest.json").read_text())
+    fingerprint = {"settings": saved["settings"], "files": {"the input": saved["input"]["files"][0]}}
+    kept = {key: saved[key] for key in ("outputs", "finished", "succeeded", "failed")}
+    path.write_text(json.dumps({"format": 1, "fingerprint": fingerprint, **kept}))
+    assert project.run("output=out.parquet").resumed == ROWS
+    with pytest.raises(SetupError, match="cannot be read back exactly"):
+        project.run("output=out.parquet", limit=5)
