@@ -143,6 +143,13 @@ class Graph:
         return ends and not (self.carried or any(each.is_fed for each in others)) and len(self.segments) == 1
 
     @cached_property
+    def is_lone_hf_stage(self) -> bool:
+        """Whether a query only goes through the `encode`, the model and the `decode` of one `hf:` stage."""
+        node, *others = self.nodes
+        extras = others or node.joins or node.names or node.settings.save or self.carried
+        return bool(node.settings.hf_name and node.takes_query and node.encodes and node.decodes and not extras)
+
+    @cached_property
     def query_readers(self) -> tuple[Node, ...]:
         return tuple(node for node in self.nodes if Edge(QUERY, None, "value") in (*node.reads, *node.names))
 

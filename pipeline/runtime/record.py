@@ -100,9 +100,9 @@ class Record:
             for router, row in self._rows.items():
                 router.drop(row)
         request.truncated = any(outcome.is_set and outcome.value.truncated for outcome in self._outcomes)
-        request.output = self._for_client(values[-1]) if self._runs[-1].keeps else None
+        request.output = services.for_client(values[-1]) if self._runs[-1].keeps else None
         if services.graph.carried:
-            request.values = {name: self._for_client(values[i]) for name, i in services.graph.carried.items()}
+            request.values = {name: services.for_client(values[i]) for name, i in services.graph.carried.items()}
 
     async def _run_stage(self, node: Node) -> Any:
         """Returns what the result holds of the stage."""
@@ -215,9 +215,6 @@ class Record:
             router = self._services.routers[last.index]
             router.pause(row, last.index, True)
             request.is_paused, self._services.paused[request] = True, partial(router.pause, row, last.index, False)
-
-    def _for_client(self, value: Any) -> Any:
-        return map_arrays(lambda array: self._services.split(array[None], [1])[0][0, ...], value)
 
 
 def _add_to_all(readers: list[Growing[Any]], steps: Steps) -> None:

@@ -16,6 +16,7 @@ from stepline.ipc.layout import Steps
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
+from stepline.runtime.lone_stage import LoneStage
 from stepline.runtime.model_files import FileGuard, ModelFiles
 from stepline.runtime.record import Record
 from stepline.runtime.request import Chunk, Request, Status
@@ -68,6 +69,7 @@ class Runtime:
         """None while the workers are being replaced, and while they wait for a query to show the input's type."""
         self.routers: list[SegmentRouter] = []
         self.services: Services | None = None
+        self._lone_stage: LoneStage | None = None
         self._ports: dict[str, Callable[[Any], None]] = {}
         self._ended: list[Request] = []
         self._events: list[Request | Chunk] = []
@@ -159,6 +161,8 @@ class Runtime:
         """`poll` will not return the request."""
         if self.services and request in self.services.records:
             self.services.records[request].cancel()
+        elif self._lone_stage and request in self._lone_stage.running:
+            self._lone_stage.cancel(request)
         elif request.indices and request.status is Status.RUNNING:
             self.routers[0].abort(request)
         if request.status in (Status.WAITING, Status.RUNNING):
@@ -257,7 +261,9 @@ class Runtime:
             if router:
                 router.add([request for request in admitted if not request.stream])
             for request in admitted:
-                if request.stream or not router:
+                if self._lone_stage and not (request.stream or request.live) and self.services.recorded is None:
+                    self._lone_stage.add(request)
+                elif request.stream or not router:
                     Record(self.services, request, self._ended.append)
             if self.scheduler.waiting:
                 self.wake()  # More may fit, or a refusal may leave room, and no message would say so.
@@ -275,6 +281,8 @@ class Runtime:
         if self.services and self.services.chunks:
             self._events += self.services.chunks
             self.services.chunks.clear()
+        if self._lone_stage:
+            self._lone_stage.decode_ended()
         for ended in (self._ended, *(router.ended for router in self.routers)):
             if ended:
                 self._finish([request for request in ended if request.status is Status.RUNNING])
@@ -289,8 +297,11 @@ class Runtime:
     def _launch(self, samples: Sequence[Request] | None) -> None:
         if pipeline := self._launcher.launch(samples):
             types, seed, split = self._launcher.input_types, self._config.seed, self._split
-            self.routers = [SegmentRouter(each, types, seed, self._copy_threads, split) for each in pipeline.segments]
+            is_lone = pipeline.graph.is_lone_hf_stage
+            cut = split_array if is_lone else split  # Its steps go to `decode`, and not to the client.
+            self.routers = [SegmentRouter(each, types, seed, self._copy_threads, cut) for each in pipeline.segments]
             self.services = Services(pipeline, self.routers, self.savers, self._save_threads, seed, split)
+            self._lone_stage = LoneStage(self.services, self._ended.append) if is_lone else None
             self._ports = {name: port for router in self.routers for name, port in router.ports().items()}
             self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes if 0 in types else 8)
             self._stats.follow(pipeline, self._supervisor.placement.gpus if self._supervisor.placement else [])
@@ -332,6 +343,7 @@ class Runtime:
         self._route()
         self._cancel_records()
         self.pipeline, self.routers, self.services, self._ports = None, [], None, {}
+        self._lone_stage = None
         self.scheduler.resize(0, 8)
         return self.scheduler.requeue()
 

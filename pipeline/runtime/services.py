@@ -4,7 +4,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Failure, Join, Reply, Split
 from stepline.ipc.layout import Steps
@@ -15,6 +15,7 @@ from stepline.runtime.save import Saver
 from stepline.runtime.segment import SegmentRouter
 from stepline.runtime.tasks import Loop, Promise, QueryFailure
 from stepline.supervisor.startup import RunningPipeline
+from stepline.workers.parts import map_arrays
 
 # For each command: the process that does it, its name in a message, and whether a failure is the input's fault.
 _COMMANDS: dict[type[CodecCommand], tuple[str, str, bool]] = {
@@ -25,6 +26,10 @@ _COMMANDS: dict[type[CodecCommand], tuple[str, str, bool]] = {
     Join: ("decode", "join: ", False),
 }
 _COMMANDS_AT_ONCE = 32
+
+
+class Answer(Protocol):
+    def set(self, reply: Reply, /) -> None: ...
 
 
 class Services:
@@ -52,26 +57,34 @@ class Services:
         self.seconds = defaultdict[int, float](float)
         """For `profile`: the time that each stage's codec processes have worked."""
         self._workers, self._codecs, self._threads = pipeline.workers, pipeline.codecs, threads
-        self._calls: dict[int, tuple[Address, Promise[Reply]]] = {}
-        self._unsent = defaultdict[Address, list[tuple[CodecCommand, Promise[Reply]]]](list)
+        self._calls: dict[int, tuple[Address, Answer]] = {}
+        self._unsent = defaultdict[Address, list[tuple[CodecCommand, Answer]]](list)
         self._load = defaultdict[Address, int](int)
         self._saving: list[tuple[Future[Any], Promise[None]]] = []
 
     async def call(self, stage: int, command: CodecCommand, request: Request) -> Any:
-        """Have the least busy of a stage's codec processes work on a value."""
-        method, name, refused = _COMMANDS[type(command)]
-        addresses = self._codecs[method, stage]
-        address = min(addresses, key=self._load.__getitem__) if addresses[1:] else addresses[0]
         answer: Promise[Reply] = Promise()
+        self.post(stage, command, answer)
+        return self.value_of(stage, type(command), await answer, request)
+
+    def post(self, stage: int, command: CodecCommand, answer: Answer) -> None:
+        """Have the least busy of a stage's codec processes work on a value. It is sent in the next `run`."""
+        addresses = self._codecs[_COMMANDS[type(command)][0], stage]
+        address = min(addresses, key=self._load.__getitem__) if addresses[1:] else addresses[0]
         self._unsent[address].append((command, answer))
         self._load[address] += 1
-        reply = await answer
+
+    def value_of(self, stage: int, kind: type[CodecCommand], reply: Reply, request: Request) -> Any:
         self.seconds[stage] += reply.seconds
         if reply.files:
             request.files += tuple(file for file in reply.files if file not in request.files)
         if reply.failure:
+            _, name, refused = _COMMANDS[kind]
             raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: {name}{reply.failure.text}", refused)
         return reply.value
+
+    def for_client(self, value: Any) -> Any:
+        return map_arrays(lambda array: self.split(array[None], [1])[0][0, ...], value)
 
     async def save(self, stage: int, value: Any, request: Request) -> str:
         """Write the value in another thread, and return the file's path."""
@@ -99,14 +112,14 @@ class Services:
         for request in [each for each in self.paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
             request.is_paused = False
             self.paused.pop(request)()
-        while self.loop.ready:
+        while self.loop.ready or self._unsent:
             self.loop.run()
             for address, calls in self._unsent.items():
                 for start in range(0, len(calls), _COMMANDS_AT_ONCE):
                     self._send(address, calls[start : start + _COMMANDS_AT_ONCE])
             self._unsent.clear()
 
-    def _send(self, address: Address, calls: list[tuple[CodecCommand, Promise[Reply]]]) -> None:
+    def _send(self, address: Address, calls: list[tuple[CodecCommand, Answer]]) -> None:
         try:
             numbers = self._workers.send_all(address, [command for command, _ in calls])
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError) as error:

@@ -39,6 +39,8 @@ T = TypeVar("T")
 
 # Linking takes well under a second. A peer copy that hangs must not cost the stage's whole timeout.
 _PEER_LINK_SECONDS = 20
+# A GPU runs an hf: model faster than one core tokenizes its texts or reads its audio, so spare cores share that work.
+_MOST_CODECS = {"encode": 4, "decode": 2}
 # Enough to keep a function's process busy while answers travel.
 _QUERIES_FOR_A_FUNCTION = 32
 
@@ -126,13 +128,16 @@ class LoadedPipeline:
         workers.gather(self._loading)
 
     def codecs(self, method: str, stage: int) -> list[Address]:
-        """The processes that run a stage's `encode` or `decode`, one for each replica. The first call starts them.
+        """The processes that run a stage's `encode` or `decode`, at least one a replica. The first call starts them.
 
         Those of `encode` also run `split`, and the function of `per: value`. Those of `decode` also run `join`.
         """
         if (method, stage) not in self._codecs:
             settings, folder = self._config.stages[stage], self._config.folder
-            self._codecs[method, stage] = [Address(*[f"{method}{stage}r{r}"] * 2) for r in range(settings.replicas)]
+            count = settings.replicas
+            if settings.hf_name and not self._stages[stage].uses_cpu:
+                count = max(count, min(_MOST_CODECS[method], self._cores // (4 * len(self._stages))))
+            self._codecs[method, stage] = [Address(*[f"{method}{stage}r{r}"] * 2) for r in range(count)]
             for address in self._codecs[method, stage]:
                 self.workers.labels[address] = settings.label
                 self.workers.spawn(

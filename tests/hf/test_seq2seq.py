@@ -1,6 +1,7 @@
 """Encoder-decoders give what generate() gives each query alone, while queries join and leave the batch."""
 
 import random
+import time
 
 import pytest
 import torch
@@ -111,6 +112,16 @@ def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
         assert [future.result() for future in futures] == TOKENIZER.batch_decode(expected, skip_special_tokens=True)
         with pytest.raises(QueryError, match="73 tokens, and the stage takes 64"):
             too_long.result()
+
+        # Cancelled at every point on their way, queries leave no slot or index behind.
+        for number in range(60):
+            future = pipe.submit(queries[1][0])
+            time.sleep(number / 10000)
+            future.cancel()
+        with pipe.stream(queries[10][0]) as stream:
+            assert torch.cat(list(stream)).tolist() == expected[10]
+        assert list(pipe.map([queries[10][0]] * 40)) == [futures[10].result()] * 40 == [stream.output] * 40
+        assert futures[0].truncated
 
 
 def test_verify_tells_a_near_tie_between_beams_from_a_fault(tmp_path):
