@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import torch
 import transformers
 from timing import DEVICE, timed, verdict
@@ -28,6 +29,12 @@ WORDS = range(4, END)
 # Whisper would otherwise try again, or drop, what random weights say.
 NO_FALLBACK = {"generation_config": {"compression_ratio_threshold": None, "no_speech_threshold": None}}
 _SENTENCE = 20
+
+
+def babble(seconds: int, seed: int) -> np.ndarray:
+    """Noise at 16 kHz that swells as speech does. Steady noise would be taken for silence."""
+    noise = np.random.default_rng(seed).standard_normal(seconds * 16000, np.float32)
+    return noise * (1.2 + np.sin(np.arange(len(noise), dtype=np.float32) / 800)) / 10
 
 
 def word(token: int) -> str:

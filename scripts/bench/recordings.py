@@ -25,6 +25,7 @@ from encoder_models import (
     DTYPE,
     NO_FALLBACK,
     WHISPER_PROMPT,
+    babble,
     best_rate,
     converted,
     in_batches,
@@ -45,11 +46,11 @@ Translate = Callable[[list[str]], list[str]]
 
 def record(folder: Path, count: int, real: bool) -> tuple[list[Path], list[str], float]:
     """The files, what is said in each, and their seconds in all."""
-    draw, noise = random.Random(0), np.random.default_rng(0).standard_normal(10 * WINDOW, np.float32) / 10
+    draw, noise = random.Random(0), babble(300, 0)
     paths, truths, seconds = [folder / f"{number}.wav" for number in range(count)], [], 0.0
     for number, path in enumerate(paths):
         truths.append(" ".join(sentences(draw.randint(1, 16), number)))
-        # Noise has no pauses, so stepline's windows are a little shorter. These lengths give both sides as many.
+        # Cut at pauses, stepline's windows are a little shorter. These lengths give both sides as many.
         samples = speak(truths[-1]) if real else noise[: draw.randint(1, 10) * WINDOW - 10 * RATE]
         with wave.open(str(path), "wb") as file:
             file.setparams((1, 2, RATE, 0, "NONE", ""))

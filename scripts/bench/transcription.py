@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import fmean
 
 import click
-import numpy as np
 import torch
 import transformers
 from encoder_models import (
@@ -18,6 +17,7 @@ from encoder_models import (
     END,
     NO_FALLBACK,
     WHISPER_PROMPT,
+    babble,
     best_rate,
     check_tokens,
     compare,
@@ -41,8 +41,8 @@ SECONDS, RATE, CLIPS, CHECKED = 30, 16000, 8, 3
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
 def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: str, small: bool) -> None:
     click.echo(f"{hardware()}; Whisper {shape}, {beams} beams, {tokens[0]} to {tokens[1]} tokens, {DTYPE}")
-    draw, noise = random.Random(0), np.random.default_rng(0)
-    clips = [noise.standard_normal(SECONDS * RATE, np.float32) / (3 + number) for number in range(CLIPS)]
+    draw = random.Random(0)
+    clips = [babble(SECONDS, seed) for seed in range(CLIPS)]
     features = transformers.WhisperFeatureExtractor()(clips, sampling_rate=RATE, return_tensors="pt").input_features
     features, lengths = features.to(DEVICE, DTYPE), [draw.randint(*tokens) for _ in range(windows)]
     sizes = [2, 4] if small else [128, 192] if beams == 1 else [24, 32]

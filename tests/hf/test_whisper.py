@@ -164,6 +164,14 @@ def test_audio_is_taken_in_the_forms_that_people_have(whisper):
             codec.encode(form)
 
 
+def test_steady_noise_is_not_given_to_the_model_unless_something_rises_above_it(whisper):
+    codec, time = SpeechCodec(settings_for(whisper[0])), np.arange(32000) / 16000
+    hiss, hum = np.random.default_rng(0).standard_normal(32000) / 100, np.sin(2 * np.pi * 60 * time) / 2
+    word = np.sin(2 * np.pi * 1500 * time) * (abs(time - 1) < 0.1) / 100
+    for noise in (0 * hiss, hiss, hum, hiss + hum):
+        assert [len(codec.encode(audio).parts[0].steps) for audio in (noise, noise + word)] == [0, FRAMES]
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

@@ -19,6 +19,8 @@ from stepline.workers.parts import Part, Parts
 _RATES = range(1000, 768001)
 # A window that never gets louder than this, 80 dB below full scale, is not given to the model.
 _SILENT_POWER = 1e-8
+# In speech, some band is at times this much louder than usual, over so many frames.
+_BANDS, _SWELL, _SYLLABLE = 8, 2.2, 10
 # A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
 _PAUSE_FRAMES, _AS_QUIET = 30, 1.5
 _TAKES = "Whisper takes an audio file's path, (samples, rate), or samples at 16 kHz"
@@ -41,7 +43,7 @@ class SpeechCodec:
             raise ValueError("the audio has NaN or infinity")
         parts = []
         for start, end in windows(power, self._frames):
-            is_heard = power[start:end].max(initial=0) > _SILENT_POWER
+            is_heard = _may_be_speech(frames[start:end], power[start:end])
             seconds = start * FRAME / RATE, min(end * FRAME, len(samples)) / RATE
             parts.append(Part(frames[start : end if is_heard else start], note=seconds))
         return Parts(parts)
@@ -98,6 +100,21 @@ def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
         yield start, end
         start = end
     yield start, len(power)
+
+
+def _may_be_speech(frames: np.ndarray, power: np.ndarray) -> bool:
+    """Whisper makes up words for silence, and for a hiss or a hum, which is steady in every band of frequencies."""
+
+    def swells(powers: np.ndarray) -> bool:
+        syllables = powers[: len(powers) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE, powers.shape[1]).mean(1)
+        return bool((syllables.max(0) > _SWELL * np.quantile(syllables, 1 / 4, axis=0) + _SILENT_POWER).any())
+
+    if power.max(initial=0) <= _SILENT_POWER:
+        return False
+    if len(frames) < 10 * _SYLLABLE or swells(power[:, None]):
+        return True
+    spectra = np.abs(np.fft.rfft(frames * np.hanning(FRAME))[:, 1:]) ** 2 / FRAME**2
+    return swells(spectra.reshape(len(frames), _BANDS, -1).sum(2))
 
 
 def _samples(value: Any) -> np.ndarray:
