@@ -137,6 +137,7 @@ def test_windows_cover_the_audio_and_end_in_pauses():
     assert [start for start, _ in cuts] == [0, *(end for _, end in cuts[:-1])] and cuts[-1][1] == len(power)
     assert all(2300 < end - start <= 3000 and 10 <= end % 700 <= 30 for start, end in cuts[:-1])
     assert [end - start for start, end in windows(np.ones(7000), 3000)] == [2985, 2985, 1030]
+    assert list(windows(np.ones(3001), 3000)) == [(0, 2686), (2686, 3001)]
 
 
 def test_segments_are_placed_in_the_whole_audio(whisper):

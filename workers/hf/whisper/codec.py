@@ -91,7 +91,8 @@ def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
     start, pause = 0, min(_PAUSE_FRAMES, most // 10)
     while len(power) - start > most:
         first = start + most * 2 // 3
-        stretches = np.convolve(power[first : start + most], np.ones(pause), "valid")
+        latest = min(start + most, len(power) - most // 10)  # Whisper makes little of a last scrap.
+        stretches = np.convolve(power[first:latest], np.ones(pause), "valid")
         is_quiet = stretches <= _AS_QUIET * stretches.min() + pause * _SILENT_POWER
         last = is_quiet.nonzero()[0][-1]
         earliest = (~is_quiet[:last]).nonzero()[0].max(initial=-1) + 1
