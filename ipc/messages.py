@@ -78,24 +78,26 @@ class Bundle(NamedTuple):
 
 
 _RECORDS = (DataMessage, CreditMessage)
-_INDEX, _OBJECT = 0, 1
+_INDEX = 0
 
 
 def pack(message: Any) -> bytes:
-    """Index records are plain msgpack. The supervisor's rare and varied messages travel inside it, pickled."""
+    """Index records are msgpack. The supervisor's varied messages are pickled, which their first byte shows."""
     if type(message) in _RECORDS:
         return msgpack.packb((_RECORDS.index(type(message)), *message), default=_pack_index)
-    return msgpack.packb(msgpack.ExtType(_OBJECT, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
 def unpack(data: bytes) -> Any:
-    message = msgpack.unpackb(data, ext_hook=_unpack_extension, strict_map_key=False)
-    return _RECORDS[message[0]](*message[1:]) if type(message) is list else message
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data)
+    kind, *fields = msgpack.unpackb(data, ext_hook=_unpack_index, strict_map_key=False)
+    return _RECORDS[kind](*fields)
 
 
 def _pack_index(index: np.ndarray) -> msgpack.ExtType:
     return msgpack.ExtType(_INDEX, index.astype(np.int64, copy=False).tobytes())
 
 
-def _unpack_extension(code: int, data: bytes) -> Any:
-    return np.frombuffer(data, np.int64) if code == _INDEX else pickle.loads(data)
+def _unpack_index(code: int, data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.int64)
