@@ -85,7 +85,7 @@ def test_a_classifier_runs_in_a_pipeline_and_refuses_bad_queries(device, tmp_pat
     texts = random_texts(40)
     values = [*texts, *zip(texts[:8], texts[8:], strict=False)]
     bad = [("w1 " * 70, "72 tokens, and the stage takes 64"), (["w1"] * 3, "not a list of 3"), (7, "text, not int")]
-    with Pipeline([Stage(f"hf:{tmp_path}", device=device)]) as pipe:
+    with Pipeline([Stage(f"hf:{tmp_path}", device=device)], tf32=False) as pipe:
         refused = [(pipe.submit(value), cause) for value, cause in bad]
         assert list(pipe.map(values)) == scored(tmp_path, values, device)
         assert [pipe.submit({"question": "w1", "answer": "w2"}).result()] == scored(tmp_path, [("w1", "w2")], device)

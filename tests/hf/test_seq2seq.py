@@ -99,6 +99,8 @@ def test_samples_follow_the_querys_key_and_queries_wait_for_room_in_a_small_cach
     found = ours(tmp_path, **keys, kv_bytes=60 * 576, slots=4)
     assert found == list(plain(tmp_path, **keys))
     assert [tokens for tokens, _ in found] != greedy
+    codec = load(tmp_path, generate={"temperature": 1.0, "n": 3})[1]
+    assert [part.tolist() for part in codec.encode("w0").parts] == [[0, 5, END]] * 3
 
 
 def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):

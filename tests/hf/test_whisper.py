@@ -27,6 +27,11 @@ FRAMES = 200  # A window is two seconds long.
 NO_RETRIES = {"generation_config": {"compression_ratio_threshold": None}}
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whisper")

@@ -99,7 +99,7 @@ def generation_settings(
 
 def text_options(settings: StageSettings, model: Any) -> tuple[Options, dict[str, Any]]:
     """The options of a model of text, and the settings that they come from."""
-    values = generation_settings(settings, model.generation_config, ("language", "source_language"))
+    values = generation_settings(settings, model.generation_config, ("language", "source_language", "n"))
     if language := settings.generate and settings.generate.language:
         values["forced_bos_token_id"] = language_token(settings, load_tokenizer(settings), language)
     start = values["bos_token_id"] if values["decoder_start_token_id"] is None else values["decoder_start_token_id"]

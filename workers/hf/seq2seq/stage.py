@@ -72,6 +72,7 @@ class Seq2SeqModel(OwnBatchesModel):
             max_input=self._max_input,
             slots=self._slots,
             chunk=_CHUNK,
+            joins=bool(self.settings.generate and self.settings.generate.n),
         )
 
     def spec(self, takes: Layout) -> ModelSpec:
