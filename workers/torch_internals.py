@@ -62,7 +62,6 @@ is_vectorized = _function("_C._functorch.is_legacy_batchedtensor")
 """Whether a gradient stands for a whole batch of them, as under `jacobian(vectorize=True)`."""
 version_counter = attrgetter("_version")
 gradient_hooks = attrgetter("_backward_hooks")
-view_base = attrgetter("_base")
 
 # Autograd and the modes that intercept operations.
 backward_pass_id = _function("_C._current_graph_task_id")
