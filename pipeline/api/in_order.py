@@ -84,7 +84,7 @@ class InOrder:
         return bool(group)
 
     def _read(self, sequences: Iterator[Any]) -> bool:
-        """Read until a sequence takes a new request. Each leaves at once, since the next may be long in coming."""
+        """Read until a request begins or is full. It is posted at once, as the next sequence may be long in coming."""
         copy, extend, last = self._copy, self._thread.extend, self._pending[-1] if self._pending else None
         for sequence in sequences:
             try:
@@ -93,11 +93,13 @@ class InOrder:
                 self._add([None], self._refusal(error))
                 return True
             is_short = length_of(value) <= _SHORT_STEPS
-            if is_short and last and self._given < self._open_until and extend(last, value):
-                self._given += 1
-                continue
-            self._add([value], spare=is_short * (self._batch_size() - 1))
-            return True
+            if not (is_short and last and self._given < self._open_until and extend(last, value)):
+                self._add([value], spare=is_short * (self._batch_size() - 1))
+                return True
+            self._given += 1
+            if self._given == self._open_until:
+                self._thread.wait_for_room()
+                return True
         return False
 
     def _add(self, inputs: Sequence[Any], error: str | None = None, spare: int = 0) -> None:

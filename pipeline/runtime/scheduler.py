@@ -11,8 +11,9 @@ from stepline.runtime.request import Ragged, Request, Status
 
 _SMALLEST_BACKLOG = 256
 _BACKLOG_BYTES = 2**28
-# Admitting more at once would keep the workers' messages waiting.
+# Admitting more requests at once would keep the workers' messages waiting.
 _AT_ONCE = 256
+_LARGEST_REQUEST = 384
 # Each further crash keeps the requests that were running at the time in groups this many times smaller.
 _NARROWING = 8
 _DEATHS_TO_CONVICT = 2
@@ -48,7 +49,7 @@ class Scheduler:
         self.most_running = most_running
         self.capacity = most_running + max(2 * most_running, _SMALLEST_BACKLOG)
         """The most queries that should be unfinished at once: those that run, and a backlog to choose from."""
-        self.largest_request = max(1, min(most_running // 8, _AT_ONCE))
+        self.largest_request = max(1, min(most_running // 8, _LARGEST_REQUEST))
         """The most queries that a request should hold. It ends with its slowest, so more would leave slots idle."""
         self._most_waiting_steps = _BACKLOG_BYTES // step_bytes
 
@@ -66,13 +67,13 @@ class Scheduler:
 
     def schedule(self, free: int, finished_early: int) -> list[Request]:
         """Admit requests of about `free` queries. So many queries of the running ones have `finished_early`."""
-        chosen, most = list[Request](), self._running_queries + min(free, _AT_ONCE)
+        chosen, most = list[Request](), self._running_queries + free
         # A nearly full pipeline waits until it can take several queries in one message.
         is_nearly_full = self._running_queries - self.live - finished_early > self.most_running * 7 // 8
         limit = self.live + (0 if is_nearly_full else self.most_running + finished_early)
         company = min((suspect.company for suspect in self._suspects), default=math.inf)
         is_dwindling = self.room > self.capacity // 6  # A client with more to give keeps the backlog nearly full.
-        while self._running_queries < most and (queue := self._next_queue(is_dwindling)):
+        while self._running_queries < most and len(chosen) < _AT_ONCE and (queue := self._next_queue(is_dwindling)):
             request, running = queue[0], self._running_queries
             fits = request.live or running + min(len(request.inputs), self.largest_request) <= limit
             if running >= company or running >= request.company or not fits:

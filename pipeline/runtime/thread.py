@@ -16,9 +16,8 @@ from stepline.runtime.runtime import Runtime
 from stepline.runtime.stats import Report
 
 # A change of thread costs as much as dozens of requests do, so they change hands in bursts.
-_BURST = 256
+_BURST_REQUESTS, _BURST_QUERIES, _BURST_SECONDS = 256, 768, 0.01
 _ROOM_WORTH_WAKING_FOR = 48
-_BURST_SECONDS = 0.002
 
 
 class RuntimeThread:
@@ -58,12 +57,20 @@ class RuntimeThread:
             self.runtime.wake()
 
     def submit(self, request: Request, more: bool = False) -> None:
-        """`post`, and wait while the backlog is full, except in a listener, which the backlog would be waiting for."""
         self.post(request, more)
-        if self._posted_queries >= min(_BURST, self._room) and threading.current_thread() is not self._thread:
+        if not request.live:
+            self.wait_for_room()
+
+    def wait_for_room(self) -> None:
+        """After a burst, let the runtime have the GIL, and wait while its backlog is full.
+
+        A listener never waits, since the backlog would be waiting for it.
+        """
+        is_due = len(self._posted) >= _BURST_REQUESTS or self._posted_queries >= min(_BURST_QUERIES, self._room)
+        if is_due and threading.current_thread() is not self._thread:
             with self._lock:
                 self.flush()
-                self._has_room.wait_for(lambda: self._error or request.live or (self._room and not self._posted))
+                self._has_room.wait_for(lambda: self._error or (self._room and not self._posted))
 
     def extend(self, request: Request, value: Any) -> bool:
         """Add a query to the request that was posted last, unless the runtime has taken that in the meantime."""
