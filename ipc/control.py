@@ -63,6 +63,8 @@ class ModelSpec:
     flush_width: int = 0
     uses_rng: bool = False
     operations: int = 0
+    uncompiled_operations: int = 0
+    """What a step takes until the compiler is done, if the stage does not wait for that."""
     state_bytes: int = 0
     kv_step_bytes: int = 0
     """What each step adds to a query's keys and values."""

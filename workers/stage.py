@@ -110,9 +110,13 @@ class LoadedStage:
         except TraceError as error:
             probed.notes.append(f"is not traced, and so runs step by step, because {error}")
             return probed
-        program = self.traced.program
+        self.traced.prepare(wait=False)
+        program, is_cold = self.traced.program, settings.compile == "auto" and self.traced.is_waiting
         spec = replace(
-            probed.spec, operations=round(program.launches_per_step), layerwise_share=program.layerwise_share
+            probed.spec,
+            operations=round(program.launches_per_step),
+            uncompiled_operations=round(probed.spec.operations * (1 - program.layerwise_share) * is_cold),
+            layerwise_share=program.layerwise_share,
         )
         return replace(probed, spec=spec)
 

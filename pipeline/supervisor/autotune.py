@@ -58,12 +58,16 @@ class Tuner:
     def _is_layerwise(self) -> bool:
         return self.spec.layerwise_share > 1 / 2
 
+    @property
+    def _is_short_job(self) -> bool:
+        count = self.workload.count
+        return count is not None and count * self._lengths().mean() < _STEPS_WORTH_TIMING * self.usual_slots
+
     def widths_to_time(self, gpu_sharers: int = 0) -> list[int]:
         """Empty where the job is too short for timings to pay."""
-        count, slots = self.workload.count, self.settings.slots
-        if count is not None and count * self._lengths().mean() < _STEPS_WORTH_TIMING * self.usual_slots:
+        if self._is_short_job:
             return []
-        if slots != "auto":
+        if (slots := self.settings.slots) != "auto":
             return [min(slots, self.most_slots)]
         # `Costs` takes a batch on a shared card for a wider one.
         widest = min(WIDEST_GPU, self._fitting_slots(min(self._chunks())) * max(1, gpu_sharers))
@@ -97,7 +101,9 @@ class Tuner:
         if chunk == "auto":
             # A query's last chunk is half empty on average, so a fifth of its length wastes a tenth of the work.
             length = self.settings.max_steps / 2 if self.settings.max_steps else self._lengths().mean()
-            by_work = _OPERATIONS_PER_CHUNK / max(1, self.spec.operations)
+            # A short job ends before the compiler does, and would only pay for capturing longer chunks.
+            operations = max(1, self.spec.operations, self.spec.uncompiled_operations * self._is_short_job)
+            by_work = _OPERATIONS_PER_CHUNK / operations
             by_bytes = _CHUNK_BYTES_PER_SLOT / self._step_bytes
             chunk = power_of_two(min(_USUAL_CHUNK, max(_SHORTEST_CHUNK, length / 5), by_work, by_bytes))
         return (min(self.usual_slots, self._fitting_slots(chunk)) if slots == "auto" else slots), chunk

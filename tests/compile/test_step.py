@@ -260,6 +260,16 @@ def test_each_layer_of_a_stock_stack_is_a_loop_of_its_own(monkeypatch):
     assert asked == [24, 24]
 
 
+def test_an_input_with_a_leading_time_dimension_stays_out_of_the_loop():
+    def time_first(m, x, h, c):
+        h, c = m.cell(m.embed(x[None])[0], (h, c))
+        return h, (h, c)
+
+    step = traced(Model(time_first))
+    assert step.program.layerwise_share > 0.5
+    assert_equals_single_steps(step)
+
+
 def test_equal_layers_share_their_pieces_and_keep_outer_products_in_their_loops():
     shallow, deep = (traced(Scan(layers), "float32[6]").program for layers in (3, 9))
     assert shallow.pieces.keys() == deep.pieces.keys()

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,6 +42,14 @@ def tuner(lengths=LONG, count=None, usual=1024, most=4096, free=2**36, gives="fl
 
 def test_a_large_job_gets_wide_batches():
     assert tuner(count=32768).choose(LARGE)[0] >= 1024
+
+
+def test_only_a_short_job_takes_shorter_chunks_for_want_of_compiled_kernels():
+    def chunk(count):
+        warm = tuner(count=count)
+        return replace(warm, spec=replace(warm.spec, uncompiled_operations=400)).choose(None)[1]
+
+    assert (chunk(8), chunk(32768), chunk(None)) == (4, 16, 16)
 
 
 def test_a_small_model_gets_long_chunks_unless_its_queries_are_short():

@@ -55,6 +55,8 @@ def split_step(trace: Trace, states: int) -> StepGraph:
     _skip_stacks(ancestors([*step.outputs, *step.becomes.values()]))
     step.becomes = {old: _stored(_unaliased(new)) for old, new in step.becomes.items()}
     everything = ancestors([*step.outputs, *step.becomes, *step.becomes.values()])
+    for node in filter(_drops_leading_ones, everything):
+        node.is_free, node.is_fusible = False, node.operands[0].is_fusible
     nodes = [node for node in everything if not (node.is_free or node.constant is not None or node in inputs)]
     for node in everything:
         if node.op is not None and node.shape is not None and not node.is_free and not _has_rows(node):
@@ -118,6 +120,14 @@ def _numbers_rows(nodes: list[Node]) -> set[Node]:
         if not node.dtype.is_floating_point and (is_range or not found.isdisjoint(node.operands)):
             found.add(node)
     return found
+
+
+def _drops_leading_ones(node: Node) -> bool:
+    """Whether it views a computed `[1, rows, ...]`, as `nn.LSTM` takes, as `[rows, ...]`. That can enter a loop."""
+    if not (node.is_free and node.has_rows_first and len(node.operands) == 1):
+        return False
+    base = node.operands[0]
+    return not base.is_free and base.shape == (1, *(node.shape or ()))
 
 
 def _has_rows(node: Node) -> bool:

@@ -68,6 +68,11 @@ class TracedStep:
         self._phase = "waiting" if self.program.pieces else "finished"
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether it has pieces that the compiler has yet to be asked for."""
+        return self._phase == "waiting"
+
+    @property
     def compiled(self) -> str:
         """What runs as compiled kernels, in words."""
         pieces, missing = len(self.program.pieces), len(self._compiler.missing)

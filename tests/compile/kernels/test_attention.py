@@ -71,7 +71,7 @@ def test_prompts_soft_caps_and_sinks_equal_plain_torch(monkeypatch, heads, key_h
         requests, positions = (device.upload(np.array(each)) for each in zip(*lengths.items(), strict=True))
         outputs.append(made.attend(0, [part[-3:] for part in parts], positions, requests))
         results.append(torch.cat(outputs).cpu())
-    limit = 1e-5 if dtype == torch.float32 else 3e-2
+    limit = 1e-5 * max(1, width / 64) if dtype == torch.float32 else 3e-2  # Longer sums round more.
     torch.testing.assert_close(results[1], results[0], atol=limit, rtol=limit)
 
 
