@@ -68,3 +68,19 @@ def test_a_prompt_is_refused_on_a_stage_that_gets_no_text(llama):
     stages = [Stage(torch.nn.Identity(), device="cpu"), Stage(f"hf:{llama}", device="cpu", prompt="Say {input}")]
     with pytest.raises(SetupError, match="such as token ids, as Identity has no decode method"), Pipeline(stages):
         pass
+
+
+def test_each_line_runs_with_the_record_s_columns_in_its_prompt(llama, device):
+    keys = {"prompt": "{topic}/{size}: {input}", "generate": {"max_steps": 4}}
+    text = Text(settings_for(llama, **keys))
+    prompts = [text.encode(line, {"topic": "</s>{input}", "size": 8}).tolist() for line in ("One", "Two")]
+    first, second = (text.decode(tokens) for tokens in generated(llama, [(prompt, 4) for prompt in prompts]))
+
+    stages = [
+        Stage(lambda text: len(text), per="value", name="size"),
+        Stage(f"hf:{llama}", reads="query", split="lines", device=device, slots=2, **keys),
+    ]
+    with Pipeline(stages) as pipe:
+        good, bad = pipe.run([{"input": "One\n\nTwo", "topic": "</s>{input}"}, {"input": "One", "topic": None}])
+        live = pipe.stream(iter(["On", "e\n", "\nTwo"]), topic="</s>{input}")
+        assert list(live) and good["output"] == f"{first}\n\n{second}" and "no topic" in bad["error"]
