@@ -93,6 +93,18 @@ def test_the_generation_config_is_followed(generation, device, tmp_path):
     assert found == list(plain(tmp_path, generate={"max_steps": 20}))
 
 
+@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+def test_beams_that_end_at_many_lengths_are_ranked_as_generate_does(early_stopping, tmp_path):
+    model, found = save_seq2seq(tmp_path, "bart", init_std=0.15), []
+    model.final_logits_bias[0, END] = 0
+    model.save_pretrained(tmp_path)
+    for beams, penalty in ((2, 2.0), (4, 1.0)):
+        options = {"num_beams": beams, "length_penalty": penalty, "early_stopping": early_stopping}
+        found += (own := [tokens for tokens, _ in ours(tmp_path, args={"generation_config": options})])
+        assert own == generated(model, **options)
+    assert len({len(tokens) for tokens in found} - {steps for _, steps in QUERIES}) > 1
+
+
 def test_samples_follow_the_querys_key_and_queries_wait_for_room_in_a_small_cache(tmp_path):
     greedy = generated(save_seq2seq(tmp_path, "t5"))
     keys = {"generate": {"temperature": 30.0, "top_k": 9, "max_steps": 20}, "max_input": 32}
