@@ -40,7 +40,7 @@ def make_queries(count: int) -> list[tuple[str, int]]:
 @click.command(help=__doc__)
 @click.option("--shape", type=click.Choice(["marian", "nllb"]), default="marian")
 @click.option("--beams", default=1)
-@click.option("--count", default=8192)
+@click.option("--count", default=16384)
 @click.option("--peers", default="generate,ctranslate2")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
 def main(shape: str, beams: int, count: int, peers: str, small: bool) -> None:

@@ -123,7 +123,7 @@ def short_speech(options):
 
 
 def long_speech(options):
-    truth = " ".join(sentences(round(14 * options.minutes)))
+    truth = " ".join(sentences(round(15.2 * options.minutes)))
     samples = speak(truth)
     theirs = word_error(transcriber(options.device)(samples, return_timestamps=True)[0], truth)
     (plain,), (timed,) = (

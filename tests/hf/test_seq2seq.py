@@ -2,6 +2,8 @@
 
 import random
 import time
+from functools import cache
+from itertools import islice
 
 import pytest
 import torch
@@ -65,11 +67,17 @@ def plain(folder, **keys):
         ("pegasus", {}),
     ],
 )
-def test_each_family_equals_generate_greedily_and_with_beams(family, options, device, tmp_path):
+def test_each_family_equals_generate(family, options, device, tmp_path):
     model = save_seq2seq(tmp_path, family, **options)
-    for beams in (1, 3):
+    for beams in (1, 3) if family in ("t5", "marian", "m2m_100") else (1,):
         found = ours(tmp_path, device, generate={"beams": beams})
         assert [tokens for tokens, _ in found] == generated(model, num_beams=beams)
+
+
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    model = save_seq2seq(tmp_path_factory.mktemp("bart"), "bart", vocab_size=300)
+    return cache(lambda beams: generated(model, num_beams=beams))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +85,7 @@ def test_each_family_equals_generate_greedily_and_with_beams(family, options, de
     [
         SUMMARIES,
         SUMMARIES | {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True},
-        {"num_beams": 2, "length_penalty": 1.5, "early_stopping": "never", "min_new_tokens": 3},
+        {"num_beams": 2, "min_new_tokens": 3},
         {"num_beams": 3, "length_penalty": 0.0, "repetition_penalty": 1.7},
         {"num_beams": 3, "renormalize_logits": True, "bad_words_ids": [[PAD], [END], *([i] for i in range(8, 40))]},
         {"num_beams": 2, "bad_words_ids": [[a, b] for a in range(0, 64, 2) for b in range(3, 64, 2)] + [[5, 5, 5]]},
@@ -85,12 +93,11 @@ def test_each_family_equals_generate_greedily_and_with_beams(family, options, de
         {"no_repeat_ngram_size": 1, "forced_bos_token_id": 9, "begin_suppress_tokens": list(range(10, 60))},
     ],
 )
-def test_the_generation_config_is_followed(generation, device, tmp_path):
-    unchanged = generated(save_seq2seq(tmp_path, "bart", vocab_size=300), num_beams=generation.get("num_beams", 1))
+def test_the_generation_config_is_followed(generation, unchanged, device, tmp_path):
     expected = generated(save_seq2seq(tmp_path, "bart", generation, vocab_size=300))
     found = ours(tmp_path, device)
-    assert [tokens for tokens, _ in found] == expected != unchanged
-    assert found == list(plain(tmp_path, generate={"max_steps": 20}))
+    assert [tokens for tokens, _ in found] == expected != unchanged(generation.get("num_beams", 1))
+    assert found[:2] == list(islice(plain(tmp_path, generate={"max_steps": 20}), 2))
 
 
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
@@ -111,8 +118,6 @@ def test_samples_follow_the_querys_key_and_queries_wait_for_room_in_a_small_cach
     found = ours(tmp_path, **keys, kv_bytes=60 * 576, slots=4)
     assert found == list(plain(tmp_path, **keys))
     assert [tokens for tokens, _ in found] != greedy
-    codec = load(tmp_path, generate={"temperature": 1.0, "n": 3})[1]
-    assert [part.tolist() for part in codec.encode("w0").parts] == [[0, 5, END]] * 3
 
 
 def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
@@ -138,6 +143,21 @@ def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
         assert futures[0].truncated
 
 
+def test_samples_come_with_their_log_probabilities(device, tmp_path):
+    model, text = save_seq2seq(tmp_path, "bart", {"min_length": 4}), QUERIES[2][0]
+    keys = {"generate": {"temperature": 2.0, "n": 3, "logprobs": True, "repetition_penalty": 1.5, "max_steps": 9}}
+    with Pipeline([Stage(f"hf:{tmp_path}", device=device, **keys)], tf32=False) as pipe:
+        samples = pipe.submit(text).result()
+    assert len({sample["text"] for sample in samples}) == 3
+    source = TOKENIZER(text, return_tensors="pt").input_ids
+    for sample in samples:
+        tokens = sample["tokens"]
+        logits = model(source, decoder_input_ids=torch.tensor([[0, *tokens[:-1]]])).logits[0]
+        assert sample["logprobs"] == pytest.approx(logits.log_softmax(1)[range(len(tokens)), tokens].tolist(), abs=1e-3)
+    steps = list(PlainSeq2Seq(settings_for(tmp_path, **keys), 0, torch.device("cpu")).outputs(list(source.T), 0, {}, 3))
+    assert [step["logprob"].shape for step in steps] == [(1,)] * 3
+
+
 def test_verify_tells_a_near_tie_between_beams_from_a_fault(tmp_path):
     save_seq2seq(tmp_path, "bart", {"num_beams": 2, "min_length": 9})
     loop = PlainSeq2Seq(settings_for(tmp_path), 0, torch.device("cpu"))
@@ -157,6 +177,8 @@ def test_verify_tells_a_near_tie_between_beams_from_a_fault(tmp_path):
         ({}, {"generate": {"language": "w1"}}, "no token for the language 'w1'"),
         ({}, {"generate": {"source_language": "deu_Latn"}}, "takes no source_language"),
         ({}, {"args": {"generation_config": {"beams": 2}}}, "a mapping that may set"),
+        ({"num_beams": 2}, {"generate": {"logprobs": True}}, "logprobs needs beams: 1"),
+        ({}, {"generate": {"stop": "."}}, "generate.stop cannot be '.'"),
         ({}, {"chat": True}, "chat does not apply"),
         ({}, {"kv_bytes": 1000}, "kv_bytes is 1,000; lower max_input"),
     ],

@@ -18,7 +18,7 @@ class Seq2SeqCodec:
     def __init__(self, settings: StageSettings) -> None:
         self._source = SourceText(settings, most_tokens(settings, load_config(settings), DEFAULT_MAX_INPUT))
         self._samples = settings.generate and settings.generate.n
-        self.gives_text = not self._samples
+        self.gives_text = not (self._samples or (settings.generate and settings.generate.logprobs))
         if language := settings.generate and settings.generate.source_language:
             if not hasattr(self._source.tokenizer, "src_lang"):
                 raise ModelError(f"the tokenizer of {settings.model} takes no source_language; remove it")
@@ -29,8 +29,11 @@ class Seq2SeqCodec:
         ids = self._source.tokenize(self._source.text(value, names))[0]
         return Parts([ids] * self._samples) if self._samples else ids
 
-    def join(self, samples: list[str]) -> list[str]:
+    def join(self, samples: list[Any]) -> list[Any]:
         return samples
 
-    def decode(self, tokens: Tensor) -> str:
-        return self._source.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
+    def decode(self, steps: Tensor | dict[str, Tensor]) -> Any:
+        if isinstance(steps, dict):
+            tokens = steps["token"]
+            return {"text": self.decode(tokens), "tokens": tokens.tolist(), "logprobs": steps["logprob"].tolist()}
+        return self._source.tokenizer.decode(steps.tolist(), skip_special_tokens=True)

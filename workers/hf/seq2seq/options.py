@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from stepline.ipc.layout import Layout
 from stepline.ipc.settings import HF_MAX_STEPS, MOST_BEAMS, Generate, StageSettings
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_tokenizer
@@ -57,10 +58,15 @@ class Options:
     early_stopping: bool | str
     renormalizes: bool
     sampling: Generate | None
+    logprobs: bool = False
 
     @property
     def capacity(self) -> int:
         return len(self.prompt) + self.max_steps
+
+    @property
+    def gives(self) -> Layout:
+        return Layout.parse({"token": "int64", "logprob": "float32"} if self.logprobs else "int64")
 
 
 def generation_settings(
@@ -99,7 +105,7 @@ def generation_settings(
 
 def text_options(settings: StageSettings, model: Any) -> tuple[Options, dict[str, Any]]:
     """The options of a model of text, and the settings that they come from."""
-    values = generation_settings(settings, model.generation_config, ("language", "source_language", "n"))
+    values = generation_settings(settings, model.generation_config, ("language", "source_language", "n", "logprobs"))
     if language := settings.generate and settings.generate.language:
         values["forced_bos_token_id"] = language_token(settings, load_tokenizer(settings), language)
     start = values["bos_token_id"] if values["decoder_start_token_id"] is None else values["decoder_start_token_id"]
@@ -108,7 +114,10 @@ def text_options(settings: StageSettings, model: Any) -> tuple[Options, dict[str
     positions = getattr(model.config, "max_position_embeddings", math.inf)
     if values["max_new_tokens"] is None:
         values["max_new_tokens"] = min((values["max_length"] or 1 + HF_MAX_STEPS) - 1, positions)
-    return options_from(values, (start,), positions, len(model.get_output_embeddings().weight)), values
+    options = options_from(values, (start,), positions, len(model.get_output_embeddings().weight))
+    if (logprobs := bool(settings.generate and settings.generate.logprobs)) and options.beams > 1:
+        raise ModelError(f"logprobs needs beams: 1, and {settings.model} would search with {options.beams}; set that")
+    return replace(options, logprobs=logprobs), values
 
 
 def language_token(settings: StageSettings, tokenizer: Any, language: str) -> int:

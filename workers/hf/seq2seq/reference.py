@@ -36,7 +36,12 @@ class PlainSeq2Seq:
         limit = min(self._options.max_steps, max_steps or self._options.max_steps)
         steps = torch.cat(xs) if xs else torch.zeros(0)
         self._tokens, self.truncated = self._run(steps, stage_keys(torch.tensor([key]), self._index), limit)
-        yield from torch.tensor(self._tokens, dtype=torch.int64)[:, None]
+        tokens = torch.tensor(self._tokens, dtype=torch.int64)[:, None]
+        if not self._options.logprobs:
+            yield from tokens
+            return
+        for token, logprob in zip(tokens, self._log_probabilities(self._tokens)[0][:, None], strict=False):
+            yield {"token": token, "logprob": logprob}
 
     def near_tie(self, tokens: list[int], step: int, tolerance: float) -> str | None:
         """Why rounding may have led to these tokens, which differ from those of the last run from `step` on."""

@@ -16,7 +16,7 @@ from stepline.workers.engine.runner import Output
 from stepline.workers.engine.scheduler import BAD_TOKEN, Batch, Phase
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.seq2seq.options import Options
-from stepline.workers.hf.seq2seq.search import Search
+from stepline.workers.hf.seq2seq.search import LOGPROBS, Search
 from stepline.workers.hf.seq2seq.slots import Slots
 from stepline.workers.models.rng import stage_keys
 
@@ -46,8 +46,9 @@ class Seq2SeqRunner:
         self._device, self._config, self._table = network.device, config, table
         self.inputs = WholeBuffer(config.input_link, network.device)
         self.launched: deque[Progress] = deque()
-        self.outputs = np.zeros((len(table.running), options.capacity), np.int32)
-        """Each request's tokens. The first `known` are final, and the first `sent` have left."""
+        self._gives = options.gives
+        self.outputs = np.zeros((len(table.running), options.capacity), self._gives.element[0])
+        """Each request's steps. The first `known` are final, and the first `sent` have left."""
         self.known, self.sent = np.zeros((2, len(table.running)), np.int64)
         self._graphs: GraphCache[None] | None = None
         self._widths = _ladder(slots.count)
@@ -59,8 +60,7 @@ class Seq2SeqRunner:
             return None
         if batch.phase is Phase.SEND:
             columns = np.arange(counts.sum()) + (self.sent[requests] - counts.cumsum() + counts).repeat(counts)
-            tokens = self.outputs[requests.repeat(counts), columns].astype(np.int64)
-            return Output(counts, self._device.upload(tokens.view(np.uint8).reshape(len(tokens), -1)))
+            return Output(counts, self._device.upload(self._gives.pack(self.outputs[requests.repeat(counts), columns])))
 
         slots, n = self._slots, len(requests)
         rows = self._device.upload(self._padded(slots.row[requests]))
@@ -68,6 +68,14 @@ class Seq2SeqRunner:
         results = self._search.results(rows[:n], int(slots.length[requests].max()) + batch.steps)
         self.launched.append(Progress(requests, slots.ticket[requests], *map(self._device.download, results)))
         return Output(np.zeros(n, np.int64), None, report=np.zeros((n, 1), np.uint8))
+
+    def keep(self, requests: np.ndarray, tokens: np.ndarray, notes: np.ndarray) -> None:
+        """Put these rows of a `Progress` into `outputs`."""
+        begin, end = len(self._options.prompt), tokens.shape[1]
+        steps = tokens[:, begin:]
+        if self._options.logprobs:
+            steps = np.rec.fromarrays([steps, notes[:, LOGPROBS:][:, begin:end]], dtype=self.outputs.dtype)
+        self.outputs[requests, : end - begin] = steps
 
     def capture_ahead(self) -> bool:
         if not (self._network.is_fused and self._device.stream):

@@ -93,7 +93,7 @@ class Seq2SeqScheduler(Scheduler):
                 prompt, own = tokens[i, :begin].tolist(), tokens[i, begin : ends[i]].tolist()
                 self._continue(request, Decoded(prompt, own, is_truncated.item(i), notes[i].tolist()))
             return
-        self._runner.outputs[requests, : tokens.shape[1] - begin] = tokens[:, begin:]
+        self._runner.keep(requests, tokens, notes)
         self._runner.known[requests], self._is_finished[requests] = ends - begin, is_done
         self._table.truncated[requests] |= is_truncated
 

@@ -22,6 +22,7 @@ LIMIT = 2  # the most tokens that it may reach
 KEY = 3  # the seed of its random draws
 RETRY = 4  # how often it has been tried before
 
+LOGPROBS = 2
 FREE = -1
 """In the place of a token: none is forced, or any will do."""
 
@@ -43,7 +44,10 @@ class Rows(NamedTuple):
     """The tokens of the best beam that has ended."""
     best_length: Tensor
     notes: Tensor
-    """`float32[n, 2]`: the result's log-probability, where that is known, and a number that a subclass may keep."""
+    """The result's log-probability, where that is known, and a number that a subclass may keep.
+
+    Under `logprobs`, each token's follows, from the column `LOGPROBS` on.
+    """
 
 
 class Search:
@@ -66,7 +70,7 @@ class Search:
             finished=tensor([[-torch.inf] * beams], torch.float32),
             best=tensor([prompt]),
             best_length=tensor([len(options.prompt)]),
-            notes=tensor([[0, 0]], torch.float32),
+            notes=tensor([[0] * (LOGPROBS + size * options.logprobs)], torch.float32),
         )
         self._rows = Rows(*(row.repeat_interleave(slots + 1, 0) for row in self._fresh))
         self._rows.is_done[:] = True
@@ -101,6 +105,7 @@ class Search:
         # The logits stay as they are, since a pass over them costs as much as a layer. Less this, they are log-softmax.
         totals = network.ops.logsumexp(logits) if options.beams > 1 or self.keeps_scores else None
         forced = self._forced(rows, logits, totals)
+        logprobs = logits.log_softmax(1, dtype=torch.float32) if options.logprobs else None
         history = rows.tokens.flatten(0, 1), (rows.length - 1)[:, None].expand_as(last).flatten()
         if options.repetition_penalty != 1:
             if options.beams > 1 and totals is not None:
@@ -117,6 +122,9 @@ class Search:
 
         extend = self._extend_beams if options.beams > 1 else self._extend_one
         changed = extend(rows, logits, totals, forced)._replace(length=rows.length + ~rows.is_done)
+        if logprobs is not None:
+            chosen = changed.tokens[:, 0].gather(1, rows.length[:, None])
+            rows.notes.scatter_(1, LOGPROBS + rows.length[:, None], logprobs.gather(1, chosen))
         for table, old, new in zip(self._rows, rows, changed, strict=True):
             if new is not old or table is self._rows.notes:
                 table.index_copy_(0, slots, new)

@@ -28,8 +28,6 @@ from stepline.workers.hf.source_text import most_tokens
 from stepline.workers.models.batch import without_cudnn_attention
 from stepline.workers.values import dtype_name
 
-TOKENS = Layout.parse("int64")
-
 # Of the stage's share of its device's free memory.
 _POOL_SHARE = 0.75
 # With this many places in use, or this many beams, a step's time lies in them, and a wider batch gains nothing.
@@ -43,7 +41,7 @@ _PROBE_LENGTHS, _PROBE_STEPS = (24, 11), 6
 class Seq2SeqModel(OwnBatchesModel):
     """A model of text. Whisper overrides what differs."""
 
-    takes = TOKENS
+    takes = Layout.parse("int64")
     _attempts: Callable[[int, int], Attempts] | None = None
     _auto_class = "AutoModelForSeq2SeqLM"
 
@@ -79,7 +77,8 @@ class Seq2SeqModel(OwnBatchesModel):
         if takes != self.takes:
             raise ModelError(f"it takes steps of {self.takes}, not of {takes}")
         bounds = {0: (0, self._network.known_ids)} if self._network.known_ids else {}
-        return ModelSpec(takes, TOKENS, bounds, whole_input=True, has_emit=True, uses_rng=bool(self._options.sampling))
+        gives, samples = self._options.gives, bool(self._options.sampling)
+        return ModelSpec(takes, gives, bounds, whole_input=True, has_emit=True, uses_rng=samples)
 
     def build(self, config: EngineConfig, table: RequestTable) -> tuple[Seq2SeqScheduler, Seq2SeqRunner]:
         slots, network, options = Slots(config.slots, self._places, len(table.running)), self._network, self._options
