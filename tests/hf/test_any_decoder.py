@@ -6,7 +6,7 @@ from hf.language_helpers import PAGED, batched, generated, load, random_queries,
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 
 from stepline.workers.errors import ModelError
-from stepline.workers.hf import paged
+from stepline.workers.hf import paged, survey
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -58,11 +58,11 @@ def test_in_bfloat16_compiled_graphs_mostly_choose_the_same_tokens(model_type, t
 @pytest.mark.parametrize(
     ("model_type", "options", "cause"),
     [
-        ("bloom", {}, "attention or state of its own making"),
+        ("bloom", {}, "'bloom' model that hf: stages cannot run"),
         ("falcon", {"alibi": True}, "'falcon' model that hf: stages cannot run"),
         ("rwkv", {"attention_hidden_size": 64}, "attention or state of its own making"),
         ("recurrent_gemma", {}, "'recurrent_gemma' model that hf: stages cannot run"),
-        ("moshi", {}, "its cache keeps 12 positions and its mask more"),
+        ("moshi", {}, "its cache keeps 12 positions and its mask more|a mask or a bias of its own"),
         ("gemma2", {"is_causal": False}, "neither causal nor a sliding window"),
     ],
 )
@@ -76,6 +76,16 @@ def test_a_window_too_long_to_try_at_load_is_read_from_the_mask(tmp_path):
     stage, queries = load(folder), [(list(range(1, 251)), 6)]
     assert [layer.window for layer in stage.model.attention] == [200, None, 200, None]
     assert batched(stage, queries, 1) == generated(folder, queries)
+
+
+def test_a_mask_that_looks_its_tokens_up_is_read_beyond_them():
+    images = torch.tensor([[-1]])
+
+    def sees(row, head, query, key):
+        in_one_image = (images[row, query] == images[row, key]) & (images[row, key] >= 0)
+        return ((key <= query) & (key > query - 5)) | in_one_image
+
+    assert survey._window(survey._Mask(sees), 100, torch.device("cpu")) == 5
 
 
 def test_the_context_ends_where_longrope_would_change_its_angles(tmp_path):

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from stepline.workers.checks.tolerance import row_distances, tolerance
 from stepline.workers.errors import ModelError
@@ -29,6 +30,17 @@ class _Mask:
 
     sees: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     """From the row, the head, and the positions of a query and a key."""
+
+
+class _LikeTheLastToken(TorchFunctionMode):
+    """Keeps indices in range. A mask may look up whether a token belongs to an image, and it has seen only one."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            table, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(each, Tensor) for each in index):
+                args = table, tuple(each.clamp(max=size - 1) for each, size in zip(index, table.shape, strict=False))
+        return func(*args, **(kwargs or {}))
 
 
 transformers.AttentionInterface.register(_SURVEY, attention_hook)
@@ -55,15 +67,14 @@ def survey(model: Any, positions: int) -> Network:
         with attending(record):
             return call_body(body, tokens, tokens.new_tensor(at)[:, None], cache), cache
 
-    step([min(1, far)] * 2, 0)
-    among_young = seen[:1]
-    late, _ = step([min(1, far), far], far)
-    hidden, cache = step([min(1, far), far], 0)
-    recurrent = RecurrentState(cache) or None
+    _, cache = step([min(1, far)] * 2, 0)
+    among_young, recurrent = seen[:1], RecurrentState(cache) or None
     if not (layers or recurrent):
         raise ModelError("it has attention or state of its own making, outside transformers' interfaces")
-    if not torch.equal(hidden.nan_to_num(), late.nan_to_num()):
-        raise ModelError("it takes positions from the length of its cache, which is one number for a whole batch")
+    hidden, _ = step([min(1, far), far], 0)
+    for length in (min(1, far), far):  # The short one first: on a GPU, an index past a table would end the process.
+        if not torch.equal(hidden.nan_to_num(), step([min(1, far), far], length)[0].nan_to_num()):
+            raise ModelError("it takes positions from the length of its cache, which is one number for a whole batch")
     if layers and row_distances(among_young, seen[:1]).max() > tolerance(model.dtype):
         raise ModelError("a token's position changes the other rows of its batch")
     kept = {getattr(layer, "sliding_window", None) or positions for layer in cache.layers}
@@ -115,7 +126,8 @@ def _window(mask: Any, positions: int, device: torch.device) -> int | None:
         raise ModelError("its attention has a mask or a bias of its own making")
     keys, first = torch.arange(positions, device=device), torch.zeros((), dtype=torch.int64, device=device)
     queries = torch.tensor([0, positions // 3, positions // 2, positions - 1], device=device)[:, None]
-    sees = mask.sees(first, first, queries, keys).expand(len(queries), positions)
+    with _LikeTheLastToken():
+        sees = mask.sees(first, first, queries, keys).expand(len(queries), positions)
     window = int(sees[-1].sum())
     if not torch.equal(sees, (keys <= queries) & (keys > queries - window)):
         raise ModelError("its attention is neither causal nor a sliding window")
