@@ -8,6 +8,7 @@ from pathlib import Path
 _OWN_FOLDER = str(Path(__file__).parent)
 USE_KV = "A transformer's step can take a parameter kv, which has a position and a growing cache for each row"
 """The way out for every refusal that a transformer's own cache or position can cause."""
+KEEP_IN_STATE = "Keep it in the state that step returns, or make it a tensor of one row and list it under state:"
 
 
 class ModelError(Exception):

@@ -7,6 +7,7 @@ lacks a function, only the feature that calls it fails, with a message that says
 import inspect
 import sys
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import FunctionType
@@ -124,10 +125,20 @@ def is_mutating(operation: Any) -> bool:
     return operation._schema.is_mutable
 
 
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of an ATen operation, with the defaults, in order."""
+    defaults = _defaults(operation)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@cache
+def _defaults(operation: Any) -> dict[str, Any]:
+    return {parameter.name: parameter.default_value for parameter in operation._schema.arguments}
+
+
 def written_tensors(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that an ATen operation changes in place."""
-    parameters = operation._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    parameters, given = operation._schema.arguments, named_arguments(operation, args, kwargs)
     names = [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
     if given.get("training") or given.get("use_input_stats"):  # Batch norm's schema does not declare its writes.
         names += ("running_mean", "running_var")

@@ -47,7 +47,9 @@ def flatten(nest: Any, path: str = "state") -> State:
     if not isinstance(nest, Mapping | list | tuple):
         raise ModelError(
             f"{path} is a Python {type(nest).__name__}, which all queries would share; "
-            f"keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long). {USE_KV}"
+            f"keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long)"
+            + f". {USE_KV}"
+            * (type(nest) is int or "Cache" in type(nest).__name__)
         )
     leaves: State = {}
     for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):

@@ -13,6 +13,7 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import Prober
 from stepline.workers.cuda.device import Cpu
 from stepline.workers.errors import ModelError
+from stepline.workers.models.kinds import Call
 from stepline.workers.models.load import as_model
 
 
@@ -158,3 +159,61 @@ def test_a_refusal_at_the_first_query_is_both_kinds_of_error():
     with Pipeline([lambda x: x - x.mean()]) as pipe:
         error = pipe.submit([1.0, 2.0]).exception()
     assert isinstance(error, SetupError) and isinstance(error, QueryError)
+
+
+class Counts(nn.Module):
+    """`update(self, t, y)` gives the next value of `t`, which starts in the weights' type, as its other state does."""
+
+    def __init__(self, update, width=1, dtype=None, show=lambda self, t, y: t):
+        super().__init__()
+        self.update, self.width, self.dtype, self.show = update, width, dtype, show
+        self.rnn, self.one = nn.GRU(4, 32), nn.Parameter(torch.ones(1, 1))
+
+    def initial_state(self, n):
+        return self.one.new_zeros(n, self.width, dtype=self.dtype), self.one.new_zeros(n, 32)
+
+    def step(self, x, state):
+        h = self.rnn(x[None], state[1][None])[0][0]
+        t = self.update(self, state[0], h)
+        return self.show(self, t, h), (t, h)
+
+
+@pytest.mark.parametrize(
+    ("update", "width", "dtype", "after_600"),
+    [
+        (lambda self, t, y: t + 1, 1, None, 600),
+        (lambda self, t, y: t.add_(1), 3, None, 600),
+        (lambda self, t, y: 0.998 * t + 0.002 * (y * 0 + 10), 32, None, 10 * (1 - 0.998**600)),
+        (lambda self, t, y: torch.lerp(t, y[:, :1] * 0 + 10, 0.002), 1, torch.float32, 10 * (1 - 0.998**600)),
+    ],
+)
+def test_counters_and_slow_averages_do_not_stall_and_other_state_stays_narrow(update, width, dtype, after_600):
+    model, _ = probed(Counts(update, width, dtype), "float32[4]", dtype="bfloat16")
+    with torch.no_grad(), model.scope():
+        x, state = model.precision.convert_input(torch.rand(1, 4)), model.initial_state(1, {})
+        for _ in range(600):
+            y, state, _ = model.run(Call(x, state))
+    assert y[0].tolist() == pytest.approx([after_600] * width, rel=5e-3)
+    assert state["state[1]"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("update", "dtype", "show", "cause"),
+    [
+        (lambda self, t, y: t.type_as(y) + 1, torch.float32, lambda self, t, y: t, "in which it stalls"),
+        (lambda self, t, y: (t.type_as(y) + 1).float(), torch.float32, lambda self, t, y: t, "in which it stalls"),
+        (lambda self, t, y: t @ self.one + 1, torch.float32, lambda self, t, y: t, "in which it stalls"),
+        (lambda self, t, y: t + 1, torch.int64, lambda self, t, y: (t * self.one).sin(), "before its sin"),
+        (lambda self, t, y: t + 1, torch.float32, lambda self, t, y: (t @ self.one).cos(), "before its cos"),
+        (lambda self, t, y: t + 1, torch.int64, lambda self, t, y: torch.cat([y, t], 1), "in the output"),
+    ],
+)
+def test_a_counter_that_the_model_rounds_is_refused(update, dtype, show, cause):
+    with pytest.raises(ModelError, match=cause):
+        probed(Counts(update, 1, dtype, show), "float32[4]", dtype="bfloat16")
+    probed(Counts(update, 1, dtype, show), "float32[4]")
+
+
+def test_an_angle_in_float32_is_accepted():
+    model = Counts(lambda self, t, y: t + 1, 1, torch.int64, lambda self, t, y: y * (t.float() * self.one).sin().to(y))
+    assert str(probed(model, "float32[4]", dtype="bfloat16")[1].spec.gives) == "bfloat16[32]"

@@ -97,7 +97,10 @@ def test_refused(cause):
 @pytest.mark.parametrize(
     "model",
     [
-        *map(REFUSED.get, ["state must keep its shape", "structure changes", "is a Python int", "changes self.seen"]),
+        *map(REFUSED.get, ["state must keep its shape", "is a Python int"]),
+        stepper(lambda _, x, s: (x, x[:, None, None]), lambda n: None),
+        stepper(lambda self, x, s: (self.cache.append(x) or x, s), cache=[]),
+        stepper(lambda _, x, t: (x + t.item(), t + 1), lambda n: torch.zeros(n)),
         stepper(lambda _, x, t: (x + t[0], t + 1), lambda n: torch.zeros(n)),
         stepper(lambda _, x, t: (x + t, t + 1), lambda n: torch.tensor(0)),
     ],
@@ -166,3 +169,17 @@ def test_stages_that_do_not_fit_name_both_and_show_the_traceback():
     message = str(caught.value)
     assert message.startswith("joiner: the model fails on input of type float32[6]")
     assert "output of tagger" in message and 'zoo.py", line' in message and "stepline/workers" not in message
+
+
+@pytest.mark.parametrize("cause", ["structure changes", "changes self.count", "changes when a row runs alone"])
+def test_other_refusals_do_not_mention_kv(cause):
+    with pytest.raises(ModelError) as caught:
+        check(REFUSED[cause])
+    assert "kv" not in str(caught.value)
+
+
+def test_a_setting_that_the_form_of_the_model_rules_out_is_refused():
+    with pytest.raises(ModelError, match=r"context goes to initial_state\(n, speaker\)"):
+        check(nn.Linear(4, 4), context={"speaker": "int64"})
+    with pytest.raises(ModelError, match=r"per: step calls forward.*step method would never be called"):
+        check(zoo.Tagger(), "int64", per="step")

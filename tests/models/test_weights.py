@@ -219,3 +219,20 @@ def test_bad_weights_name_the_cause():
     for reference, cause in causes.items():
         assert cause in refusal(reference)
     assert not Path("ran").exists()
+
+
+def test_extra_state_may_hold_numpy_numbers_and_says_what_else_to_do(tmp_path):
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 1}
+
+        def set_extra_state(self, state):
+            self.scale = state["scale"]
+
+    model, file = Scaled(1, 1), tmp_path / "w.pt"
+    torch.save(model.state_dict() | {"_extra_state": {"scale": np.float32(3)}}, file)
+    load_weights(model, str(file))
+    assert model.scale == 3
+    torch.save(model.state_dict() | {"_extra_state": {"scale": np.ones(2)}}, file)
+    with pytest.raises(ModelError, match="it is in _extra_state, so have get_extra_state return only tensors"):
+        load_weights(model, str(file))

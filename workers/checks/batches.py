@@ -6,11 +6,9 @@ if rounding cannot explain it.
 """
 
 import math
-import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +16,16 @@ from torch import Tensor
 
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.compare import EXACT, one_row, skipped_if_it_raises, worst
-from stepline.workers.checks.mutation import Attributes
+from stepline.workers.checks.history import History
+from stepline.workers.checks.mutation import Attributes, changes_state
 from stepline.workers.checks.rows import ModelComparer, unpadded
+from stepline.workers.checks.structure import Recording, structure_of
 from stepline.workers.checks.tolerance import coarsest, tolerance
-from stepline.workers.checks.tracing import OperationLog
+from stepline.workers.checks.tracing import in_float32
 from stepline.workers.checks.trial import sample
 from stepline.workers.errors import ModelError, RowsMixError
 from stepline.workers.models.batch import BATCH_RESULTS, BatchModel, is_real, mix
 from stepline.workers.models.kinds import Call
-from stepline.workers.torch_internals import DispatchMode, tree_map_only
 from stepline.workers.values import State, Value, assemble, each, named, tensors
 
 QUERIES = 3
@@ -43,10 +42,10 @@ class BatchCheck(ModelComparer):
 
     _model: BatchModel
 
-    def __init__(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool) -> None:
+    def __init__(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool, history: History) -> None:
         """The model is known to accept inputs of `length` steps."""
-        super().__init__(model, draws_globally, partial(_results, model))
-        self._takes, self._random = takes, random.Random(0)
+        super().__init__(model, draws_globally, partial(batch_results, model), history)
+        self._takes = takes
         self.shortest = self.longest = length
         """The lengths that the model has been seen to accept alone."""
         self.pads = model.settings.pad != "off"
@@ -61,9 +60,15 @@ class BatchCheck(ModelComparer):
             self._find_lengths(least=1 if extremes else max(1, self.longest // 4))
             equal = self.sample([self.longest] * QUERIES)
             self._check_repeats(equal)
-            log = self._measure(equal)
+            self._results(equal.rows([0]))  # Its form may be wrong only for a single query, as after a squeeze().
+            recordings = self._record(equal.rows(range(QUERIES - 1))), self._record(equal)
+            self._measure(*recordings, steps=QUERIES * self.longest)
+            if self._model.is_watched:
+                self.structure = structure_of(*recordings)
+                self.history.remember(self, equal.rows(range(QUERIES - 1)))
             # On a GPU, a bad index or probability is not an exception, but the end of every process that shares it.
-            extremes &= self._model.device.stream is None or not (log.makes_indices or self._draws_globally)
+            if extremes and self._model.device.stream is not None:
+                extremes = not (self._log(equal).makes_indices or self._draws_globally)
 
             self._check(equal, [0, QUERIES - 1])
             for number, others in enumerate(self._extremes(equal, _NEIGHBOUR_SCALES, bounds) if extremes else ()):
@@ -85,6 +90,7 @@ class BatchCheck(ModelComparer):
 
     def while_running(self, call: Call) -> None:
         """Check one query of a real batch, and its last, which has the most padding."""
+        self.check_history(call)
         with self._scope(), skipped_if_it_raises():
             self._check(call, list(dict.fromkeys([self._random.randrange(call.size), call.size - 1])))
 
@@ -120,8 +126,10 @@ class BatchCheck(ModelComparer):
     def _check_repeats(self, call: Call) -> None:
         """A model may fill a cache on first use, but the same call again must change nothing."""
         first, model = self._results(call.copy()), self._model
-        with Attributes(None if model.runs_as_written else model.module).unchanged():
-            name, distance = worst(first, self._results(call.copy()))
+        attributes = Attributes(None if model.runs_as_written else model.module)
+        name, distance = worst(first, self._results(call.copy()))
+        if paths := attributes.changes():
+            raise changes_state(paths[0])
         self.is_random = distance > tolerance(coarsest(self._model.dtype, first[name].dtype))
         if self.is_random and not self._draws_globally:
             raise RowsMixError(
@@ -129,12 +137,13 @@ class BatchCheck(ModelComparer):
                 "numbers outside torch. Make it a function of its arguments"
             )
 
-    def _measure(self, call: Call) -> OperationLog:
+    def _measure(self, fewer: Recording, more: Recording, steps: int) -> None:
         """Find `widest_activation`. The weights are the tensors whose shapes do not change with the batch."""
-        logs = self._log(call.rows([0])), self._log(call)
-        of_one, of_all = ({shape for _, shapes in log.entries for shape in shapes} for log in logs)
-        self.widest_activation = max(map(math.prod, of_all - of_one)) / (call.size * self.longest)
-        return logs[1]
+        of_fewer, of_more = (
+            {value.shape for each in recording.operations for value in each.operands + each.results}
+            for recording in (fewer, more)
+        )
+        self.widest_activation = max(map(math.prod, of_more - of_fewer)) / steps
 
     def _check_padding(self, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         call = self.sample(self.mixed_lengths())
@@ -159,6 +168,18 @@ class BatchCheck(ModelComparer):
             self._check_neighbours(call, rows[0], each(lambda x: x[:, steps], one), one_row(together, 0))
         self._check_alone(call, rows, together)
 
+    def _check_row(self, call: Call, row: int) -> None:
+        self._check(call, [row])
+
+    def _fit(self, found: Tensor, like: Tensor) -> Tensor:
+        """`found`, cut or padded to as many steps as `like` has. The lengths are compared too, so nothing is lost."""
+        found = found.to(like.device)
+        if found.dim() < 2:
+            return found
+        if found.shape[2:] != like.shape[2:]:
+            raise _mixes("the shape of the output", "when a query runs alone")
+        return torch.cat([found, torch.zeros_like(like)], 1)[:, : like.shape[1]]
+
     def _check_neighbours(self, call: Call, row: int, others: Value, here: State | None = None) -> None:
         """Give the other queries the steps of `others`. They keep their lengths, so that the kernels stay the same."""
         replaced = self._is_real(call)
@@ -175,7 +196,7 @@ class BatchCheck(ModelComparer):
                 expected = self._run(alone, [0], [0])
             if expected is None:
                 continue
-            found = {name: _fit(y, expected[name]) for name, y in one_row(together, number).items()}
+            found = {name: self._fit(y, expected[name]) for name, y in one_row(together, number).items()}
             if what := self.differs_beyond_rounding(alone, found, expected):
                 is_padded = not self._is_real(call).all()
                 self._count(_reads_padding(what) if is_padded else _mixes(what, "when a query runs alone"))
@@ -190,7 +211,7 @@ class BatchCheck(ModelComparer):
         if distance <= EXACT or not self._rounds_alike(call, other, rows):
             return None
         with skipped_if_it_raises():
-            with _InFloat32():
+            with in_float32():
                 wide, other_wide = (self._run(batch, range(call.size), rows) for batch in (call, other))
             return name if worst(wide, other_wide, floor=1e-300)[1] > tolerance(coarsest(torch.float32)) else None
         return name if distance > tolerance(coarsest(self._model.dtype, first[name].dtype)) else None
@@ -207,37 +228,14 @@ class BatchCheck(ModelComparer):
         return is_real(self._model.device.upload(np.array(call.lengths)), tensors(call.x)[0].shape[1])
 
 
-class _InFloat32(DispatchMode):
-    """Runs a 16-bit model in float32, without a copy of the model."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Tensor | torch.dtype) -> Any:
-            if isinstance(value, Tensor):
-                return value.to(widen(value.dtype))
-            return torch.float32 if value in (torch.float16, torch.bfloat16) else value
-
-        args, kwargs = tree_map_only((Tensor, torch.dtype), widen, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def _results(model: BatchModel, call: Call) -> State:
+def batch_results(model: BatchModel, call: Call) -> State:
     """What a call gives, with zeros for padding, under names that suit a message."""
-    result = model.forward(call.x, model.device.upload(np.array(call.lengths)))
+    result = model.forward(call.x, model.device.upload(np.array(call.lengths)) if model.takes_batches else None)
     if result.lengths is None:
         ys, found = each(torch.clone, result.ys), {}
     else:
         ys, found = mix(is_real(result.lengths, result.shape[1]), result.ys), {_LENGTHS: result.lengths}
     return found | {"the output" if name is None else f"the output {name!r}": y for name, y in named(ys).items()}
-
-
-def _fit(found: Tensor, like: Tensor) -> Tensor:
-    """`found`, cut or padded to as many steps as `like` has. The lengths are compared too, so nothing is lost."""
-    found = found.to(like.device)
-    if found.dim() < 2:
-        return found
-    if found.shape[2:] != like.shape[2:]:
-        raise _mixes("the shape of the output", "when a query runs alone")
-    return torch.cat([found, torch.zeros_like(like)], 1)[:, : like.shape[1]]
 
 
 def _reads_padding(what: str) -> RowsMixError:

@@ -1,7 +1,7 @@
 """Finding the casts that a model needs: none if it runs as written, and else only those without which it raises."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stepline.ipc.layout import Layout
+from stepline.workers.checks.counters import Accumulators, refuse_rounded_counters, stalls
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results
 from stepline.workers.errors import ModelError, is_device_fault, is_out_of_memory
 from stepline.workers.models.kinds import Model, StepModel
@@ -36,9 +37,10 @@ _MOVES = {
 _LOOKS = {"__len__", "dim", "size", "numel", "shape", "ndim", "device", "is_cuda", "is_cpu", "is_floating_point"}
 
 
-def with_casts(model: Model, takes: Layout, attempt: Callable[[], T]) -> T:
-    """The result of `attempt`, which runs the model, under the fewest casts that let it."""
+def with_casts(model: Model, takes: Layout, attempt: Callable[[], T], wide: Collection[str] = ()) -> T:
+    """The result of `attempt`, which runs the model, under the fewest casts that let it. `wide` state is float32."""
     precision = model.precision = Precision(model.dtype, is_chosen=model.settings.dtype is not None)
+    precision.pinned = dict.fromkeys(wide, torch.float32)
     if model.dtype and not model.has_weights:
         _convert_inputs(precision, takes)
     try:
@@ -69,13 +71,26 @@ def _convert_inputs(precision: Precision, takes: Layout) -> None:
 
 
 def first_trial(model: StepModel, takes: Layout) -> Trial:
-    """A trial under the casts that the model keeps from now on."""
+    """A trial under the casts that the model keeps from now on. Its counters keep float32, or it is refused."""
+    trial = _settled_trial(model, takes, wide=())
+    if model.is_trusted or not (model.settings.dtype and model.dtype and model.dtype.itemsize == 2):
+        return trial
+    accumulators = Accumulators(model, trial)
+    if any(trial.fresh[path].itemsize == 2 for path in accumulators.paths):
+        wide = [path for path in accumulators.paths if trial.fresh[path].itemsize <= 4]
+        trial = _settled_trial(model, takes, wide)
+    if rounded := accumulators.rounded(trial):
+        raise stalls(rounded[0], model.dtype)
+    refuse_rounded_counters(model, trial, accumulators)
+    return trial
 
+
+def _settled_trial(model: StepModel, takes: Layout, wide: Collection[str]) -> Trial:
     def attempt() -> Trial:
         torch.manual_seed(0)
         return Trial(model, takes, BATCH_SIZES[0])
 
-    trial = with_casts(model, takes, attempt)
+    trial = with_casts(model, takes, attempt, wide)
     precision = model.precision
     if isinstance(precision.mode, CastOnError) and model.dtype:
         trial = _convert_ahead(model, model.dtype, trial, attempt)
@@ -108,9 +123,9 @@ def _convert_ahead(model: StepModel, dtype: torch.dtype, trial: Trial, attempt: 
 
     found = uses.only_cast()
     originals = {name: buffers[name].data for kind, name in found if kind == "buffer"}
-    before = precision.inputs.copy()
+    before = precision.inputs.copy(), precision.pinned
     precision.inputs |= {name for kind, name in found if kind == "input"}
-    precision.pinned = {name: dtype for kind, name in found if kind == "state"}
+    precision.pinned = {name: dtype for kind, name in found if kind == "state"} | precision.pinned
     for name, original in originals.items():
         buffers[name].data = original.to(dtype)
     converted = attempt()
@@ -118,7 +133,7 @@ def _convert_ahead(model: StepModel, dtype: torch.dtype, trial: Trial, attempt: 
     if all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
         return converted
     # Some use was out of the mode's sight, as in an extension.
-    precision.inputs, precision.pinned = before, {}
+    precision.inputs, precision.pinned = before
     for name, original in originals.items():
         buffers[name].data = original
     return trial

@@ -11,7 +11,7 @@ import sysconfig
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from operator import attrgetter, call, is_
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from stepline.workers import torch_internals
-from stepline.workers.errors import USE_KV, ModelError
+from stepline.workers.errors import KEEP_IN_STATE, USE_KV, ModelError
 from stepline.workers.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, RNN_WEIGHT_CACHES, has_hooks, version
 
 _SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
@@ -36,8 +36,10 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *torch.__path__, *np.__path__)
 _LIBRARY_FILE = re.compile(
     "|".join(["^<frozen", "/(site|dist)-packages/", *(f"^{re.escape(folder)}/" for folder in _LIBRARY_FOLDERS)])
 )
+_LIKE_A_CACHE = re.compile(r"cache|past|key|kv|pos|offset|\.[kvt]s?\b", re.IGNORECASE)
 _MOST_DEPTH = 24
 _MOST_VALUES = 100_000
+_MOST_ENTRIES = 2000
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -48,23 +50,23 @@ class Attributes:
         self._model = model
         self._before = dict(_fingerprints(model, "self", set()))
 
-    def first_change(self) -> str | None:
-        """The path of a value that differs now, such as `self.cache[0]`."""
+    def changes(self) -> list[str]:
+        """The paths of the values that differ now, such as `self.cache[0]`."""
         before, after = self._before, dict(_fingerprints(self._model, "self", set()))
-        for path in (*after, *before):
-            if path not in before or path not in after or not _same(before[path], after[path]):
-                return path
-        return None
+        return [
+            path
+            for path in after | before
+            if path not in before or path not in after or not _same(before[path], after[path])
+        ]
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        yield
-        if path := self.first_change():
-            raise ModelError(
-                f"the model changes {path} as it runs. Queries would share it, and a CUDA graph would freeze it. "
-                "Keep it in the state that step returns, or make it a tensor of one row and list it under state:. "
-                f"If it is a constant, compute it in the constructor. {USE_KV}"
-            )
+
+def changes_state(path: str) -> ModelError:
+    """The refusal for a changed attribute. Its name may show that it is a transformer's cache or position."""
+    advice = f"{KEEP_IN_STATE}. If it is a constant, compute it in the constructor"
+    return ModelError(
+        f"the model changes {path} as it runs. Queries would share it, and a CUDA graph would freeze it. {advice}"
+        + f". {USE_KV}" * bool(_LIKE_A_CACHE.search(path))
+    )
 
 
 def _fingerprints(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -123,6 +125,10 @@ class StateGuard:
         self._filled: list[Any] = []
         self._arrays: list[np.ndarray] = []
         self._readers: list[Callable[[], Any]] = []
+        self._variables: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
+        """How to read and write each global, class attribute, slot and variable of a closure."""
+        self.code: list[CodeType] = []
+        """The user's functions that a call may reach."""
         self._search(modules)
         del self._seen
         self._copies = [copy(container) for container in self._filled]
@@ -134,13 +140,18 @@ class StateGuard:
 
     def holds(self) -> bool:
         """Whether everything is as it was, except for the values inside tensors."""
+        return (
+            self._python_holds()
+            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+            and list(map(_requires_grad, self.tensors)) == self._trainable
+        )
+
+    def _python_holds(self) -> bool:
         try:
             return (
                 all(map(is_, map(call, self._readers), self._values))
                 and not any(self._empty)
                 and self._filled == self._copies
-                and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
-                and list(map(_requires_grad, self.tensors)) == self._trainable
                 and list(map(np.ndarray.tobytes, self._arrays)) == self._bytes
             )
         except (LookupError, RuntimeError, ValueError):  # A value is gone, or has become an array.
@@ -164,7 +175,7 @@ class StateGuard:
                 for name in self._names & vars(namespace).keys():
                     if (id(namespace), name) not in followed:
                         followed.add((id(namespace), name))
-                        self._follow(partial(vars(namespace).get, name))
+                        self._follow(partial(vars(namespace).get, name), partial(setattr, namespace, name))
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -211,13 +222,14 @@ class StateGuard:
         self._todo.append(getattr(function, "__wrapped__", None))
         if _LIBRARY_FILE.search(function.__code__.co_filename):
             return
+        self.code.append(function.__code__)
         names = _names_in(function.__code__)
         self._names |= names
         self._todo += (function.__defaults__, function.__kwdefaults__)
         for name in names & function.__globals__.keys():
-            self._follow(partial(function.__globals__.get, name))
+            self._follow(partial(function.__globals__.get, name), partial(function.__globals__.__setitem__, name))
         for cell in function.__closure__ or ():
-            self._follow(partial(getattr, cell, "cell_contents"))
+            self._follow(partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents"))
 
     def _visit_object(self, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -227,14 +239,71 @@ class StateGuard:
             self._seen |= {id(unused): unused for unused in unused_by_calls}
         self._todo += (type(value), getattr(value, "__dict__", None))
         for name in _slots(value):
-            self._follow(partial(getattr, value, name, None))
+            self._follow(partial(getattr, value, name, None), partial(setattr, value, name))
 
-    def _follow(self, read: Callable[[], Any]) -> None:
+    def _follow(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         try:
             self._todo.append(read())
         except ValueError:  # A closure's variable is not set yet.
             return
         self._readers.append(read)
+        self._variables.append((read, write))
+
+
+class Snapshot(StateGuard):
+    """A guard that can put back what it found. It covers the values of small tensors too.
+
+    It leaves out hooks, weights, and containers as large as a vocabulary, which would be slow to compare at each step.
+    """
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        super().__init__(roots)
+        del self._memory
+        self._versions = list(map(version, self.tensors))
+        self._contents = [x.clone() if x.numel() <= _MOST_VALUES else None for x in self.tensors]
+        self._variable_values = [read() for read, _ in self._variables]
+        self._array_values = [array.copy() for array in self._arrays]
+
+    def holds(self) -> bool:
+        return self._python_holds() and list(map(version, self.tensors)) == self._versions
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, all is as it was when the snapshot was taken. Afterwards it is as it was before entering."""
+        with ExitStack() as undo:
+            for container, then in (*zip(self._filled, self._copies, strict=True), *((x, ()) for x in self._empty)):
+                undo.callback(_refill, container, copy(container))
+                _refill(container, then)
+            for (read, write), value in zip(self._variables, self._variable_values, strict=True):
+                undo.callback(_set, read, write, read())
+                _set(read, write, value)
+            for array, values in zip(self._arrays, self._array_values, strict=True):
+                if array.flags.writeable:
+                    undo.callback(np.copyto, array, array.copy())
+                    np.copyto(array, values)
+            for tensor, then, contents in zip(self.tensors, self._versions, self._contents, strict=True):
+                if contents is not None and version(tensor) != then:
+                    undo.callback(tensor.data.copy_, tensor.clone())
+                    tensor.data.copy_(contents)
+            yield
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, nn.Module):  # The casts add hooks of their own.
+            self._seen |= {id(hooks): hooks for kind in MODULE_HOOKS for hooks in [getattr(value, kind, None)]}
+        size = len(value) if isinstance(value, (dict, *_SEQUENCES)) else 0
+        size = value.size if isinstance(value, np.ndarray) else size
+        if size <= _MOST_ENTRIES and not isinstance(value, nn.Parameter):
+            super()._visit(value)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _set(read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
+    if read() is not value:
+        write(value)
 
 
 def is_plain(value: Any) -> bool:
@@ -263,6 +332,8 @@ def _is_clock(value: Any) -> bool:
 def _file_of(kind: type) -> str:
     if kind.__module__ in sys.builtin_module_names or kind.__module__.startswith("stepline."):
         return "<frozen"
+    if kind.__module__ == "__main__":  # In a worker, that is not the script from which the class was copied.
+        return ""
     return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
 
 

@@ -1,7 +1,9 @@
 """Running all the start-up checks on a model, and learning what it gives for a given type of input."""
 
 import math
-from contextlib import nullcontext
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,20 +12,21 @@ import torch
 
 from stepline.ipc.control import ModelSpec
 from stepline.ipc.layout import Layout
-from stepline.workers.checks.batches import QUERIES, BatchCheck
+from stepline.workers.checks.batches import QUERIES, BatchCheck, batch_results
 from stepline.workers.checks.casts import first_trial, with_casts
-from stepline.workers.checks.mutation import Attributes
-from stepline.workers.checks.rows import RowCheck
+from stepline.workers.checks.history import History
+from stepline.workers.checks.rows import ModelComparer, RowCheck
 from stepline.workers.checks.tolerance import coarsest
 from stepline.workers.checks.tracing import Tracer, eagerly
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, sample
-from stepline.workers.errors import ModelError, refusing
+from stepline.workers.errors import USE_KV, ModelError, refusing, summary
 from stepline.workers.models.adapters import StateOnSelf
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import Call, Model, StepModel
 from stepline.workers.models.kv import PAGE, page_bytes
 from stepline.workers.values import layout_of, tensors
 
+_NEEDS_ONE_VALUE = re.compile("cannot be converted to Scalar|one element tensors|a single element|more than one value")
 _QUERY_LENGTHS = (16, 256, 4096)
 _GLOBAL_DRAWS = "draws from torch's global generator, so its results will not repeat; take rng instead"
 _RANDOM = "draws from torch's global generator, so its results will not repeat"
@@ -53,6 +56,7 @@ class ProbedSteps(Probed):
 class ProbedBatches(Probed):
     check: BatchCheck | None
     """None under `per: query`, where there is neither padding nor a neighbour."""
+    comparer: ModelComparer
 
 
 class Prober:
@@ -60,7 +64,9 @@ class Prober:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._attributes = Attributes(None if isinstance(model, StepModel) and model.is_trusted else model.module)
+        is_stepped = isinstance(model, StepModel) and not model.is_trusted
+        is_watched = is_stepped or (isinstance(model, BatchModel) and model.is_watched)
+        self._history = History(model.module if is_watched else None)
 
     def probe(self, takes: Layout, fuser: Any = None, extremes: bool = True) -> Probed:
         """`fuser` is installed in the model if it gives the plain results."""
@@ -72,7 +78,7 @@ class Prober:
         elif model.settings.per == "batch":
             hint = ", called as forward(xs, lengths)"
         try:
-            with refusing(f"the model fails on input of type {takes}{hint}"), eagerly():
+            with refusing(f"the model fails on input of type {takes}{hint}"), _explaining_single_values(), eagerly():
                 if isinstance(model, StepModel):
                     return self._probe_steps(model, takes, fuser, extremes)
                 assert isinstance(model, BatchModel)
@@ -81,8 +87,9 @@ class Prober:
             torch.seed()
 
     def _probe_steps(self, model: StepModel, takes: Layout, fuser: Any, extremes: bool) -> ProbedSteps:
-        with self._attributes.unchanged():
-            first = first_trial(model, takes)
+        first = first_trial(model, takes)
+        with model.scope():
+            self._history.refuse_changes(partial(all_results, model), [first.calls[0], first.calls[-1].rows([2, 1])])
         before = model.device.rng_state()
         trial = Trial(model, takes, BATCH_SIZES[1])
         draws_globally = not torch.equal(before, model.device.rng_state())
@@ -91,7 +98,7 @@ class Prober:
         if (first.gives, first.burst) != (trial.gives, trial.burst):
             raise ModelError(f"the output's type depends on the batch size: {first.gives}, then {trial.gives}")
 
-        rows, notes = RowCheck(model, draws_globally), [_GLOBAL_DRAWS] * draws_globally
+        rows, notes = RowCheck(model, draws_globally, self._history), [_GLOBAL_DRAWS] * draws_globally
         if not model.is_trusted:
             rows.at_start(trial, trial.bounds, extremes)
             if fuser and not _try_fusing(model, trial, rows, fuser):
@@ -121,9 +128,10 @@ class Prober:
         spec, length = self._first_call(model, takes)
         draws_globally = not torch.equal(before, model.device.rng_state())
         if not model.takes_batches:
-            return ProbedBatches(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally, None)
+            comparer = self._probe_queries(model, takes, length, draws_globally)
+            return ProbedBatches(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally, None, comparer)
 
-        check = BatchCheck(model, takes, length, draws_globally)
+        check = BatchCheck(model, takes, length, draws_globally, self._history)
         check.at_start(spec.bounds, extremes)
         # At these sizes the fused kernels beat cuBLAS only in float32, where that leaves the tensor cores idle.
         model.fuser = fuser if coarsest(model.dtype) == torch.float32 else None
@@ -131,7 +139,19 @@ class Prober:
         factor = 2 ** int(math.log2(min(max(_USUAL_ACTIVATION / check.widest_activation, 1), _MOST_FACTOR)))
         steps = factor * (_GPU_BATCH_STEPS if model.device.stream else _CPU_BATCH_STEPS)
         notes = [_RANDOM] * check.is_random + [_NO_PADDING] * (model.settings.pad == "auto" and not check.pads)
-        return ProbedBatches(replace(spec, batch_steps=steps, is_random=check.is_random), notes, draws_globally, check)
+        return ProbedBatches(
+            replace(spec, batch_steps=steps, is_random=check.is_random), notes, draws_globally, check, check
+        )
+
+    def _probe_queries(self, model: BatchModel, takes: Layout, length: int, draws_globally: bool) -> ModelComparer:
+        """Under `per: query`, only Python state can lead from one query to another."""
+        comparer = ModelComparer(model, draws_globally, partial(batch_results, model), self._history)
+        if model.is_watched:
+            queries = Call(sample(takes, 2, length, model.device.torch_device), {})
+            with model.scope():
+                self._history.refuse_changes(partial(batch_results, model), [queries.rows([0]), queries.rows([1])])
+            comparer.remember(queries.rows([0]))
+        return comparer
 
     def _first_call(self, model: BatchModel, takes: Layout) -> tuple[ModelSpec, int]:
         """What the model gives, and a length of input that it accepts."""
@@ -140,9 +160,7 @@ class Prober:
         def attempt(length: int) -> ModelSpec:
             xs = sample(takes, n, length, device)
             lengths = torch.full((n,), length, device=device) if model.takes_batches else None
-            # The check of a per: batch model looks for changes later, once any cache has been filled.
-            watched = nullcontext() if model.takes_batches else self._attributes.unchanged()
-            with model.scope(), watched, Tracer(tensors(xs)) as tracer:
+            with model.scope(), Tracer(tensors(xs)) as tracer:
                 result = model.forward(xs, lengths)
             gives, gives_one = layout_of(result.ys, result.shape), model.takes_batches and result.lengths is None
             return ModelSpec(takes, gives, tracer.bounds, whole_input=True, gives_one=gives_one)
@@ -155,6 +173,21 @@ class Prober:
             except (RuntimeError, ValueError, IndexError) as error:
                 errors.append(error)
         raise errors[0]
+
+
+@contextmanager
+def _explaining_single_values() -> Iterator[None]:
+    """Explain torch's error for a model that was written for a batch of one."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError) as error:
+        if not _NEEDS_ONE_VALUE.search(str(error)):
+            raise
+        raise ModelError(
+            "the model reads a tensor as one number, as t.item(), int(t) and `if t` do, but it has one for each row "
+            f"of the batch ({summary(error)}). Keep it a tensor: choose with torch.where, and index with "
+            f"cache[torch.arange(len(t)), t]. {USE_KV}"
+        ) from error
 
 
 def _try_fusing(model: StepModel, trial: Trial, rows: RowCheck, fuser: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepline.workers.checks.compare import (
+    EXACT,
     CheckTimer,
     Comparer,
     Results,
@@ -16,22 +17,57 @@ from stepline.workers.checks.compare import (
     skipped_if_it_raises,
     worst,
 )
-from stepline.workers.checks.tolerance import coarsest, tolerance
-from stepline.workers.checks.tracing import ScalarWatch, eagerly
-from stepline.workers.checks.trial import Trial, all_results, concatenate, sample_context
+from stepline.workers.checks.history import History
+from stepline.workers.checks.structure import Recording, Structure, structure_of
+from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
+from stepline.workers.checks.tracing import eagerly
+from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, concatenate, named_results, sample_context
+from stepline.workers.checks.watch import OutcomeWatch
 from stepline.workers.errors import USE_KV, ModelError, RowsMixError
 from stepline.workers.models.kinds import Call, Model, StepModel, StepResult
 from stepline.workers.values import each, tensors
 
 _MOST_BYTES = 2**28
+_LONE_ROWS, _PARTS, _MOST_DRAWING_ROWS = 3, 4, 32
 
 
 class ModelComparer(Comparer[Call]):
     """The comparisons for a stage's model, of steps or of whole batches."""
 
-    def __init__(self, model: Model, draws_globally: bool, results: Callable[[Call], Results]) -> None:
+    def __init__(
+        self, model: Model, draws_globally: bool, results: Callable[[Call], Results], history: History
+    ) -> None:
         super().__init__(model.dtype, model.device.torch_device, draws_globally)
-        self._model, self._results = model, results
+        self._model, self._results, self.history = model, results, history
+        self._random = random.Random(0)
+        self.structure = Structure()
+        """Known after `at_start`."""
+
+    def remember(self, call: Call) -> None:
+        with self._scope():
+            self.history.remember(self, call)
+
+    def check_history(self, call: Call) -> None:
+        with self._scope(), skipped_if_it_raises():
+            self.history.check(self, call)
+
+    def check_all_rows(self, call: Call) -> None:
+        """Run the batch in a few random parts, and check the rows that this changes most."""
+        with self._scope(), skipped_if_it_raises():
+            together = self._run(call, range(call.size), range(call.size))
+            distances = torch.zeros(call.size, dtype=torch.float64, device="cpu")
+            order = [call.size - 1, *self._random.sample(range(call.size - 1), call.size - 1)]
+            # What many rows set off happens in each large part too, so a few rows go alone.
+            parts = [[row] for row in order[:_LONE_ROWS]] + [order[_LONE_ROWS + i :: _PARTS] for i in range(_PARTS)]
+            for rows in filter(None, parts):
+                rows.sort(key=lambda row: -call.lengths[row] if call.lengths else 0)
+                apart = self._run(unpadded(call, *rows), range(len(rows)), range(len(rows)))
+                found = [self._fit(together[name][rows], like) for name, like in apart.items()]
+                distances[rows] = row_distances(found, [*apart.values()])
+            changed = [row for row in distances.argsort(descending=True).tolist() if distances[row] > EXACT]
+            # Any row of a model that draws has changed. Of another, even a single one must be enough to refuse it.
+            for row in changed[:_MOST_DRAWING_ROWS] if self._draws_globally else (changed * 2)[:2]:
+                self._check_row(call, row)
 
     def results(self, batch: Call) -> Results:
         if self._draws_globally:
@@ -40,6 +76,16 @@ class ModelComparer(Comparer[Call]):
 
     def inputs(self, batch: Call) -> list[Tensor]:
         return tensors(batch.x)
+
+    def _check_row(self, call: Call, row: int) -> None:
+        self.compare(call, [row])
+
+    def _fit(self, found: Tensor, like: Tensor) -> Tensor:
+        """A result from a whole batch, in the form that it has in `like`, which is from a part of it."""
+        return found
+
+    def _record(self, call: Call) -> Recording:
+        return Recording(partial(self.results, call.copy()), call.size)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -57,17 +103,20 @@ class RowCheck(ModelComparer):
     advice = (
         "Every operation must treat rows separately. Look for a reduction, softmax or reshape over dimension 0, a "
         "position that is read once for the batch, as in t[0] or t.max(), or an RNN that reads the batch as time. "
-        f"{USE_KV}. A model of whole sequences needs per: query"
+        "A model of whole sequences needs per: query"
     )
 
     _model: StepModel
 
-    def __init__(self, model: StepModel, draws_globally: bool) -> None:
-        super().__init__(model, draws_globally, partial(all_results, model))
+    def __init__(self, model: StepModel, draws_globally: bool, history: History) -> None:
+        super().__init__(model, draws_globally, partial(all_results, model), history)
+        self.prefill_structure = Structure()
 
     def at_start(self, trial: Trial, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         """Compare rows of different ages, in each place in the batch, and beside neighbours with `extremes`."""
         mixed, everyone = trial.of_mixed_ages(), range(trial.n)
+        if any(leaf.numel() == trial.n for leaf in mixed.state.values()):  # It may be a position.
+            self.advice += f". {USE_KV}"
         with self._scope():
             self._check_initial_state(trial.n)
             if name := self.unrepeatable(mixed):
@@ -78,6 +127,9 @@ class RowCheck(ModelComparer):
                 )
             if trial.calls[0].lengths:
                 self.compare(trial.calls[0], everyone, everyone)
+                self.prefill_structure = self._structure(trial.calls[0])
+            self.structure = self._structure(mixed)
+            self.history.remember(self, mixed.rows(range(BATCH_SIZES[0])))
             self.compare(mixed, everyone, everyone)
             if extremes:
                 self.compare_among_extremes(mixed, {} if trial.has_scalars else bounds)
@@ -91,6 +143,9 @@ class RowCheck(ModelComparer):
     def while_running(self, call: Call, rows: Sequence[int]) -> None:
         with self._scope(), skipped_if_it_raises():
             self.compare(call, rows)
+
+    def _structure(self, call: Call) -> Structure:
+        return structure_of(self._record(call.rows(range(BATCH_SIZES[0]))), self._record(call))
 
     def _alone(self, batch: Call, row: int) -> Call:
         return unpadded(batch, row)
@@ -121,40 +176,54 @@ class RowMonitor(CheckTimer):
         super().__init__()
         self._model, self._check = model, check
         self._mild, self._changes_arguments = trial.calls[-1].rows([0]), bool(trial.changed)
-        self._watch = ScalarWatch()
+        self._watch = OutcomeWatch()
         self._random = random.Random(0)
         self.most_rows = min(slots, most_rows(self._mild))
-        self.needs_watching = trial.has_scalars
-        """The step makes single numbers of its batch. Where it runs eagerly, every step goes through `watch`."""
+        self.needs_watching = not (check.structure.is_row_wise and check.prefill_structure.is_row_wise)
+        """Where the model runs eagerly, every call goes through `watch`."""
 
     def check(self, call: Call, live: int) -> None:
         """Check one of the call's first `live` rows. Its others, if it has any, are padding."""
         n, row = call.size, self._random.randrange(live)
+        self._check.check_history(call)
         self._check.while_running(call, [row, n - 1] if live < n else [row])
         if live == n and call.lengths is None:
             # Rows that are all alike hide a fault, so one of them gives way to a mild one from start-up.
-            mild = self._mild if call.draws else self._mild._replace(draws=None)
             place = self._random.randrange(1, max(2, n - 1))
-            self._check.while_running(concatenate([call, mild]).rows([*range(place), n, *range(place + 1, n)]), [place])
+            self._check.while_running(self._with_mild(call).rows([*range(place), n, *range(place + 1, n)]), [place])
 
     def watch(self, call: Call) -> StepResult:
-        """Run a step, and check it if some single number in it is of a new size."""
-        if call.size == 1:
-            return self._model.run(call)
+        """Run a step or a prefill, and check it if it has a new outcome, or has changed the model's Python state."""
+        model, check = self._model, self._check
+        if (check.prefill_structure if call.lengths else check.structure).is_row_wise:
+            return model.run(call)
         saved = call.copy() if self._changes_arguments else call
-        with self._watch:
-            result = self._model.run(call)
-        if not self._watch.found_new():
+        counters = [leaf for leaf in saved.state.values() if leaf.numel() == saved.size]
+        with self._watch(call.size, [*tensors(saved.x), *counters]):
+            result = model.run(call)
+            with skipped_if_it_raises():
+                named_results(model, result)  # For the outcomes in `done` and `flush`.
+        if has_changed := check.history.has_changed():
+            self._watch.forget()
+        if not (self._watch.found_new() or has_changed):
             return result
-        self.check(saved, saved.size)
-        return self._model.run(saved)  # The check may have overwritten a buffer in which the model answers.
+        # The check may overwrite a buffer in which the model answers.
+        y, state, emit = each(torch.clone, result.y), each(torch.clone, result.state), result.emit
+        result = StepResult(y, state, None if emit is None else emit.clone())
+        check.check_history(saved)
+        if call.size > 1:
+            check.check_all_rows(saved if call.lengths else self._with_mild(saved))
+        return result
+
+    def _with_mild(self, call: Call) -> Call:
+        return concatenate([call, self._mild if call.draws else self._mild._replace(draws=None)])
 
 
-def unpadded(call: Call, row: int) -> Call:
-    """One row as the plain loop gives it to the model: a prompt has no padding."""
-    one = call.rows([row])
-    length = one.lengths and one.lengths[0]
-    return one._replace(x=each(lambda x: x[:, :length], one.x)) if length else one
+def unpadded(call: Call, *rows: int) -> Call:
+    """Some rows as the model would get them without the others: they are padded only to the longest."""
+    part = call.rows(rows)
+    length = part.lengths and max(part.lengths)
+    return part._replace(x=each(lambda x: x[:, :length], part.x)) if length else part
 
 
 def most_rows(call: Call) -> int:

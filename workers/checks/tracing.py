@@ -1,6 +1,5 @@
 """Modes that watch a model's operations, for the checks."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +26,6 @@ _KEEPS_VALUES = {
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
 # Their integers index the very tensor that they were chosen from, so no value can put them out of range.
 _SELECTIONS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
-_MOST_SCALARS = 16
 
 _eager_lock, _eager_stances = threading.Lock(), ExitStack()
 _eager_scopes = 0
@@ -110,35 +108,6 @@ def _is_reduced(args: Any, result: Any) -> bool:
     return args[0].numel() > 1 and not isinstance(args[0], nn.Parameter)
 
 
-class ScalarWatch(TorchFunctionMode):
-    """Notices when a single number in a step has a sign or a magnitude that it has never had.
-
-    That is how rows start to mix long after start-up, as in `if (x == STOP).any():` or `x / x.max().clamp(min=1)`.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._scalars: list[Tensor] = []
-        self._seen: set[tuple[int, Any]] = set()
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and isinstance(result, Tensor) and result.numel() == 1:
-            self._scalars.append(result)
-        return result
-
-    def found_new(self) -> bool:
-        """Call after each step."""
-        scalars, self._scalars, known = self._scalars, [], len(self._seen)
-        self._seen.update((min(place, _MOST_SCALARS), _magnitude(each.item())) for place, each in enumerate(scalars))
-        return len(self._seen) > known
-
-
-def _magnitude(number: complex) -> Any:
-    real = number.real
-    return (real > 0, math.frexp(real)[1]) if real and math.isfinite(real) else str(real)
-
-
 class OperationLog(DispatchMode):
     """Lists the kernels that run, with their shapes. Two runs with the same list round alike."""
 
@@ -179,3 +148,33 @@ class RoundingNoise(DispatchMode):
         size = size + size.mean() if is_product else size.where(y != y.round(), 0)
         signed = torch.rand(y.shape, generator=self._generator, dtype=torch.float64, device=y.device) * 2 - 1
         return y + (signed * size * tolerance(coarsest(y.dtype, self._least_precision)) / 8).to(y.dtype)
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Runs a 16-bit model in float32, without a copy of the model."""
+    with _WidenFunctions(), _WidenOperations():
+        yield
+
+
+class _WidenFunctions(TorchFunctionMode):
+    """For the code that compares types before it runs any operation, as `nn.LSTM` does."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "__get__":
+            found = func(*args)
+            return _widened(found) if isinstance(found, torch.dtype) else found
+        args, kwargs = tree_map_only(nn.Parameter, _widened, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _WidenOperations(DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only((Tensor, torch.dtype), _widened, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.itemsize == 2 and value.is_floating_point() else value
+    return torch.float32 if value in (torch.float16, torch.bfloat16) else value

@@ -45,7 +45,11 @@ def sample_context(model: StepModel, n: int) -> dict[str, Tensor]:
 
 def all_results(model: StepModel, call: Call) -> State:
     """Everything that a call gives, and that `done` or `flush` then would, under names that suit a message."""
-    y, state, emit = model.run(call)
+    return named_results(model, model.run(call))
+
+
+def named_results(model: StepModel, result: StepResult) -> State:
+    y, state, emit = result
     found = {**state, **_named("the output", y, emit)}
     if isinstance(model, GenerateModel) and model.has_done:
         found["done"] = model.done(y, state)
@@ -165,22 +169,27 @@ class Trial:
             if leaf.shape[:1] != (self.n,):
                 raise ModelError(
                     f"initial_state({self.n}) gives {path} the shape {list(leaf.shape)}, but its first dimension must "
-                    "be the batch. Keep it as [n, ...], and transpose it inside step if a layer wants another order. "
-                    f"{USE_KV}"
+                    "be the batch. Keep it as [n, ...], and transpose it inside step if a layer wants another order"
+                    + f". {USE_KV}"
+                    * (leaf.numel() == 1 or leaf.dim() > 3)
                 )
         return state
 
     def _check_state(self, state: State) -> None:
         if odd := sorted(state.keys() ^ self.fresh.keys()):
             raise ModelError(
-                f"the state's structure changes at {odd[0]}; step must return what initial_state does. {USE_KV}"
+                f"the state's structure changes at {odd[0]}; step must return what initial_state does. "
+                "In place of None, start from a tensor, such as torch.zeros(n, width)"
+                + f". {USE_KV}"
+                * any(state[path].dim() > 2 for path in odd if path in state)
             )
         for path, leaf in state.items():
             if leaf.shape != self.fresh[path].shape:
                 raise ModelError(
                     f"{path} goes from shape {list(self.fresh[path].shape)} to {list(leaf.shape)}, but state must keep "
-                    "its shape. Allocate its full size in initial_state, and keep a position for each row to write at. "
-                    f"{USE_KV}"
+                    "its shape. Allocate its full size in initial_state, and keep a position for each row to write at"
+                    + f". {USE_KV}"
+                    * (leaf.dim() == self.fresh[path].dim())
                 )
 
     def _output_type(self, result: StepResult) -> tuple[Layout, int]:

@@ -56,6 +56,8 @@ class TracedStep:
             raise TraceError("it has its own torch.compile; remove that, or set compile: on to trace through it")
         try:
             self.program = self._trace()
+            if combines := probed.rows.structure.combines:
+                raise TraceError(f"it combines the rows of its batch ({combines})")
             self._check()
         except Exception as error:
             if isinstance(error, TraceError) or is_out_of_memory(error) or is_device_fault(error):

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stepline.workers.checks.structure import LEAVES_TORCH
 from stepline.workers.compile.graph import ROWS, Node, Size
 from stepline.workers.compile.kernels.calls import as_recurrence, run_cell
 from stepline.workers.compile.kernels.layer import Weights
@@ -45,15 +46,6 @@ _FUSIBLE = {
     *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax"),
     *("arange", "zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty"),
     *("zeros_like", "ones_like", "full_like", "empty_like"),
-}
-_LEAVES_TORCH = {
-    "tolist",
-    "numpy",
-    "__array__",
-    "__dlpack__",
-    "data_ptr",
-    "untyped_storage",
-    "__cuda_array_interface__",
 }
 _IMPURE_MODULES = {"time", "posix", "io", "_io", "select", "_socket", "_signal", "_random", "_ctypes"}
 _NOT_THE_USERS = ("torch", "stepline", "triton", "importlib", "contextlib")
@@ -181,7 +173,7 @@ class _Rewriter(TorchFunctionMode):
             raise
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if (name := getattr(func, "__name__", "")) in _LEAVES_TORCH:
+        if (name := getattr(func, "__name__", "")) in LEAVES_TORCH:
             raise TraceError(f"it takes values out of torch, with {name}()", _running_line())
         if name in ("requires_grad_", "grad", "backward"):
             raise TraceError("it uses autograd", _running_line())

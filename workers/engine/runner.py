@@ -177,6 +177,8 @@ class StepRunner:
 
     def capture_ahead(self) -> None:
         """Capture the usual graphs, widest first, while that stays quick, and compare one with the eager loop."""
+        if reason := self._probed.rows.structure.against_graphs:
+            raise CaptureError(reason)
         expected = self._sample_step()
         self.use_graphs(_ladder(self._config.slots))
         deadline = None

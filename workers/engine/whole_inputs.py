@@ -5,6 +5,7 @@ device is past a batch and the lengths of its outputs are known, those wait in a
 """
 
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from stepline.ipc.send_queue import SendQueue
 from stepline.workers.checks.compare import CheckTimer
 from stepline.workers.checks.probe import ProbedBatches
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
+from stepline.workers.checks.watch import OutcomeWatch
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.batch_shapes import BatchGraphs, BatchShapes, Shape
 from stepline.workers.engine.input_buffer import WholeBuffer
@@ -49,6 +51,8 @@ class WholeInputRunner:
         """The requests and the padded outputs of the batches that the device may not have finished."""
         self._timer, self.shapes = CheckTimer(), BatchShapes()
         self._graphs: BatchGraphs | None = None
+        self._comparer, self._watch = probed.comparer, OutcomeWatch()
+        self._is_watched = model.is_watched and not (probed.check and probed.check.structure.is_row_wise)
         if check := probed.check:
             steps = probed.spec.batch_steps
             padding = check.pads * int(steps * (1 if model.device.stream else _CPU_PADDING))
@@ -65,12 +69,16 @@ class WholeInputRunner:
         shape = None if self._table.solo[requests[0]] else self.shapes.for_graph(lengths)
         # Padding to a graph's shape needs checking as much as a second query does.
         if self._check and self._timer.is_due(n + bool(shape)):
-            self._check_batch(rows, lengths, shape.steps if shape else lengths.item(0))
+            with self._timer.timed():
+                self._check.while_running(self._as_call(rows, lengths, shape.steps if shape else lengths.item(0)))
         block, counts = self.execute(rows, lengths, shape)
         self.shapes.longest = max(self.shapes.longest, lengths.item(0))
         # A copy, since the next batch overwrites a graph's output, and perhaps a buffer in which the model answers.
         self.launched.append((requests, block[:n].clone()))
-        return Output(np.zeros(n, np.int64), None, report=self._device.download(counts[:n, None]))
+        output = Output(np.zeros(n, np.int64), None, report=self._device.download(counts[:n, None]))
+        if self._is_watched:
+            self._check_if_new(rows, lengths)
+        return output
 
     def execute(self, rows: Tensor, lengths: np.ndarray, shape: Shape | None) -> tuple[Tensor, Tensor]:
         """Replay the graph of this shape, or run the queries eagerly. `rows` holds their steps end to end."""
@@ -81,7 +89,8 @@ class WholeInputRunner:
                 return result
         if self._check is None:
             return self._forward(rows[None], None)
-        return self._forward(*self._pad(rows, lengths, Shape(len(lengths), lengths.item(0))))
+        padded = self._pad(rows, lengths, Shape(len(lengths), lengths.item(0)))
+        return self._forward(*padded, is_watched=self._is_watched)
 
     def queue_outputs(self, requests: np.ndarray, lengths: np.ndarray) -> None:
         """The device is past the oldest batch. `requests` are those of it that are still wanted."""
@@ -103,6 +112,8 @@ class WholeInputRunner:
         check, shapes, stream = self._check, self.shapes, self._device.stream
         if not (check and check.pads and stream and check.longest <= shapes.full_steps):
             return False
+        if reason := check.structure.against_graphs:
+            raise CaptureError(reason)
         n = min(shapes.slots, shapes.full_steps // check.longest)
         lengths = np.sort(np.resize(check.mixed_lengths(), n))[::-1].copy()
         sample = check.sample([int(lengths.sum())])
@@ -127,14 +138,16 @@ class WholeInputRunner:
         with_zeros = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
         return with_zeros.index_select(0, index.flatten()).view(*shape, rows.shape[1]), counts
 
-    def _forward(self, padded: Tensor, lengths: Tensor | None, fused: bool = False) -> tuple[Tensor, Tensor]:
+    def _forward(
+        self, padded: Tensor, lengths: Tensor | None, fused: bool = False, is_watched: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """All the device's work on a batch, which is what a graph holds."""
         model, spec, bad = self._model, self._spec, None
         xs = unpack(padded.flatten(0, 1), spec.takes, padded.shape[:2])
         if self._bounds:
             parts, bad = clamp_tokens(xs, self._bounds)
             xs = assemble(spec.takes, parts)
-        with model.scope(fused):
+        with model.scope(fused), self._watch(len(padded), tensors(xs)) if is_watched else nullcontext():
             result = model.forward(xs, lengths)
         if model.takes_batches and spec.gives_one != (result.lengths is None):
             raise ModelError("it should return lengths from every call, or from none")
@@ -143,13 +156,20 @@ class WholeInputRunner:
         block = pack(result.ys, spec.gives, shape).view(n, width, spec.gives.row_bytes)
         return block, counts if bad is None else counts.masked_fill(bad.any(1), _HAS_BAD_TOKEN)
 
-    def _check_batch(self, rows: Tensor, lengths: np.ndarray, steps: int) -> None:
-        assert self._check is not None
-        with self._timer.timed():
-            shape = Shape(len(lengths), steps)
-            xs = unpack(self._pad(rows, lengths, shape)[0].flatten(0, 1), self._spec.takes, shape)
-            xs = assemble(self._spec.takes, clamp_tokens(xs, self._bounds)[0])
-            self._check.while_running(Call(xs, {}, lengths=lengths.tolist()))
+    def _check_if_new(self, rows: Tensor, lengths: np.ndarray) -> None:
+        """Check the batch that has just run, if it had a new outcome or has changed the model's Python state."""
+        has_changed, is_new = self._comparer.history.has_changed(), self._watch.found_new()
+        if has_changed:
+            self._watch.forget()
+        if has_changed or is_new:
+            self._comparer.check_history(call := self._as_call(rows, lengths, lengths.item(0)))
+            if len(lengths) > 1:
+                self._comparer.check_all_rows(call)
+
+    def _as_call(self, rows: Tensor, lengths: np.ndarray, steps: int) -> Call:
+        shape = Shape(len(lengths), steps)
+        xs = unpack(self._pad(rows, lengths, shape)[0].flatten(0, 1), self._spec.takes, shape)
+        return Call(assemble(self._spec.takes, clamp_tokens(xs, self._bounds)[0]), {}, lengths=lengths.tolist())
 
     def _unpacked(self, block: Tensor, counts: Tensor) -> list[Tensor]:
         ys = unpack(block.flatten(0, 1), self._spec.gives, block.shape[:2])

@@ -40,8 +40,18 @@ def adapter_for(model: Any, settings: StageSettings) -> Any:
     """The first adapter class that accepts the model."""
     if settings.state and not has(model, "step"):
         raise ModelError("state: lists the attributes that step(x) changes, and the model has no step method")
+    if settings.per == "step" and has(model, "step"):
+        raise ModelError(
+            "per: step calls forward, without any state, so the model's step method would never be called. "
+            "Remove per: step to run that method, or set step = None in its class to run forward"
+        )
     for adapter in ADAPTERS:
         if adapter.accepts(model, settings):
+            if settings.context and adapter in (StateOnSelf, StockRnn, StockCell, Stateless):
+                raise ModelError(
+                    f"context goes to initial_state(n, {', '.join(settings.context)}), which only a model with "
+                    "step(x, state) has. Add those two methods, or remove context"
+                )
             return adapter
     raise ModelError(f"the model is a {type(model).__name__}, which has neither step nor forward")
 

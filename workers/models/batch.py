@@ -30,13 +30,16 @@ class BatchResult(NamedTuple):
 class BatchModel(Model):
     """A module or function of whole inputs."""
 
+    is_watched = True
+    """Its code is the user's, in which a rare value may set off a fault."""
+
     def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:
         super().__init__(module, settings, device)
         self.takes_batches = settings.per == "batch"
         self.runs_as_written = getattr(module, "runs_as_written", False) is True
         """It puts its own tensors on the right device, and may change its attributes. `Feed`'s encoder says so."""
         if self.runs_as_written:
-            self._factories = nullcontext
+            self._factories, self.is_watched = nullcontext, False
 
     def forward(self, xs: Value, lengths: Tensor | None) -> BatchResult:
         """`xs` is `[n, T, ...]`. Under `per: query`, n is 1 and there are no `lengths`."""

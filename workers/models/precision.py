@@ -121,11 +121,13 @@ class _CastOnError:
         """That of the tensor which is written to, else of a parameter, else of the model's weights, else the widest."""
         operands = [x for x in tensors_in((args, kwargs)) if x.is_floating_point()]
         written = tensors_in((kwargs.get("out"), args[:1] if writes_in_place(func) else ()))
-        for tensor in (*written, *(x for x in operands if isinstance(x, nn.Parameter))):
+        # `lerp` is a sum and a product, which would promote, and it is how running averages are written.
+        promotes = getattr(func, "__name__", "").partition(".")[0] == "lerp"
+        for tensor in (*written, *(x for x in operands if isinstance(x, nn.Parameter) and not promotes)):
             if tensor.is_floating_point():
                 return tensor.dtype
         types = [x.dtype for x in operands]
-        return self._dtype if self._dtype in types else max(types, key=lambda dtype: dtype.itemsize)
+        return self._dtype if self._dtype in types and not promotes else max(types, key=lambda dtype: dtype.itemsize)
 
 
 class CastOnError(_CastOnError, TorchFunctionMode):

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -20,6 +21,8 @@ SAVE_AGAIN = "in the program that wrote it, save the weights alone, with torch.s
 
 # Where a folder has several kinds of file, the first pattern that matches wins.
 _FOLDER_PATTERNS = (r".*\.safetensors", r"pytorch_model.*\.bin", r".*\.(pt|pth|ckpt|bin)")
+# What a pickle names to rebuild a NumPy number, such as one in a module's extra state.
+_NUMPY_NUMBERS: list[Any] = [np.int8().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilBHILefd"}]
 _SHARD = re.compile(r"(.*-)\d{5}(-of-\d{5,}\.\w+)")
 
 
@@ -97,7 +100,8 @@ def _unpickle(file: BinaryIO) -> Any:
     with warnings.catch_warnings(action="ignore"):  # They are about the first attempt, or the classes left unread.
         try:
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+                return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             # The file holds more than tensors. TorchScript, which torch.load would now run, has raised another error.
             file.seek(0)

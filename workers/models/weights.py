@@ -17,6 +17,9 @@ from stepline.workers.torch_internals import STATE_DICT_VERSIONS
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _MAX_DEPTH = 4
 _NAMES_SHOWN = 8
+_PLAIN_EXTRA_STATE = (
+    "it is in {}, so have get_extra_state return only tensors, Python numbers and strings, in any nest, and save again"
+)
 
 Spelling = Callable[[str], str]
 """Turns a key into the form in which the file's keys and the model's are compared."""
@@ -34,7 +37,9 @@ def load_weights(model: Any, reference: str) -> None:
         saved = _follow(read_weights(path), keys, file)
         weights, where = _only_state_dict(saved, model, f"{file}:{keys}." if keys else f"{file}:")
         if unread := list(_unread(weights)):
-            raise ModelError(f"{where} holds a {unread[0].origin}, and code in weights is never run; {SAVE_AGAIN}")
+            extra = [key for key in weights if str(key).endswith("_extra_state") and [*_unread(weights[key])]]
+            way_out = _PLAIN_EXTRA_STATE.format(extra[0]) if extra else SAVE_AGAIN
+            raise ModelError(f"{where} holds a {unread[0].origin}, and code in weights is never run; {way_out}")
         # Whatever plain PyTorch loads is loaded that way, since a model's own hooks may rename the keys.
         with suppress(RuntimeError):
             model.load_state_dict(weights)

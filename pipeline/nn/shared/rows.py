@@ -16,7 +16,8 @@ from stepline.nn import gpu
 from stepline.nn.shared.signature import Forward
 from stepline.workers.checks.compare import CheckTimer, Comparer, Results, skipped_if_it_raises
 from stepline.workers.checks.mutation import Attributes, is_plain
-from stepline.workers.checks.tracing import ScalarWatch, Tracer, eagerly
+from stepline.workers.checks.tracing import Tracer, eagerly
+from stepline.workers.checks.watch import OutcomeWatch
 from stepline.workers.errors import ModelError, RowsMixError, is_device_fault, is_out_of_memory
 from stepline.workers.torch_internals import tree_leaves
 
@@ -47,7 +48,7 @@ class SharedRowCheck(Comparer[Rows]):
         self._schedule, self._random = CheckTimer(), random.Random(0)
         self._first_row = Rows(tensors).rows([0]).tensors
         self._widest = 0
-        self._watch: ScalarWatch | None = None
+        self._watch: OutcomeWatch | None = None
         self.refusal: str | None = None
         """What a check found after calls had begun to merge. It is raised for every later call."""
 
@@ -74,7 +75,7 @@ class SharedRowCheck(Comparer[Rows]):
             if self.unrepeatable(batch):
                 return False  # It draws random numbers or remembers earlier calls, so nothing can be shown.
             self.compare(batch, range(batch.size), range(batch.size))
-            self._try_extremes_and_watch(batch, remembers=bool(attributes.first_change()))
+            self._try_extremes_and_watch(batch, remembers=bool(attributes.changes()))
         except ModelError as error:
             raise SetupError(self._message(error)) from None
         except Exception as error:
@@ -94,10 +95,10 @@ class SharedRowCheck(Comparer[Rows]):
                 self._check_some_rows(Rows([torch.cat(column) for column in columns]))
 
     def run_watched(self, tensors: Sequence[Tensor]) -> Any:
-        """Run a merged batch eagerly, and check it if some single number in it is of a new size."""
+        """Run a merged batch eagerly, and check it if some mask or number in it has a new outcome."""
         if self._watch is None:
             return self._forward(tensors)
-        with self._watch:
+        with self._watch(len(tensors[0]), ()):
             result = self._forward([x.clone() for x in tensors])
         if not self._watch.found_new():
             return result
@@ -108,7 +109,7 @@ class SharedRowCheck(Comparer[Rows]):
         given = batch.rows(range(batch.size))
         with eagerly(), Tracer(self.inputs(given)) as tracer:
             self._forward(given.tensors)
-        self._watch = ScalarWatch() if tracer.has_scalars else None
+        self._watch = OutcomeWatch() if tracer.has_scalars else None
         # The model is the caller's own: it must not keep a record of extremes, nor lose its GPU to a made-up index.
         if not remembers:
             bounds = {} if tracer.has_scalars or self._device.type == "cuda" else tracer.bounds

@@ -80,6 +80,8 @@ class Embedder(Encoder):
 class EncoderModel(BatchModel):
     """The stage. It passes the checks of any `per: batch` model, which compare padded queries with lone ones."""
 
+    is_watched = False
+
     def __init__(self, build: Callable[[StageSettings], Encoder], load: Load, device: Device) -> None:
         settings = load.settings
         for key in ("generate", "chat", "kv_bytes"):
