@@ -181,7 +181,7 @@ def builds_on_a_rare_value(self, x):
 
 
 def cancels_out(self, x):
-    return F.normalize((x - x.max()).exp())
+    return F.normalize((x.tanh() - x.tanh().max()).exp())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

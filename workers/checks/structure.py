@@ -82,6 +82,13 @@ class Recording(DispatchMode):
         with _Exits() as exits, self:
             self.results = run()
         self.leaves_torch = exits.found
+        self.lasting = [
+            result
+            for each in self.operations
+            for result in each.results
+            if result.tensor() is not None or (result.is_given and is_mutating(each.op))
+        ]
+        """The values that outlive the call."""
 
     def value_of(self, tensor: Tensor) -> Value:
         known = self._values.get(id(tensor))
@@ -159,13 +166,7 @@ def structure_of(first: Recording, second: Recording) -> Structure:
                 varying.put(one, result, varies)
             if label := cause or (one.name if varies and not rows.keeps(result) else None):
                 mixed.put(one, result, label)
-    lasting = (
-        result
-        for each in first.operations
-        for result in each.results
-        if result.tensor() is not None or (result.is_given and is_mutating(each.op))
-    )
-    return Structure(mixed.of(lasting), reads_values or len(first.operations) != len(second.operations))
+    return Structure(mixed.of(first.lasting), reads_values or len(first.operations) != len(second.operations))
 
 
 def _reads_values(operation: Operation) -> bool:

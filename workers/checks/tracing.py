@@ -23,6 +23,8 @@ from stepline.workers.torch_internals import (
 _KEEPS_VALUES = {
     *("long", "to", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "clone", "__getitem__")
 }
+# No kernel rounds them, and a model may compare what they give with an exact value.
+_COPIES = {"clone", "index", "index_select", "gather", "cat", "stack", "where"}
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linear", "attention", "rnn")
 # Their integers index the very tensor that they were chosen from, so no value can put them out of range.
 _SELECTIONS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
@@ -135,7 +137,7 @@ class RoundingNoise(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view or is_mutating(func):
+        if func.is_view or is_mutating(func) or func.overloadpacket.__name__ in _COPIES:
             return result
         is_product = any(word in func.__name__ for word in _PRODUCTS)
         return tree_map_only(Tensor, lambda y: self._move(y, is_product), result)
