@@ -6,7 +6,7 @@ nearly all of its old value, and the same share whatever the input. The state of
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ from stepline.workers.values import dtype_name, tensors
 # A narrow state is judged value by value, and a wide one as a whole. A larger one still is a cache.
 _NARROW, _LARGEST = 16, 2**16
 _MOST_GROUPS = 8
-# Changes, relative to the state. The first is well above float32's rounding, and the second is lost in 16 bits.
-_CLEAR_NUDGE, _FAINT_NUDGE = 2**-8, 2**-14
+# Changes, relative to the state. They show in 16 bits, show clearly in float32, and are lost in 16 bits.
+_ROUGH_NUDGE, _CLEAR_NUDGE, _FAINT_NUDGE = 2**-1, 2**-8, 2**-14
 _SAME_SHARE = 2e-3
 # An average that forgets this many roundings a step is off by no more than a few percent.
 _SLOW_ROUNDINGS = 8
@@ -60,11 +60,18 @@ class Accumulators:
         }
         self.counters: set[str] = set()
         """Those that grow by the same amount whatever the input."""
-        if moving:
-            with skipped_if_it_raises():
-                both = concatenate([steps[-1], steps[-2:][0]])
-                for path, response in self._responses(both, moving, _CLEAR_NUDGE, in_float32()).items():
-                    self._judge(path, response, trial.n)
+        if not moving:
+            return
+        with skipped_if_it_raises():
+            # A step in float32 converts every weight, so a rough one in 16 bits first rules out most states.
+            for path, response in self._responses(steps[-1], moving, _ROUGH_NUDGE).items():
+                shares = response.share[:, moving[path]].amin(0)
+                if len(moving[path]) > _NARROW and not (shares.median() > 0.7 or (shares > 0.95).any()):
+                    del moving[path]
+        with skipped_if_it_raises():
+            both = concatenate([steps[-1], steps[-2:][0]])
+            for path, response in (self._responses(both, moving, _CLEAR_NUDGE, widens=True) if moving else {}).items():
+                self._judge(path, response, trial.n)
 
     @property
     def paths(self) -> set[str]:
@@ -75,7 +82,7 @@ class Accumulators:
         call = _steps(trial)[-1] if self._values else None
         found = [path for path in sorted(self._values) if call and call.state[path].itemsize == 2]
         if call and not found:
-            responses = self._responses(call, self._values, _FAINT_NUDGE, nullcontext())
+            responses = self._responses(call, self._values, _FAINT_NUDGE)
             for path, values in self._values.items():
                 if not ((responses[path].share[:, values] - 1).abs() < 0.5).any(0).all():
                     found.append(path)
@@ -100,7 +107,7 @@ class Accumulators:
             self._idle.add(path)
 
     def _responses(
-        self, call: Call, nudged: dict[str, Tensor], size: float, mode: AbstractContextManager[Any]
+        self, call: Call, nudged: dict[str, Tensor], size: float, widens: bool = False
     ) -> dict[str, _Response]:
         """Take one step with the call's rows, and with a copy of them for each group of tensors, which are nudged."""
         model, n, generator = self._model, call.size, torch.Generator().manual_seed(0)
@@ -109,7 +116,8 @@ class Accumulators:
         places = {path: slice(n * i, n * (i + 1)) for i, group in enumerate(groups, 1) for path in group}
         old = {}
         for path, values in nudged.items():
-            leaf = call.state[path].to(torch.promote_types(call.state[path].dtype, torch.float32))
+            leaf = call.state[path]
+            leaf = leaf.float() if widens and leaf.itemsize == 2 else leaf
             old[path] = rows = leaf.reshape(call.size, -1).to("cpu", copy=True)
             # The nudges differ, so that a value that only moves to another place is not taken for one that stays.
             noise = torch.rand(n, len(values), generator=generator, device="cpu") + 0.5
@@ -117,13 +125,13 @@ class Accumulators:
             call.state[path] = rows.view(leaf.shape).to(leaf.device, copy=True)
         attention, model.attention = model.attention, None  # In float32 it has other types.
         try:
-            with model.scope(), mode:
+            with model.scope(), in_float32() if widens else nullcontext():
                 state = model.run(call).state
         finally:
             model.attention = attention
         responses = {}
         for path, place in places.items():
-            before, after = old[path], state[path].reshape(call.size, -1).cpu().to(old[path].dtype)
+            before, after = old[path].double(), state[path].reshape(call.size, -1).cpu().double()
             responses[path] = _Response(
                 after[:n] - before[:n], (after[place] - after[:n]) / (before[place] - before[:n])
             )

@@ -208,7 +208,7 @@ class RowMonitor(CheckTimer):
         if not (self._watch.found_new() or has_changed):
             return result
         # The check may overwrite a buffer in which the model answers.
-        y, state, emit = each(torch.clone, result.y), each(torch.clone, result.state), result.emit
+        y, state, emit = each(torch.clone, result.y), {path: x.clone() for path, x in result.state.items()}, result.emit
         result = StepResult(y, state, None if emit is None else emit.clone())
         check.check_history(saved)
         if call.size > 1:

@@ -8,6 +8,7 @@ one. That proves nothing against a model, since `h - h.max()` may cancel out. It
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ class Recording(DispatchMode):
         arguments = {name: described(each, name in _INDEX_ARGUMENTS) for name, each in given.items()}
         result = func(*args, **(kwargs or {}))
         made = [y for y in (result if isinstance(result, list | tuple) else [result]) if isinstance(y, Tensor)]
-        if is_mutating(func) and torch.Tag.inplace_view not in func.tags:
+        if is_mutating(func) and "inplace_view" not in _tags(func):
             results = list(map(self.value_of, made))
         elif func.is_view or is_mutating(func):
             results = [self._add(y, operands[0].memory, operands[0].is_given) for y in made]
@@ -169,12 +170,17 @@ def structure_of(first: Recording, second: Recording) -> Structure:
     return Structure(mixed.of(first.lasting), reads_values or len(first.operations) != len(second.operations))
 
 
+@cache
+def _tags(op: Any) -> frozenset[str]:
+    return frozenset(tag.name for tag in op.tags)
+
+
 def _reads_values(operation: Operation) -> bool:
-    tags, name = operation.op.tags, operation.name
+    tags, name = _tags(operation.op), operation.name
     if name == "index":
         return _takes_mask(operation)
-    is_read = torch.Tag.data_dependent_output in tags or name in ("is_nonzero", "_pack_padded_sequence")
-    return is_read or torch.Tag.dynamic_output_shape in tags
+    is_read = "data_dependent_output" in tags or name in ("is_nonzero", "_pack_padded_sequence")
+    return is_read or "dynamic_output_shape" in tags
 
 
 def _takes_mask(operation: Operation) -> bool:
@@ -207,7 +213,7 @@ class _Rows:
     def crosses(self, one: Operation, other: Operation, own_indices: Sequence[Value]) -> bool:
         """Whether an operation works along the rows, whatever the shape of its result."""
         name, arguments, x = one.name, one.arguments, one.operands[0]
-        if torch.Tag.pointwise in one.op.tags:  # As in `x / len(x)`.
+        if "pointwise" in _tags(one.op):  # As in `x / len(x)`.
             numbers = [key for key, each in arguments.items() if isinstance(each, int | float)]
             return any(repr(arguments[key]) != repr(other.arguments[key]) for key in numbers)
         if not self.dims[x] or name in _REARRANGE:
