@@ -65,8 +65,9 @@ class Accumulators:
         with skipped_if_it_raises():
             # A step in float32 converts every weight, so a rough one in 16 bits first rules out most states.
             for path, response in self._responses(steps[-1], moving, _ROUGH_NUDGE).items():
-                shares = response.share[:, moving[path]].amin(0)
-                if len(moving[path]) > _NARROW and not (shares.median() > 0.7 or (shares > 0.95).any()):
+                shares = response.share[:, moving[path]]
+                may_accumulate = shares.amin(0).median() > 0.7 or ((shares - 1).abs() < 0.03).all(0).any()
+                if len(moving[path]) > _NARROW and not may_accumulate:
                     del moving[path]
         with skipped_if_it_raises():
             both = concatenate([steps[-1], steps[-2:][0]])
