@@ -9,7 +9,7 @@ from stepline.workers.checks.probe import Prober
 from stepline.workers.compile.fuse import Fuser
 from stepline.workers.compile.step import TracedStep
 from stepline.workers.cuda.device import Cpu, Gpu
-from stepline.workers.models.kinds import Call, Draws
+from stepline.workers.models.kinds import Call, Cursor
 from stepline.workers.models.load import as_model
 
 
@@ -32,10 +32,10 @@ def assert_equals_single_steps(step, steps=21, rows=3, tolerance=2e-5):
     positions = keys + torch.arange(steps, device=like.device)[:, None]
     with model.scope():
         state, first = (model.initial_state(rows, {}) for _ in range(2))
-    ys, last, _ = step.run(Call(xs, first, Draws(keys, positions), active=positions >= 0), fused=True)
+    ys, last, _ = step.run(Call(xs, first, Cursor(keys, positions), active=positions >= 0), fused=True)
     for t, x in enumerate(xs):
         with model.scope():
-            y, state, _ = model.run(Call(x, state, Draws(keys, positions[t])))
+            y, state, _ = model.run(Call(x, state, Cursor(keys, positions[t])))
         found = {name: ys[name][t] for name in ys} if isinstance(ys, dict) else ys[t]
         torch.testing.assert_close(found, y, atol=tolerance, rtol=tolerance)
     torch.testing.assert_close(last, state, atol=tolerance, rtol=tolerance)

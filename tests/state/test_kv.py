@@ -12,7 +12,7 @@ from torch import nn
 from traced import traced
 
 from stepline import KV, Pipeline, QueryError, SetupError
-from stepline.workers.models.kinds import Call, Draws
+from stepline.workers.models.kinds import Call, Cursor
 
 PAGE_BYTES = 2 * 2 * 32 * 16 * 4  # Of `Transformer`: layers, keys and values, steps, width, float32.
 
@@ -132,7 +132,7 @@ def test_a_step_may_change_its_position_and_a_trace_copies_nothing_for_it():
     step, kv, x = traced(model := ChangesItsPosition(), "float32[4]"), KV(1), torch.zeros(1, 4)
     positions = torch.arange(3)[:, None]
     for position in positions:
-        call = Call(x, {}, Draws(position, position))
+        call = Call(x, {}, Cursor(position, position))
         assert model.step(x, kv)[0, 0] == step.model.run(call).y[0, 0] == kv.position == position + 10
         kv.advance()
     assert positions.tolist() == [[0], [1], [2]]

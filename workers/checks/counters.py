@@ -149,8 +149,8 @@ def refuse_rounded_counters(model: StepModel, trial: Trial, accumulators: Accumu
         for path, leaf in call.state.items()
         if path in accumulators.counters or (_is_integer(leaf) and (trial.last.state[path] > leaf).all())
     }
-    if model.uses_kv and call.draws:
-        counters["kv.position"] = call.draws.positions
+    if model.uses_kv and call.cursor:
+        counters["kv.position"] = call.cursor.positions
     if not (counters := {path: leaf for path, leaf in counters.items() if leaf.numel() == call.size}):
         return
     with model.scope():

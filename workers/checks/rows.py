@@ -216,7 +216,7 @@ class RowMonitor(CheckTimer):
         return result
 
     def _with_mild(self, call: Call) -> Call:
-        return concatenate([call, self._mild if call.draws else self._mild._replace(draws=None)])
+        return concatenate([call, self._mild if call.cursor else self._mild._replace(cursor=None)])
 
 
 def unpadded(call: Call, *rows: int) -> Call:

@@ -13,7 +13,7 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.tracing import Tracer
 from stepline.workers.errors import USE_KV, ModelError
 from stepline.workers.models.adapters import BIDIRECTIONAL
-from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult
+from stepline.workers.models.kinds import Call, Cursor, GenerateModel, StepModel, StepResult
 from stepline.workers.torch_internals import version
 from stepline.workers.values import State, Value, assemble, each, layout_of, tensors
 
@@ -129,13 +129,13 @@ class Trial:
         if isinstance(model, GenerateModel) and model.reads_whole_input:
             lengths = [max(1, length - row % 3) for row in range(n)]
             prompts = each(lambda x: pad_sequence([x[row, :size] for row, size in enumerate(lengths)], True), xs)
-            self._take(Call(prompts, state, Draws(keys, torch.zeros_like(keys)), lengths))
+            self._take(Call(prompts, state, Cursor(keys, torch.zeros_like(keys)), lengths))
             for t in range(1, min(STEPS - 1, model.settings.max_steps or 1, 1 if model.is_trusted else STEPS) + 1):
                 x = model.precision.convert_input(model.feedback(self.last.y))
-                self._take(Call(x, self.last.state, Draws(keys, torch.full_like(keys, t))))
+                self._take(Call(x, self.last.state, Cursor(keys, torch.full_like(keys, t))))
         else:
             for t in range(length):
-                self._take(Call(each(lambda x, t=t: x[:, t], xs), state, Draws(keys, torch.full_like(keys, t))))
+                self._take(Call(each(lambda x, t=t: x[:, t], xs), state, Cursor(keys, torch.full_like(keys, t))))
                 state = self.last.state
 
     def _take(self, call: Call) -> None:
@@ -144,7 +144,7 @@ class Trial:
         arguments = {**given.state, **{f"x{i}": x for i, x in enumerate(tensors(given.x))}}
         originals = dict(zip(arguments, (*call.state.values(), *tensors(call.x)), strict=True))
         versions = {path: version(tensor) for path, tensor in arguments.items()}
-        positions = [given.draws.positions] if given.draws and self._model.uses_kv else []
+        positions = [given.cursor.positions] if given.cursor and self._model.uses_kv else []
         stepping = self._model.module if call.lengths is None else None
         with _no_bidirectional_steps(stepping), Tracer([*tensors(given.x), *positions]) as tracer:
             result = self._model.run(given)
@@ -222,12 +222,12 @@ class Trial:
 
 def concatenate(calls: list[Call]) -> Call:
     """The rows of several calls of `step` as one."""
-    draws = [call.draws for call in calls if call.draws]
+    cursor = [call.cursor for call in calls if call.cursor]
     join: Callable[..., Tensor] = lambda *parts: torch.cat(parts)  # noqa: E731
     return Call(
         each(join, *(call.x for call in calls)),
         {path: join(*(call.state[path] for call in calls)) for path in calls[0].state},
-        Draws(*map(join, *draws)) if len(draws) == len(calls) else None,
+        Cursor(*map(join, *cursor)) if len(cursor) == len(calls) else None,
     )
 
 

@@ -23,7 +23,7 @@ from stepline.workers.compile.kernels.layer import Kind, Weights
 from stepline.workers.compile.program import Program
 from stepline.workers.compile.trace import TraceError
 from stepline.workers.errors import is_device_fault, is_out_of_memory
-from stepline.workers.models.kinds import Call, Draws, StepModel, StepResult, parked
+from stepline.workers.models.kinds import Call, Cursor, StepModel, StepResult, parked
 from stepline.workers.models.kv import Attend
 from stepline.workers.torch_internals import is_dynamo_imported
 from stepline.workers.values import each, flatten, tensors, unflatten
@@ -90,11 +90,11 @@ class TracedStep:
         Rows keep stepping where they are not `active`, with their counters parked. What is never read may be None.
         """
         steps, n = tensors(call.x)[0].shape[:2]
-        draws = call.draws and (
-            call.draws.keys.expand(steps, n) if self.model.uses_rng else None,
-            call.draws.positions,
+        cursor = call.cursor and (
+            call.cursor.keys.expand(steps, n) if self.model.uses_rng else None,
+            call.cursor.positions,
         )
-        inputs = [*tensors(call.x), call.active, *(draws or (None, None))]
+        inputs = [*tensors(call.x), call.active, *(cursor or (None, None))]
         layers = _Layers(self.model.fuser if fused else None, call.attend)
         fitting = _SPAN_BYTES[self.model.device.torch_device.type] // (n * self.program.row_bytes)
         span, spans, state = 1 << max(1, fitting).bit_length() - 1, [], [call.state[path] for path in self._paths]
@@ -185,7 +185,7 @@ class TracedStep:
             x = unflatten(self._steps[0].x, dict(zip(flatten(self._steps[0].x), values, strict=False)))
             active, keys, positions, *leaves = values[fields:]
             state = parked(dict(zip(self._paths, leaves, strict=True)), self._idle.state, active)
-            y, new, emit = model.run(Call(x, state, Draws(keys, positions), None, active, tracing.attend))
+            y, new, emit = model.run(Call(x, state, Cursor(keys, positions), None, active, tracing.attend))
             found = flatten((y, emit))
             return [*map(found.__getitem__, flatten(self._outputs)), *map(new.__getitem__, self._paths)]
 
@@ -193,9 +193,9 @@ class TracedStep:
             model.run(self._steps[0].copy())
         examples = []
         for call in (self._rows(self._steps[-1], n) for n in BATCH_SIZES):
-            assert call.draws is not None
+            assert call.cursor is not None
             examples.append(
-                [*tensors(call.x), call.draws.positions >= 0, *call.draws, *map(call.state.__getitem__, self._paths)]
+                [*tensors(call.x), call.cursor.positions >= 0, *call.cursor, *map(call.state.__getitem__, self._paths)]
             )
         with eagerly():
             trace = tracing.trace(step, examples, model.scope_with)
@@ -221,11 +221,11 @@ class TracedStep:
             for call in calls:
                 y, state, emit = model.run(call.copy()._replace(state=state))
                 wanted.append(each(torch.clone, flatten((y, emit))))
-        positions = torch.stack([call.draws.positions for call in calls if call.draws])
+        positions = torch.stack([call.cursor.positions for call in calls if call.cursor])
         chunk = calls[0]._replace(x=each(lambda *xs: torch.stack(xs), *(call.x for call in calls)))
-        assert chunk.draws is not None
+        assert chunk.cursor is not None
         found = self.run(
-            chunk._replace(draws=chunk.draws._replace(positions=positions), active=positions >= 0), fused=False
+            chunk._replace(cursor=chunk.cursor._replace(positions=positions), active=positions >= 0), fused=False
         )
         outputs = flatten((found.y, found.emit))
         pairs = [(state[path], found.state[path]) for path in self._paths]

@@ -17,7 +17,7 @@ from stepline.workers.checks.trial import sample_context
 from stepline.workers.compile.step import TracedStep
 from stepline.workers.engine.input_buffer import WindowBuffer
 from stepline.workers.engine.scheduler import Mode, Status
-from stepline.workers.models.kinds import Call, Draws, GenerateModel, StepModel, StepResult, is_counter, parked
+from stepline.workers.models.kinds import Call, Cursor, GenerateModel, StepModel, StepResult, is_counter, parked
 from stepline.workers.models.kv import PromptKV
 from stepline.workers.models.rng import stage_keys
 from stepline.workers.state.paged import PagedCache
@@ -132,7 +132,7 @@ class StepLoop:
         if model.uses_rng or model.uses_kv:
             keys = stage_keys(plan[KEY], self._stage) if model.uses_rng else plan[KEY]
             positions = plan[POSITION] + torch.arange(len(plan) - INPUTS, device=plan.device)[:, None]
-            chunk = chunk._replace(draws=Draws(keys, positions))
+            chunk = chunk._replace(cursor=Cursor(keys, positions))
         if cache and not is_trial:
             attend = partial(cache.pages.attend, requests=plan[REQUEST], is_shared=mode is Mode.SHARED)
             chunk = chunk._replace(attend=lambda layer, q, k, v, at: attend(layer, [q, k, v], at))
@@ -175,8 +175,8 @@ class StepLoop:
 
     def _only(self, call: Call, active: Tensor | None) -> Call:
         """Let only some rows be active. The others stand at position 0, which any table of positions has."""
-        if active is not None and call.draws and self._model.uses_kv:
-            call = call._replace(draws=call.draws._replace(positions=call.draws.positions * active))
+        if active is not None and call.cursor and self._model.uses_kv:
+            call = call._replace(cursor=call.cursor._replace(positions=call.cursor.positions * active))
         return call._replace(active=active)
 
     def _step(self, call: Call, step: Step | TracedStep) -> StepResult:
@@ -230,8 +230,8 @@ class GenerateLoop(StepLoop):
         if bad is not None:
             extras["status"] = bad.any(1).byte() * Status.BAD_TOKEN
         with model.scope():
-            draws = Draws(stage_keys(plan[KEY], self._stage), plan[POSITION]) if model.uses_rng else None
-            y, state, _ = step(Call(xs, model.initial_state(n, context), draws, lengths, prompts=prompts))
+            cursor = Cursor(stage_keys(plan[KEY], self._stage), plan[POSITION]) if model.uses_rng else None
+            y, state, _ = step(Call(xs, model.initial_state(n, context), cursor, lengths, prompts=prompts))
         self._store.scatter(plan[TARGET], extras | state | flatten(y, "y"))
 
     def _take_steps(
@@ -290,7 +290,7 @@ def _each_timed(call: Call, function: Callable[[Tensor], Tensor]) -> Call:
     """Apply a function to the tensors of a call that differ from step to step."""
     return call._replace(
         x=None if call.x is None else each(function, call.x),
-        draws=call.draws and call.draws._replace(positions=function(call.draws.positions)),
+        cursor=call.cursor and call.cursor._replace(positions=function(call.cursor.positions)),
         active=None if call.active is None else function(call.active),
     )
 

@@ -21,7 +21,7 @@ from stepline.workers.hf.recurrent import StateOnlyCache
 from stepline.workers.hf.rewrite import rewrite
 from stepline.workers.hf.stage import CausalModel
 from stepline.workers.hf.survey import survey
-from stepline.workers.models.kinds import Call, Draws, StepModel, StepResult
+from stepline.workers.models.kinds import Call, Cursor, StepModel, StepResult
 from stepline.workers.models.kv import PAGE, attend_without_past, page_bytes
 from stepline.workers.state.paged import PagedCache
 from stepline.workers.values import State, where_rows
@@ -74,7 +74,7 @@ class PagedModel(CausalModel):
             part = rows[start : start + chunk], positions[start : start + chunk]
             attend = call.prompts.packed(*part) if call.prompts else attend_without_past
             row, at = self.device.upload(np.stack(part))
-            hidden, _ = self._hidden(Call(call.x[row, at], {}, Draws(at, at), attend=attend))
+            hidden, _ = self._hidden(Call(call.x[row, at], {}, Cursor(at, at), attend=attend))
             lasts.append(hidden[self.device.upload(ends[(ends > start) & (ends <= start + chunk)] - start - 1)])
         return self._network.logits(torch.cat(lasts)[self.device.upload(order.argsort())]), {}
 
@@ -83,11 +83,11 @@ class PagedModel(CausalModel):
         return self._network.logits(hidden), state
 
     def read_chunk(self, call: Call) -> StepResult:
-        assert call.draws is not None
+        assert call.cursor is not None
         hidden, state, _ = self.traced.run(call, fused=False)
-        own, last = {path: call.state[path] for path in self._sampling_state}, call.draws.positions[-1]
-        logits, draws = self._network.logits(hidden[-1]), call.draws._replace(positions=last)
-        y, own = self._sampler.after_step(call.x.T, logits, own, draws, fed_back=last < 0)
+        own, last = {path: call.state[path] for path in self._sampling_state}, call.cursor.positions[-1]
+        logits, cursor = self._network.logits(hidden[-1]), call.cursor._replace(positions=last)
+        y, own = self._sampler.after_step(call.x.T, logits, own, cursor, fed_back=last < 0)
         return StepResult(y, own | state)
 
     def refine(self, spec: ModelSpec) -> ModelSpec:
@@ -98,12 +98,12 @@ class PagedModel(CausalModel):
         return replace(spec, operations=min(spec.operations, _MOST_OPERATIONS), layerwise_share=share)
 
     def _hidden(self, call: Call) -> tuple[Any, State]:
-        assert call.draws is not None
+        assert call.cursor is not None
         if self.traced is None:
             return self._body.run(call)[:2]
-        positions = call.draws.positions[None]
+        positions = call.cursor.positions[None]
         active = positions >= 0 if call.active is None else call.active[None]
-        chunk = call._replace(x=call.x[None], draws=call.draws._replace(positions=positions), active=active)
+        chunk = call._replace(x=call.x[None], cursor=call.cursor._replace(positions=positions), active=active)
         hidden, state, _ = self.traced.run(chunk, fused=False)
         return hidden[0], state
 
@@ -165,7 +165,7 @@ class PagedModel(CausalModel):
         rows, state = upload(requests), self.fresh_state(len(tokens), {})
         for left in range(steps, 0, -1):
             at = upload((sizes - left).clip(0))
-            call = Call(xs[rows, at], state, Draws(at, at), active=upload(sizes >= left))
+            call = Call(xs[rows, at], state, Cursor(at, at), active=upload(sizes >= left))
             if cache:
                 call = call._replace(attend=lambda layer, q, k, v, at: cache.pages.attend(layer, [q, k, v], at, rows))
             step, new = self.step(call)

@@ -10,7 +10,7 @@ from torch import Tensor
 from stepline.workers.hf import sampling
 from stepline.workers.hf.rules import Rules
 from stepline.workers.hf.stops import STOPPED
-from stepline.workers.models.kinds import Draws
+from stepline.workers.models.kinds import Cursor
 from stepline.workers.models.rng import Rng
 from stepline.workers.values import State, Value
 
@@ -41,29 +41,29 @@ class Sampler:
         return state
 
     def after_prompts(
-        self, prompts: Tensor, lengths: Tensor, logits: Tensor, state: State, draws: Draws
+        self, prompts: Tensor, lengths: Tensor, logits: Tensor, state: State, cursor: Cursor
     ) -> tuple[Value, State]:
         """The first output for prompts of int64[n, T], and the new state."""
         if "history" in state:
             state = state | {"history": state["history"].slice_scatter(prompts.int(), 1, 0, prompts.shape[1])}
-        return self._choose(logits, state, draws._replace(positions=lengths - 1), lengths < 0)
+        return self._choose(logits, state, cursor._replace(positions=lengths - 1), lengths < 0)
 
     def after_step(
-        self, x: Tensor, logits: Tensor, state: State, draws: Draws, fed_back: Tensor | None
+        self, x: Tensor, logits: Tensor, state: State, cursor: Cursor, fed_back: Tensor | None
     ) -> tuple[Value, State]:
         """The output that follows the tokens `x`, `[n, steps]`. Rows that are not `fed_back` are in their prompt."""
-        draws = draws._replace(positions=draws.positions.clamp(max=self._capacity - 1))  # An idle row counts on.
+        cursor = cursor._replace(positions=cursor.positions.clamp(max=self._capacity - 1))  # An idle row counts on.
         if "history" in state:
-            places = (draws.positions[:, None] + torch.arange(1 - x.shape[1], 1, device=x.device)).clamp(min=0)
+            places = (cursor.positions[:, None] + torch.arange(1 - x.shape[1], 1, device=x.device)).clamp(min=0)
             state = state | {"history": state["history"].scatter(1, places, x.int())}
-        return self._choose(logits, state, draws, x[:, 0] >= 0 if fed_back is None else fed_back)
+        return self._choose(logits, state, cursor, x[:, 0] >= 0 if fed_back is None else fed_back)
 
     def has_stopped(self, state: State) -> Tensor:
         """Whether the newest output completes a stop string."""
         return state["stop"] == STOPPED
 
-    def _choose(self, logits: Tensor, state: State, draws: Draws, fed_back: Tensor) -> tuple[Value, State]:
-        generate, positions, state, scores = self._generate, draws.positions, dict(state), logits
+    def _choose(self, logits: Tensor, state: State, cursor: Cursor, fed_back: Tensor) -> tuple[Value, State]:
+        generate, positions, state, scores = self._generate, cursor.positions, dict(state), logits
         if self._penalizes:
             penalty: Any = state.get("repetition_penalty", generate.repetition_penalty)
             scores = sampling.penalize(scores, state["history"], positions, penalty)
@@ -76,7 +76,7 @@ class Sampler:
                 scores[:, token : token + 1].masked_fill_(is_early[:, None], -math.inf)
 
         # The first output draws at position 0, however its prompt was read.
-        rng = Rng(draws.keys, positions * fed_back)
+        rng = Rng(cursor.keys, positions * fed_back)
         tokens = sampling.choose(scores, generate, rng, self.fused, **{key: state[key] for key in self._own_keys})
         if self._stop_table is not None:
             state["stop"] = self._stop_table[state["stop"].where(fed_back, 1), tokens].long()

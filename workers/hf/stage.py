@@ -59,15 +59,15 @@ class CausalModel(GenerateModel):
         return own | self.fresh_state(n, context)
 
     def run(self, call: Call) -> StepResult:
-        assert call.draws is not None
+        assert call.cursor is not None
         own = {path: call.state[path] for path in self._sampling_state}
         if call.lengths is None:
             logits, state = self.step(call)
-            y, own = self._sampler.after_step(call.x[:, None], logits, own, call.draws, call.fed_back)
+            y, own = self._sampler.after_step(call.x[:, None], logits, own, call.cursor, call.fed_back)
         else:
             lengths = self.device.upload(np.array(call.lengths))
             logits, state = self.read_prompts(call, lengths)
-            y, own = self._sampler.after_prompts(call.x, lengths, logits, own, call.draws)
+            y, own = self._sampler.after_prompts(call.x, lengths, logits, own, call.cursor)
         return StepResult(y, own | state)
 
     def done(self, y: Value, state: State) -> Tensor:

@@ -20,8 +20,8 @@ from stepline.workers.models.rng import Rng
 from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten, where_rows
 
 
-class Draws(NamedTuple):
-    """What fixes each row's random numbers in one call. `positions` is also `kv.position`."""
+class Cursor(NamedTuple):
+    """Where each row stands: in which query, and at which step. `rng` draws from both, and `kv` reads the step."""
 
     keys: Tensor
     positions: Tensor
@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
     x: Any
     state: State
-    draws: Draws | None = None
+    cursor: Cursor | None = None
     lengths: list[int] | None = None
     active: Tensor | None = None
     """Which rows take a real step. None means all."""
@@ -53,7 +53,7 @@ class Call(NamedTuple):
         return Call(
             each(lambda x: x[rows], self.x),
             {path: leaf[rows] for path, leaf in self.state.items()},
-            self.draws and Draws(*(part[rows] for part in self.draws)),
+            self.cursor and Cursor(*(part[rows] for part in self.cursor)),
             self.lengths and [self.lengths[row] for row in rows],
         )
 
@@ -144,10 +144,10 @@ class StepModel(Model):
         return self.precision.convert_state(state, is_fresh=True)
 
     def run(self, call: Call) -> StepResult:
-        if not (self.uses_kv and call.draws):
-            return self._result("step", self._call("step", call.x, state=call.state, draws=call.draws))
-        kv = StepKV(call.draws.positions, call.active, call.attend)
-        result = self._result("step", self._call("step", call.x, state=call.state, draws=call.draws, kv=kv))
+        if not (self.uses_kv and call.cursor):
+            return self._result("step", self._call("step", call.x, state=call.state, cursor=call.cursor))
+        kv = StepKV(call.cursor.positions, call.active, call.attend)
+        result = self._result("step", self._call("step", call.x, state=call.state, cursor=call.cursor, kv=kv))
         if self.attention not in (None, kv.layers):
             raise ModelError(
                 "its calls of kv.attend differ between steps; keep their number, shapes, types and options"
@@ -181,9 +181,9 @@ class StepModel(Model):
         """How many requests may hold state at once. The others wait."""
         return requests
 
-    def _call(self, member: str, *args: Any, state: State, draws: Draws | None = None, **extra: Any) -> Any:
-        if draws is not None and "rng" in self._parameters[member]:
-            extra["rng"] = Rng(*draws)
+    def _call(self, member: str, *args: Any, state: State, cursor: Cursor | None = None, **extra: Any) -> Any:
+        if cursor is not None and "rng" in self._parameters[member]:
+            extra["rng"] = Rng(*cursor)
         return getattr(self.adapter, member)(*args, unflatten(self._nest, state), **extra)
 
     def _result(self, member: str, result: Any) -> StepResult:
@@ -230,7 +230,7 @@ class GenerateModel(StepModel):
         lengths = self.device.upload(np.array(call.lengths))
         extra = {"sizes": call.lengths} if self.is_trusted else {}
         return self._result(
-            "prefill", self._call("prefill", call.x, lengths, state=call.state, draws=call.draws, **extra)
+            "prefill", self._call("prefill", call.x, lengths, state=call.state, cursor=call.cursor, **extra)
         )
 
     def read_chunk(self, call: Call) -> StepResult:
