@@ -87,7 +87,7 @@ def test_a_limit_from_encode_holds_for_its_own_stage_only():
         assert pipe.submit(4, max_steps=3).result().tolist() == [4, 5, 6]
 
 
-class Cursor(nn.Module):
+class Draws(nn.Module):
     def encode(self, text):
         return torch.zeros(len(text), dtype=torch.long)
 
@@ -99,7 +99,7 @@ class Cursor(nn.Module):
 def splitting():
     stages = [
         Stage(lambda text: torch.tensor([len(text)]), per="value", name="sizes", split=lambda text: text.split(",")),
-        Stage(Cursor(), reads="query", split="sentences", **CPU),
+        Stage(Draws(), reads="query", split="sentences", **CPU),
     ]
     with Pipeline(stages) as pipe:
         yield pipe
