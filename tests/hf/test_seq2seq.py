@@ -89,7 +89,7 @@ def unchanged(tmp_path_factory):
         {"num_beams": 3, "length_penalty": 0.0, "repetition_penalty": 1.7},
         {"num_beams": 3, "renormalize_logits": True, "bad_words_ids": [[PAD], [END], *([i] for i in range(8, 40))]},
         # None begins with the start token, which older releases of transformers would pass over.
-        {"num_beams": 2, "bad_words_ids": [[a, b] for a in range(2, 64, 2) for b in range(3, 64, 2)] + [[5, 5, 5]]},
+        {"num_beams": 2, "bad_words_ids": [[a] * (2 + a % 2) for a in range(3, 300)]},
         {"repetition_penalty": 3.0, "suppress_tokens": list(range(30, 50)), "begin_suppress_tokens": list(range(30))},
         {"no_repeat_ngram_size": 1, "forced_bos_token_id": 9, "begin_suppress_tokens": list(range(10, 60))},
     ],
