@@ -1,5 +1,6 @@
 """Compiling for real: ahead, from the cache, beside a running stage, and without a compiler."""
 
+import signal
 import time
 
 import pytest
@@ -92,6 +93,15 @@ def test_without_a_compiler_it_runs_as_before_and_says_why(empty_cache, monkeypa
     assert "Gate is compiling" in waiting
     assert "Gate runs without compiled kernels" in line
     assert "compiler" in line.partition("because")[2].lower()
+
+
+def test_the_compiler_ends_with_its_worker(empty_cache):
+    step = traced(Gate(), "float32[6]")
+    step._compiler.start(in_background=False)
+    (process,) = step._compiler._processes
+    process.stdout.close()  # As the worker's death would.
+    assert process.wait() == -signal.SIGKILL
+    assert not list(empty_cache.glob("*.so"))
 
 
 @pytest.mark.parametrize("settings", [{"fuse": "off"}, {"per": "query"}])

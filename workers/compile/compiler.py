@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -68,9 +70,8 @@ class Compiler:
                 with tempfile.TemporaryFile() as given:  # Writing to a pipe would wait for the process to start.
                     pickle.dump((self._device, work), given)
                     given.seek(0)
-                    process = subprocess.Popen(
-                        command, stdin=given, stdout=self._log, stderr=self._log, env=os.environ | _OUTSIDE_MPS
-                    )
+                    files: Any = {"stdin": given, "stdout": subprocess.PIPE, "stderr": self._log}
+                    process = subprocess.Popen(command, env=os.environ | _OUTSIDE_MPS, process_group=0, **files)
                 self._processes.append(process)
                 if in_background:
                     os.setpriority(os.PRIO_PROCESS, process.pid, max(_BACKGROUND_NICENESS, os.nice(0)))
@@ -79,7 +80,9 @@ class Compiler:
 
     def finish(self) -> None:
         """Wait for the processes, and raise if one has failed."""
-        codes, self._processes = [process.wait() for process in self._processes], []
+        for process in self._processes:
+            process.communicate()
+        codes, self._processes = [process.returncode for process in self._processes], []
         with self._log as log:
             log.seek(0)
             lines = log.read().decode(errors="replace").splitlines()
@@ -88,7 +91,8 @@ class Compiler:
 
     def close(self) -> None:
         for process in self._processes:
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _idle_cores() -> int:

@@ -7,8 +7,11 @@ alone, never a model's weights.
 import fcntl
 import os
 import pickle
+import select
 import shutil
+import signal
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import Any
@@ -37,6 +40,8 @@ _OPTIONS = {
 
 
 def main() -> None:
+    threading.Thread(target=_end_with_worker, args=[os.dup(1)], daemon=True).start()
+    os.dup2(2, 1)
     device, work = pickle.load(sys.stdin.buffer)
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -53,6 +58,13 @@ def main() -> None:
                     continue
                 if not library.exists():
                     _build(piece, library, device)
+
+
+def _end_with_worker(pipe: int) -> None:
+    """Once nothing can read the pipe, the worker has died. End this process and the C++ compilers that it runs."""
+    (poll := select.poll()).register(pipe, select.POLLERR)
+    poll.poll()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _build(piece: Piece, library: Path, device: torch.device) -> None:
