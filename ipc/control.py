@@ -272,6 +272,8 @@ class CodecCommand(Command[Any]):
 class Encode(CodecCommand):
     value: Any
     names: dict[str, Any] | None = None
+    is_remote: bool = False
+    """The value is as a server's client sent it."""
 
 
 class Apply(Encode):

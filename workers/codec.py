@@ -37,11 +37,13 @@ class Codec:
         with refusing("the function of split failed to load"):
             self._splitter = load_splitter(settings.split) if settings.split else None
 
-    def encode(self, value: Any, names: Mapping[str, Any] | None = None) -> Any:
+    def encode(self, value: Any, names: Mapping[str, Any] | None = None, is_remote: bool = False) -> Any:
         """Steps, a `Part` or `Parts`. `names` are the values that the settings of an `hf:` stage name."""
         value = self._input(value)
         if self._settings.hf_name and not isinstance(self._settings.reads, list):
             value = _text_of(value)
+        if is_remote and isinstance(value, str) and getattr(self._model, "takes_paths", False):
+            raise ModelError("a client may not name a file on the server; send the samples, as [samples, rate]")
         named = [{name: _as_given(each) for name, each in names.items()}] if names else []
         encoded = self._model.encode(value, *named)
         if isinstance(encoded, Parts):

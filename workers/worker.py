@@ -107,8 +107,8 @@ class Worker:
         match hosted, command:
             case Codec(), control.Apply(value):
                 return hosted.apply(value)
-            case Codec(), control.Encode(value, names):
-                return hosted.encode(value, names)
+            case Codec(), control.Encode(value, names, is_remote):
+                return hosted.encode(value, names, is_remote)
             case Codec(), control.Decode(steps, note):
                 return hosted.decode(steps, note)
             case Codec(), control.Join(values, note):

@@ -88,6 +88,8 @@ class Request:
     """It overtakes no earlier request, even if it is a stream or longer: each of a server's clients is waiting."""
     shares_id = False
     """A record that this runtime does not see has an id that gives the same name to a saved file."""
+    is_remote = False
+    """It comes from a server's client, who may not name the server's files."""
     read_ahead = math.inf
     """A stream pauses while this many bytes of its output are unread."""
 

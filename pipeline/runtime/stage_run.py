@@ -77,7 +77,8 @@ class StageRun:
 
     async def encode(self, value: Any) -> Part | Parts:
         if self._node.encodes:
-            encoded = await self._call(Encode(value, self.names))
+            is_remote = self._request.is_remote and any(edge.producer is None for edge in self._node.reads)
+            encoded = await self._call(Encode(value, self.names, is_remote))
             return encoded if isinstance(encoded, Part | Parts) else Part(encoded)
         return Part(value)
 

@@ -61,6 +61,7 @@ async def explain_refusals(request: web.Request, handler: Handler) -> web.Stream
 class Query(Request):
     """The request of a client's record."""
 
+    is_remote = True
     columns: Mapping[str, Any] = {}
     """Those of the record that its answer carries."""
 

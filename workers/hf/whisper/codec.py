@@ -27,6 +27,8 @@ _TAKES = "Whisper takes an audio file's path, (samples, rate), or samples at 16 
 
 
 class SpeechCodec:
+    takes_paths = True
+
     def __init__(self, settings: StageSettings) -> None:
         self._tokenizer, config = load_tokenizer(settings), load_generation_config(settings)
         self._frames = window_frames(settings, load_config(settings))
