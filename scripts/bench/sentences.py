@@ -1,6 +1,8 @@
 """One query of 40 sentences through two language models joined by `split`, beside each model's time alone."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import click
@@ -24,10 +26,9 @@ def save_writer(folder: Path, seed: int, shape: dict[str, int], words: int) -> N
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def time_query(stages: list[Stage], text: str, runs: int, placement: str) -> tuple[float, str]:
-    with Pipeline(stages, placement=placement) as pipe:
-        pipe.submit(text).result()
-        return fastest(lambda: pipe.submit(text).result(), runs)
+def time_query(pipe: Pipeline, text: str, runs: int) -> tuple[float, str]:
+    pipe.submit(text).result()
+    return fastest(lambda: pipe.submit(text).result(), runs)
 
 
 @click.command(help=__doc__)
@@ -38,15 +39,19 @@ def time_query(stages: list[Stage], text: str, runs: int, placement: str) -> tup
 def main(sentences: int, words: int, placement: str, small: bool) -> None:
     transformers.logging.disable_progress_bar()
     runs, words = (1, 4) if small else (5, words)
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         for seed, name in enumerate(("first", "second")):
             save_writer(Path(root, name), seed, SMALL_SHAPE if small else SHAPE, words)
         keys = {"dtype": "bfloat16", "slots": 64, "max_input": 256}
         writer = Stage(f"hf:{root}/first", generate={"max_steps": sentences * words - 1}, **keys)
         rewriter = Stage(f"hf:{root}/second", generate={"max_steps": words}, split="sentences", **keys)
-        first, text = time_query([writer], PROMPT, runs, placement)
-        second, expected = time_query([rewriter], text, runs, placement)  # It has all the sentences at once.
-        both, output = time_query([writer, rewriter], PROMPT, runs, placement)
+        chains = [writer], [rewriter], [writer, rewriter]
+        pipes = [stack.enter_context(closing(Pipeline(stages, placement=placement))) for stages in chains]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda pipe: pipe.submit(PROMPT).result(), pipes))
+        first, text = time_query(pipes[0], PROMPT, runs)
+        second, expected = time_query(pipes[1], text, runs)  # It has all the sentences at once.
+        both, output = time_query(pipes[2], PROMPT, runs)
 
     # Batches of other sizes round differently, which may change a word now and then.
     found, wanted = output.split(), expected.split()
