@@ -276,8 +276,12 @@ class Encode(CodecCommand):
     """The value is as a server's client sent it."""
 
 
+@dataclass(frozen=True)
 class Apply(Encode):
     """Call the function of a `per: value` stage."""
+
+    key: int = 0
+    """Seeds its random draws."""
 
 
 @dataclass(frozen=True)

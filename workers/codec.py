@@ -5,8 +5,10 @@ It runs in processes of its own, so a slow one never stalls a device.
 
 import copy
 import pickle
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ class Codec:
     """A copy of a model on the CPU."""
 
     def __init__(self, settings: StageSettings, seed: int) -> None:
-        self._settings = settings
+        self._settings, self._seed = settings, seed
         self._model = _load_text(settings) if settings.hf_name else load_model(settings, seed)
         self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
         self._keeps_arrays = bool(settings.hf_name or settings.save or settings.per == "value")
@@ -60,14 +62,29 @@ class Codec:
     def join(self, values: Sequence[Any], note: Any = None) -> Any:
         return self._plain(self._model.join([_as_given(value) for value in values], *_given(note)))
 
-    def apply(self, value: Any) -> Any:
+    def apply(self, value: Any, key: int) -> Any:
+        # Draws follow from the query, and not from the calls that this process happens to have had.
+        random.seed(seed := key % 2**64 ^ self._seed % 2**64)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
         return self._plain(self._model(self._input(value)))
 
     def split(self, value: Any) -> SplitText:
         assert self._splitter is not None
         if not isinstance(text := _text_of(_as_given(value)), str):
             raise ModelError(f"it takes text, or a mapping with the key text, and it got a {type(text).__name__}")
-        return split_text(self._splitter, text, text if getattr(self._model, "gives_text", True) else [])
+        found = split_text(self._splitter, text, text)
+        return found if found.parts or self._gives_text else found._replace(nothing=[])
+
+    @cached_property
+    def _gives_text(self) -> bool:
+        """A text without parts must give the same type as any other. A function shows its type on a sample."""
+        if self._settings.per != "value":
+            return getattr(self._model, "gives_text", True)
+        try:
+            return isinstance(self._model("Hello."), str)
+        except Exception:
+            return False
 
     def _input(self, value: Any) -> Any:
         if isinstance(self._settings.reads, list):

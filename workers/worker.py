@@ -105,8 +105,8 @@ class Worker:
         if isinstance(hosted, LoadedStage | BuiltStage | RunningStage):
             hosted.model.device.activate()
         match hosted, command:
-            case Codec(), control.Apply(value):
-                return hosted.apply(value)
+            case Codec(), control.Apply(value, key=key):
+                return hosted.apply(value, key)
             case Codec(), control.Encode(value, names, is_remote):
                 return hosted.encode(value, names, is_remote)
             case Codec(), control.Decode(steps, note):

@@ -163,11 +163,7 @@ class Record:
             return _end_to_end(pieces) if node.settings.hf_name and isinstance(pieces, list) else pieces
         if edge.name == QUERY:
             return self._request.input
-        if (
-            (value := (self._request.fields or {}).get(edge.name)) is None
-            and edge in node.reads
-            and not node.is_function
-        ):
+        if (value := (self._request.fields or {}).get(edge.name)) is None and edge in node.reads:
             raise QueryFailure(f"{node.settings.label}: it reads {edge.name}, and the record has none", refused=True)
         return value
 

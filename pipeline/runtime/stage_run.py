@@ -55,7 +55,7 @@ class StageRun:
     async def whole(self, value: Any, key: int, listener: Listener | None, draft: Draft | None) -> Outcome:
         """The outcome for a whole value, of a stage that no ring leads to or from."""
         if self._node.is_function:
-            return Outcome(await self._call(Apply(value)))
+            return Outcome(await self._call(Apply(value, key=key)))
         encoded = await self.encode(value)
         if not isinstance(encoded, Parts):
             return await self._run_row(encoded, key, listener, draft)

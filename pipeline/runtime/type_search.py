@@ -37,6 +37,16 @@ class _Unusable(Exception):
     """A sample shows nothing, as a codec fails on it."""
 
 
+def _text_in(node: Node, samples: list[Any]) -> str | None:
+    """The name of what the stage reads, if that is text in every sample."""
+    if not node.takes_mapping:
+        samples = [{node.fed[0].name: each} for each in samples]
+    for edge in node.fed:
+        if samples and all(isinstance(text := each.get(edge.name), str) and text.strip() for each in samples):
+            return edge.name
+    return None
+
+
 class TypeSearch:
     def __init__(
         self,
@@ -124,6 +134,15 @@ class TypeSearch:
         is_known = settings.takes or (info.takes_is_certain and guess)
         values, failure = ([], None) if is_known and node.index else self._sample_steps(node)
         inferred, lengths = inputs.infer(values, info.dtype)
+        if (
+            node.fed
+            and not (inferred or node.encodes or node.fed[0].name == QUERY)
+            and (name := _text_in(node, values))
+        ):
+            raise SetupError(
+                f"{self._config.locate(node.index, 'reads')}{settings.label}: {name} is text, and the model takes "
+                "numbers; give it an encode method, or put a per: value stage before it"
+            )
         # A few queries say little about the lengths of those to come.
         if node.index == 0 and len(self._samples or ()) >= min(_TELLING_SAMPLES, self._count or math.inf):
             self.lengths = tuple(lengths)

@@ -1,6 +1,7 @@
 """Records through graphs of stages, in real processes."""
 
 import itertools
+import random
 import threading
 import wave
 
@@ -162,3 +163,24 @@ def test_run_yields_what_a_job_writes_and_survives_a_function_s_crash(tmp_path):
         assert (file.getframerate(), np.frombuffer(file.readframes(9), np.int16).tolist()) == (8000, [8192] * 4)
     assert second == {"id": "b", "error": "tone: ZeroDivisionError: division by zero", "topic": 2}
     assert third == {"id": "c", "error": "the record cannot be used: it has no text", "topic": 3}
+
+
+def test_a_function_s_value_follows_from_its_own_record():
+    stages = [
+        Stage(lambda text: len(text.split()), per="value", name="words", split="sentences"),
+        Stage(lambda text: random.random(), per="value", name="draw", reads="query", replicas=2),
+        Stage(lambda values: f"{sum(values['words'])} by {values['author']}", per="value", reads=["words", "author"]),
+    ]
+    records = [{"input": "Hi there. Bye.", "author": "Ann"}, {"input": " ", "author": "Bo"}, {"input": "Hi."}]
+    with Pipeline(stages) as pipe:
+        full, blank, anonymous = pipe.run(records)
+        (again,) = pipe.run([records[1] | {"id": 1}])
+    assert (full["output"], blank["output"]) == ("3 by Ann", "0 by Bo")
+    assert "it reads author, and the record has none" in anonymous["error"]
+    assert full["draw"] != blank["draw"] == again["draw"]
+
+
+def test_text_for_a_model_without_encode_is_refused():
+    stages = [Stage(str.upper, per="value", name="loud"), Stage(lambda x: x + 1, per="step")]
+    with pytest.raises(SetupError, match="loud is text, and the model takes numbers"), Pipeline(stages) as pipe:
+        pipe.submit("some words").result()

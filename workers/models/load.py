@@ -90,12 +90,25 @@ def _build(settings: StageSettings) -> Any:
 def _instantiate(target: Any, settings: StageSettings) -> Any:
     """Call a class or a factory with `args`. The stage's own function gets them with each input."""
     if _is_factory(target, settings):
+        if inspect.isfunction(target) and not settings.args and _needs_arguments(target):
+            raise ModelError(
+                f"{target.__name__} needs arguments. If it builds a model, give them in args. If it is a function "
+                "of each query's value, set per: value"
+            )
         return target(**settings.args)
     if not settings.args:
         return target
     if isinstance(target, nn.Module):
         raise ModelError("args are for a class or a function, and this model is already built; remove them")
     return lambda *inputs: target(*inputs, **settings.args)
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _is_factory(target: Any, settings: StageSettings) -> bool:

@@ -89,7 +89,7 @@ class PlainPipeline:
     def _whole(self, walk: Walk, node: Node, value: Any, key: int) -> tuple[Any, Any]:
         """The stage's value and its steps."""
         if node.is_function:
-            return self._codecs[node.index].apply(value), None
+            return self._codecs[node.index].apply(value, key), None
         if not node.encodes:
             return self._row(walk, node, Part(inputs.flatten(value) if node.takes_mapping else value), key)
         codec = self._codecs[node.index]
