@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from functools import partial
 
 import fork_servers
 import pytest
@@ -34,7 +35,9 @@ def pytest_runtest_protocol(item):
         if item.get_closest_marker("own_processes") or WATCH_PROCESSES.intersection(folders):
             fork_servers.close_idle()
         else:
-            patch.setattr(supervisor, "ForkServer", fork_servers.borrow)
+            # Each process of an hf: stage would import transformers. On a GPU that may start CUDA, and break the fork.
+            preloads = ("hf" in folders or item.get_closest_marker("hf") is not None) and not torch.cuda.is_available()
+            patch.setattr(supervisor, "ForkServer", partial(fork_servers.borrow, with_transformers=preloads))
             patch.setattr(cli, "head_start", nullcontext)
         return (yield)
 

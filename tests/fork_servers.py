@@ -7,16 +7,21 @@ import os
 import shutil
 from collections import defaultdict
 from pathlib import Path
+from unittest.mock import patch
 
+from stepline.supervisor import fork_server
 from stepline.supervisor.fork_server import ForkServer
 
 _idle = defaultdict(list)
 
 
 class ReusableForkServer(ForkServer):
-    def __init__(self, check_interrupt):
-        super().__init__(check_interrupt)
-        self._environment = _environment()
+    def __init__(self, check_interrupt, with_transformers):
+        # The name goes into the new process's `from NAME import main`, so a second import can ride along.
+        main = "stepline.workers.hf import kinds; from " * with_transformers + fork_server._MAIN
+        with patch.object(fork_server, "_MAIN", main):
+            super().__init__(check_interrupt)
+        self._kind = _environment(), with_transformers
 
     def close(self):
         """Its workers have been stopped by now. An MPS daemon would last, so a server that has one is not kept."""
@@ -24,15 +29,15 @@ class ReusableForkServer(ForkServer):
             for sockets in filter(Path.is_dir, self.folder.iterdir()):
                 shutil.rmtree(sockets)
             del self._check_interrupt  # It would keep the closed pipeline alive.
-            _idle[self._environment].append(self)
+            _idle[self._kind].append(self)
         else:
             super().close()
 
 
-def borrow(check_interrupt):
+def borrow(check_interrupt, with_transformers=False):
     """An idle fork server that was started with the present environment variables, or else a new one."""
-    idle = _idle[_environment()]
-    server = idle.pop() if idle else ReusableForkServer(check_interrupt)
+    idle = _idle[_environment(), with_transformers]
+    server = idle.pop() if idle else ReusableForkServer(check_interrupt, with_transformers)
     server._check_interrupt = check_interrupt
     return server
 

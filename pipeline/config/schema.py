@@ -114,8 +114,6 @@ def advice(key: str, section: type[Section]) -> str:
     for other, place in _PLACES.items():
         if ours in keys_of(other):
             return f"it belongs {place}" if ours == key else f"did you mean {ours}, {place}?"
-    if key == "repetition_penalty":
-        return "set it in the stage's args, as {generation_config: {repetition_penalty: 1.2}}"
     if close := difflib.get_close_matches(key.lower(), known, n=1):
         return f"did you mean {close[0]}?"
     return f"the keys here are {', '.join(known)}"

@@ -18,7 +18,7 @@ from stepline.errors import SetupError
         ({}, {"torch_dtype": "float16"}, "did you mean dtype?"),
         ({}, {"temperature": 1}, "it belongs under a stage's generate"),
         ({}, {"slot": 1}, "did you mean slots?"),
-        ({}, {"generate": {"repetition_penalty": 2}}, "as {generation_config: {repetition_penalty: 1.2}}"),
+        ({}, {"repetition_penalty": 2}, "it belongs under a stage's generate"),
         ({"batch_size": 8}, {}, "did you mean slots, in a stage?"),
         ({"fields": {"inputs": "text"}}, {}, "did you mean input?"),
     ],

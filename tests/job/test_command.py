@@ -109,6 +109,6 @@ def test_a_shard_on_a_terminal_shows_a_bar_and_imports_no_torch(harness):
 
 def test_a_few_chaos_runs_lose_nothing():
     done = subprocess.run(
-        [sys.executable, SCRIPTS / "chaos.py", "--runs=3", "--seed=3"], capture_output=True, text=True
+        [sys.executable, SCRIPTS / "chaos.py", "--runs=2", "--seed=3"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -111,6 +111,7 @@ def test_nothing_to_compare_is_no_success(stepline, job):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+@pytest.mark.hf
 def test_language_models_are_compared_with_generate(stepline, job, tmp_path, device, dtype):
     first = save_tiny(tmp_path / "first", generation={"repetition_penalty": 1.3, "do_sample": True, "top_k": 5})
     sampling = {"max_steps": 12, "temperature": 0.8, "top_k": 40, "top_p": 0.9}
@@ -124,6 +125,7 @@ def test_language_models_are_compared_with_generate(stepline, job, tmp_path, dev
     assert ("6 queries: 6 match." if dtype == "float32" else "matches the plain loop") in result.stdout
 
 
+@pytest.mark.hf
 def test_samples_from_columns_with_stop_strings_and_logprobs_match(stepline, job, tmp_path, device):
     own = {"temperature": "{heat}", "top_k": "{k}", "repetition_penalty": "{penalty}", "max_steps": 10}
     first = {"generate": own | {"stop": ["a", "Q"], "logprobs": True}}

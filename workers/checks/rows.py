@@ -174,7 +174,7 @@ class RowMonitor(CheckTimer):
 
     def __init__(self, model: StepModel, check: RowCheck, trial: Trial, slots: int) -> None:
         super().__init__()
-        self._model, self._check = model, check
+        self._model, self._check, self._slots = model, check, slots
         self._mild, self._changes_arguments = trial.calls[-1].rows([0]), bool(trial.changed)
         self._watch = OutcomeWatch()
         self._random = random.Random(0)
@@ -211,8 +211,12 @@ class RowMonitor(CheckTimer):
         y, state, emit = each(torch.clone, result.y), {path: x.clone() for path, x in result.state.items()}, result.emit
         result = StepResult(y, state, None if emit is None else emit.clone())
         check.check_history(saved)
-        if call.size > 1:
-            check.check_all_rows(saved if call.lengths else self._with_mild(saved))
+        is_full = call.size >= self._slots
+        if call.size > 1 and (call.lengths or is_full):
+            check.check_all_rows(saved)
+        if call.size > 1 and not call.lengths:
+            # A model never gets more rows than its slots, so in a full batch the first row gives way.
+            check.check_all_rows(self._with_mild(saved).rows(range(is_full, call.size + 1)))
         return result
 
     def _with_mild(self, call: Call) -> Call:
