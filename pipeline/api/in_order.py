@@ -18,7 +18,35 @@ _SHORT_STEPS = 64
 _ALONE_AFTER_FAILURE = 16
 
 
-class InOrder:
+class Waiter:
+    """A listener for a caller that looks at its requests itself, and needs only to be woken."""
+
+    def __init__(self, thread: RuntimeThread) -> None:
+        self._thread, self._news = thread, threading.Event()
+        self._error: Exception | None = None
+
+    def deliver(self, events: Sequence[Any]) -> None:
+        self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._news.set()
+
+    def _is_done(self, request: Request, wait: bool) -> bool:
+        """Raises the pipeline's error if the request can no longer finish."""
+        while request.status is not Status.DONE:
+            if self._error:
+                raise self._error
+            if not wait:
+                return False
+            self._thread.check_process()
+            self._thread.flush()
+            self._news.wait()
+            self._news.clear()
+        return True
+
+
+class InOrder(Waiter):
     """The queries of one `map`, whose ids count from 0.
 
     Short ones share a request, and none has a future, since such objects cost the host more than their steps cost a
@@ -33,14 +61,12 @@ class InOrder:
         fields: dict[str, Any],
     ) -> None:
         """`copy` takes a snapshot of a sequence, and `refusal` words its errors."""
-        self._refusal = refusal
-        self._thread, self._scheduler, self._copy, self._fields = thread, thread.runtime.scheduler, copy, fields
+        super().__init__(thread)
+        self._scheduler, self._copy, self._refusal, self._fields = thread.runtime.scheduler, copy, refusal, fields
         self._pending: deque[Request] = deque()
         self._given = self._taken = self._alone_until = 0
         self._open_until = 0
         """Short queries with lower ids than this may join the last request."""
-        self._news = threading.Event()
-        self._error: Exception | None = None
 
     def outcomes(self, sequences: Iterator[Any], is_stored: bool) -> Iterator[Iterable[Any]]:
         """Each request's outputs, or an iterator that raises its error, which leaves this one free to go on.
@@ -61,13 +87,6 @@ class InOrder:
         finally:
             for request in self._pending:
                 self._thread.cancel(request)
-
-    def deliver(self, events: Sequence[Any]) -> None:
-        self._news.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._news.set()
 
     def _batch_size(self) -> int:
         is_batching = self._given >= self._alone_until and self._thread.runtime.takes_batches
@@ -119,23 +138,13 @@ class InOrder:
 
     def _take(self, leave: int) -> Iterator[Iterable[Any]]:
         """The outputs and errors that are due, waiting for them while more than `leave` queries are pending."""
-        while self._pending:
-            if (request := self._pending[0]).status is Status.DONE:
-                self._pending.popleft()
-                if request.error is not None and len(request.inputs) > 1:
-                    self._run_alone(request)
-                    continue
+        while self._pending and self._is_done(self._pending[0], wait=self._given - self._taken > leave):
+            request = self._pending.popleft()
+            if request.error is not None and len(request.inputs) > 1:
+                self._run_alone(request)
+            else:
                 self._taken += len(request.inputs)
                 yield request.outputs if request.error is None else _raising(outcome_of(request))
-            elif self._error:
-                raise self._error
-            elif self._given - self._taken > leave:
-                self._thread.check_process()
-                self._thread.flush()
-                self._news.wait()
-                self._news.clear()
-            else:
-                return
 
     def _run_alone(self, batch: Request) -> None:
         self._alone_until = max(self._alone_until, self._given) + _ALONE_AFTER_FAILURE * len(batch.inputs)

@@ -1,10 +1,10 @@
 """`Pipeline.run`: from dicts to requests, and from finished requests to the records that a job would write."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from stepline.api.in_order import Waiter
 from stepline.api.snapshot import copy_steps, copy_value
 from stepline.config import Config
 from stepline.config.graph import columns_read, reads_query
@@ -15,18 +15,17 @@ from stepline.runtime.request import Request, Status
 from stepline.runtime.thread import RuntimeThread
 
 
-class RecordRun:
+class RecordRun(Waiter):
     """The records of one `run`. A record without an id gets its place, counted from 0."""
 
     def __init__(self, config: Config, thread: RuntimeThread, copy: Callable[[Any], Any]) -> None:
-        self._config, self._thread, self._copy = config, thread, copy
+        super().__init__(thread)
+        self._config, self._copy = config, copy
         self._needs_input = reads_query(config)
         self._copies = field_copies(config)
         self._stages = carried_stages(config)
         self._columns = [name for name in config.columns if name not in self._stages]
         self._pending: deque[tuple[Request, dict[str, Any]]] = deque()
-        self._news = threading.Event()
-        self._error: Exception | None = None
 
     def results(self, records: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """An error of `records` itself is raised after the results before it."""
@@ -42,13 +41,6 @@ class RecordRun:
         finally:
             for request, _ in self._pending:
                 self._thread.cancel(request)
-
-    def deliver(self, events: Sequence[Any]) -> None:
-        self._news.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._news.set()
 
     def _submit(self, number: int, record: Mapping[str, Any]) -> None:
         if not isinstance(record, Mapping):
@@ -93,24 +85,13 @@ class RecordRun:
 
     def _take(self, leave: int) -> Iterator[dict[str, Any]]:
         """The results that are due, waiting for them while more than `leave` are pending."""
-        while self._pending:
-            request, columns = self._pending[0]
-            if request.status is Status.DONE:
-                self._pending.popleft()
-                if request.failed_to_start:
-                    raise LateSetupError(request.error)
-                result = {"output": request.output} if request.error is None else {"error": request.error}
-                truncated = {"truncated": True} if request.truncated and request.error is None else {}
-                yield {"id": request.id, **result, **truncated, **columns, **request.values}
-            elif self._error:
-                raise self._error
-            elif len(self._pending) > leave:
-                self._thread.check_process()
-                self._thread.flush()
-                self._news.wait()
-                self._news.clear()
-            else:
-                return
+        while self._pending and self._is_done(self._pending[0][0], wait=len(self._pending) > leave):
+            request, columns = self._pending.popleft()
+            if request.failed_to_start:
+                raise LateSetupError(request.error)
+            result = {"output": request.output} if request.error is None else {"error": request.error}
+            truncated = {"truncated": True} if request.truncated and request.error is None else {}
+            yield {"id": request.id, **result, **truncated, **columns, **request.values}
 
 
 def field_copies(config: Config) -> dict[str, Callable[[Any], Any]]:
