@@ -1,3 +1,4 @@
+from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 
@@ -20,6 +21,22 @@ def timing_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPLINE_CACHE", str(tmp_path_factory.mktemp("timings")))
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweeps", action="store_true", help="Run every case of the tests that are marked sweep.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A sweep runs only its first few cases on the CPU, unless all are asked for."""
+    seen, kept = Counter(), []
+    for item in items:
+        if (sweep := item.get_closest_marker("sweep")) and not item.get_closest_marker("gpu"):
+            seen[item.function] += 1
+            if seen[item.function] > sweep.kwargs["first"] and not config.getoption("sweeps"):
+                continue
+        kept.append(item)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

@@ -12,13 +12,16 @@ from unittest.mock import patch
 from stepline.supervisor import fork_server
 from stepline.supervisor.fork_server import ForkServer
 
+# A compiler in the background would only take a core from other tests. Its own tests do not use these servers.
+_NO_BACKGROUND_COMPILER = "stepline.workers.compile import step; step._SECONDS_BEFORE_COMPILING = 1e9; from "
+_TRANSFORMERS = "stepline.workers.hf import kinds; from "
 _idle = defaultdict(list)
 
 
 class ReusableForkServer(ForkServer):
     def __init__(self, check_interrupt, with_transformers):
-        # The name goes into the new process's `from NAME import main`, so a second import can ride along.
-        main = "stepline.workers.hf import kinds; from " * with_transformers + fork_server._MAIN
+        # The name goes into the new process's `from NAME import main`, so other statements can go before it.
+        main = _NO_BACKGROUND_COMPILER + _TRANSFORMERS * with_transformers + fork_server._MAIN
         with patch.object(fork_server, "_MAIN", main):
             super().__init__(check_interrupt)
         self._kind = _environment(), with_transformers

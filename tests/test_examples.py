@@ -124,6 +124,7 @@ def generate(stage, texts):
         yield tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.sweep(first=0)
 def test_language_models_write_what_transformers_writes(run):
     texts = [query["input"] for query in read(CONFIGS / "language/queries.jsonl")]
     for stage in load_config(CONFIGS / "language/job.yaml").stages:

@@ -86,6 +86,7 @@ def reaches_per_query_empty(chain, sequence, fields):
 
 
 @pytest.mark.parametrize("seed", range(14))
+@pytest.mark.sweep(first=7)
 def test_any_chain_equals_the_plain_loop(seed):
     chain = random_chain(seed)
     with Pipeline(stages(chain), placement="streams" if seed % 4 == 3 else "processes") as pipe:
@@ -93,6 +94,7 @@ def test_any_chain_equals_the_plain_loop(seed):
 
 
 @pytest.mark.parametrize("seed", range(14, 28))
+@pytest.mark.sweep(first=6)
 def test_order_holds_when_the_device_lags_behind_the_host(seed):
     chain = random_chain(seed)
     with Pipeline(stages([(zoo.with_late_fences(model), settings) for model, settings in chain])) as pipe:

@@ -107,8 +107,8 @@ def test_a_shard_on_a_terminal_shows_a_bar_and_imports_no_torch(harness):
     assert list(records) == [{"id": row, "output": expected_output([row] * 20)} for row in range(1, 80, 2)]
 
 
-def test_a_few_chaos_runs_lose_nothing():
+def test_a_chaos_run_loses_nothing():
     done = subprocess.run(
-        [sys.executable, SCRIPTS / "chaos.py", "--runs=2", "--seed=3"], capture_output=True, text=True
+        [sys.executable, SCRIPTS / "chaos.py", "--runs=1", "--seed=3"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr

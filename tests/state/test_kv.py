@@ -54,6 +54,7 @@ def test_the_plain_cache_is_causal_attention():
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep(first=4)
 def test_random_graphs_with_few_pages_equal_the_plain_loop(device, seed):
     chance = random.Random(seed)
 

@@ -23,8 +23,9 @@ with mock_torch.in_the_caller(sitecustomize._driver):
 
 @pytest.mark.parametrize(
     ("encoder_device", "fault", "copies"),
-    [("cuda:0", None, {(A, A)}), ("cuda:1", None, {(B, A)}), ("cuda:1", "corrupts", {(B, A), (B, "host")})],
+    [("cuda:1", "corrupts", {(B, A), (B, "host")}), ("cuda:1", None, {(B, A)}), ("cuda:0", None, {(A, A)})],
 )
+@pytest.mark.sweep(first=1)
 def test_features_visit_the_host_only_where_a_peer_copy_is_broken(machine, encoder_device, fault, copies):
     machine.has([A, B], peer_fault=fault)
     command = [sys.executable, "-c", SCRIPT, encoder_device]
