@@ -5,7 +5,6 @@ It runs in processes of its own, so a slow one never stalls a device.
 
 import copy
 import pickle
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from stepline.ipc.control import SplitText
 from stepline.ipc.layout import Steps
 from stepline.ipc.settings import Pickled, StageSettings
 from stepline.workers.errors import ModelError, refusing
-from stepline.workers.models.load import load_model
+from stepline.workers.models.load import load_model, seed_host_generators
 from stepline.workers.models.precision import place
 from stepline.workers.parts import Part, Parts, TensorArray, map_arrays
 from stepline.workers.splitting import load_splitter, split_text
@@ -64,9 +63,7 @@ class Codec:
 
     def apply(self, value: Any, key: int) -> Any:
         # Draws follow from the query, and not from the calls that this process happens to have had.
-        random.seed(seed := key % 2**64 ^ self._seed % 2**64)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
+        seed_host_generators(key % 2**64 ^ self._seed % 2**64)
         return self._plain(self._model(self._input(value)))
 
     def split(self, value: Any) -> SplitText:

@@ -23,11 +23,18 @@ from stepline.workers.models.weights import load_weights
 from stepline.workers.torch_internals import COMPILED_MODULE
 
 
+def seed_host_generators(seed: int) -> None:
+    """Seed the global generators of `random`, NumPy and torch's CPU. It is quick enough to do for every query."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
 def load_model(settings: StageSettings, seed: int) -> Any:
     """The module or function, on the CPU, with its weights. Paths are relative to the working directory."""
     # Replicas and replacements must agree on any weights that the constructor draws.
-    for reseed in (random.seed, np.random.seed, torch.manual_seed):
-        reseed(seed % 2**32)
+    seed_host_generators(seed % 2**32)
+    torch.manual_seed(seed % 2**32)  # For the GPUs.
     _let_forks_be_terminated()
     with refusing("the model failed to load"):
         try:
@@ -90,7 +97,7 @@ def _build(settings: StageSettings) -> Any:
 def _instantiate(target: Any, settings: StageSettings) -> Any:
     """Call a class or a factory with `args`. The stage's own function gets them with each input."""
     if _is_factory(target, settings):
-        if inspect.isfunction(target) and not settings.args and _needs_arguments(target):
+        if inspect.isfunction(target) and not settings.args and not _accepts(target, {}):
             raise ModelError(
                 f"{target.__name__} needs arguments. If it builds a model, give them in args. If it is a function "
                 "of each query's value, set per: value"
@@ -103,12 +110,12 @@ def _instantiate(target: Any, settings: StageSettings) -> Any:
     return lambda *inputs: target(*inputs, **settings.args)
 
 
-def _needs_arguments(function: Any) -> bool:
+def _accepts(function: Any, args: dict[str, Any]) -> bool:
     try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
+        inspect.signature(function).bind(**args)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _is_factory(target: Any, settings: StageSettings) -> bool:
@@ -116,9 +123,7 @@ def _is_factory(target: Any, settings: StageSettings) -> bool:
         return True
     if isinstance(target, nn.Module) or not callable(target):
         return False
-    try:
-        inspect.signature(target).bind(**settings.args)
-    except (TypeError, ValueError):
+    if not _accepts(target, settings.args):
         # It wants an input, so it is the stage's own function. In a config, only `per:` says so.
         return settings.per is None and not isinstance(settings.model, Pickled)
     return settings.per is None or inspect.isfunction(target)

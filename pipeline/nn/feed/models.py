@@ -1,6 +1,5 @@
 """What a feed's workers run: the user's encoder as a `per: batch` model, and the dataset and tokenizer as a codec."""
 
-import random
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from torch.utils.data import default_collate
 from stepline.api.snapshot import copy_value
 from stepline.workers.errors import ModelError, summary
 from stepline.workers.models.batch import is_real
+from stepline.workers.models.load import seed_host_generators
 
 _SAMPLE = "It was the first day of the week."
 
@@ -85,8 +85,7 @@ class Reader:
         if read is None:
             return list(self._tokenize([_SAMPLE])[0])
         # A dataset that draws gives the same batch, whichever process reads it.
-        for reseed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            reseed(read.seed)
+        seed_host_generators(read.seed)
         texts, labels = zip(*map(self._item, read.indices), strict=True)
         with _reporting("collating the labels"):
             collated = copy_value(default_collate(list(labels))).data
