@@ -186,25 +186,15 @@ def test_random_edits_limits_and_stops_never_mix_results_up(project, seed):
         done |= set(project.backend.ran)
 
 
-def test_a_crash_between_any_two_steps_of_taking_added_rows_loses_nothing(tmp_path, monkeypatch):
-    class Crash(BaseException):
-        pass
-
-    def fsync(fd):
-        nonlocal syncs_left
-        syncs_left -= 1
-        if syncs_left == -1:
-            raise Crash
-
-    monkeypatch.setattr(os, "fsync", fsync)
+def test_a_crash_between_any_two_steps_of_taking_added_rows_loses_nothing(tmp_path, monkeypatch, disk):
     monkeypatch.setattr(os, "fdatasync", lambda fd: None)
     for instant in range(100):
-        project, syncs_left = Project(tmp_path / str(instant)), -1
+        project, disk.syncs_left = Project(tmp_path / str(instant)), -1
         write(project.folder / "in.jsonl", named(2, 4))
         project.run()
         write(project.folder / "in.jsonl", named(1, 2, 3, 4))
-        syncs_left = instant
-        with suppress(Crash):
+        disk.syncs_left = instant
+        with suppress(disk.Crash):
             project.run()
             break
         project.run()

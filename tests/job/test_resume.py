@@ -212,26 +212,16 @@ def test_the_report_spells_ids_as_the_input_does(tmp_path):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_crash_between_any_two_steps_on_disk_is_harmless(tmp_path, monkeypatch, overwrite):
-    class Crash(BaseException):
-        pass
-
-    def fsync(fd):
-        nonlocal syncs_left
-        syncs_left -= 1
-        if syncs_left == -1:
-            raise Crash
-
-    monkeypatch.setattr(os, "fsync", fsync)
+def test_a_crash_between_any_two_steps_on_disk_is_harmless(tmp_path, disk, overwrite):
     for instant in range(100):
-        project, syncs_left = Project(tmp_path / str(instant)), -1
+        project, disk.syncs_left = Project(tmp_path / str(instant)), -1
         if overwrite:
             project.run("seed=1", backend=Doubler(fails=is_odd))
-        syncs_left = instant
+        disk.syncs_left = instant
         try:
             project.run(overwrite=overwrite)
             break
-        except Crash:
+        except disk.Crash:
             project.run(overwrite=overwrite)
         assert project.records() == EXPECTED
         assert {path.name for path in project.folder.glob("*.job/*")} == {
