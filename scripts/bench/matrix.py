@@ -28,9 +28,7 @@ from compiled_baseline import CompiledBaseline
 from floors import Ceilings, measure_ceilings
 from matrix_rows import BASELINES, ROWS, SCRIPTS, VARIETY_MEAN, Row
 from matrix_runs import Bench
-from timing import DEVICE, hardware, verdict
-
-from stepline.supervisor import mps
+from timing import DEVICE, hardware, share_mps, verdict
 
 # The workers that are started together. An MPS server takes 48 clients, and each holds over a gigabyte.
 WAVE = 44 if DEVICE == "cuda" else 4
@@ -67,9 +65,7 @@ def common_ground() -> Iterator[None]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(patch.dict(os.environ, {"STEPLINE_CACHE": str(folder / "cache"), **os.environ}))
-        if DEVICE == "cuda" and mps.is_installed() and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
-            stack.callback(mps.Daemon(folder, {}).stop)
-            os.environ.update(mps.pipe_environment(folder))
+        share_mps(stack, folder)
         yield
 
 

@@ -1,160 +1,200 @@
-"""The same chain served by stepline and by mosec (`pip install mosec`), on the CPU, to clients that never pause."""
+"""The same chain served by stepline and by mosec (`pip install mosec`), to clients that never pause.
 
-import asyncio
+On a GPU it is the reference workload in bfloat16, with both servers under MPS. On a CPU it is a small chain in float32.
+"""
+
+import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import aiohttp
 import click
 import numpy as np
 import orjson
 import psutil
+import serve_load
 import torch
 from baselines import eager
-from safetensors.torch import save_file
-from timing import check
-from workloads import FEATURES, TOKENS, chain, token_queries
+from timing import DEVICE, check, hardware, share_mps, verdict
+from workloads import chain, token_queries
 
 sys.path.append(str(Path(__file__).parents[1] / "stress"))
 
 from serve_harness import Served
 
 SCRIPTS = Path(__file__).resolve().parent
-PEERS = ("replicas:32", "stages:32", "threads:64", "compiled:32")
-WARM_UP_SECONDS = 3
-QUERIES, CHECKED = 1024, 32
+CHECKED, TARGET = 32, 2
 
 
-class Answer(NamedTuple):
-    first: float
-    last: float
-    steps: int
+@dataclass(frozen=True)
+class Setup:
+    layers: tuple[int, int]
+    width: int
+    dtype: str
+    lengths: tuple[int, int]
+    queries: int
+    clients: int
+    processes: int
+    """That the clients are spread over."""
+    warm_up: float
+    seconds: float
+    peers: Sequence[str]
+
+
+# `graphs2:128` is two workers on the GPU, each with batches of up to 128.
+_GPU_PEERS = "graphs1:256", "graphs2:128", "graphs3:96", "graphs3:64"
+_CPU_PEERS = "replicas:32", "stages:32", "threads:64", "compiled:32"
+SETUPS = {
+    "cuda": Setup((3, 3), 1024, "bfloat16", (100, 1000), 4096, 256, 4, 0.8, 2, _GPU_PEERS),
+    "cpu": Setup((2, 2), 256, "float32", (30, 300), 1024, 64, 1, 3, 20, _CPU_PEERS),
+    "tiny": Setup((1, 1), 16, "bfloat16", (3, 100), 256, 80, 2, 0.8, 2, ("graphs2:40",)),
+}
 
 
 class Load:
-    def __init__(self, clients: int, seconds: float, lengths: tuple[int, int]) -> None:
-        self._clients, self._seconds = clients, seconds
-        self._queries = token_queries(QUERIES, *lengths)
-        self._bodies = [orjson.dumps({"input": query.tolist()}) for query in self._queries]
-        self._expected = eager(chain((2, 2), 256), self._queries[:CHECKED], CHECKED)
+    def __init__(self, setup: Setup, clients: ProcessPoolExecutor) -> None:
+        self._setup, self._clients = setup, clients
+        queries = token_queries(setup.queries, *setup.lengths)
+        self._lengths = np.array([len(query) for query in queries])
+        bodies = [orjson.dumps({"input": query.tolist()}) for query in queries]
+        self._queries = [serve_load.Query(number, body, number < CHECKED) for number, body in enumerate(bodies)]
+        models = [model.to(DEVICE, getattr(torch, setup.dtype)) for model in chain(setup.layers, setup.width)]
+        self._expected = eager(models, queries[:CHECKED], CHECKED)
+        self.results: dict[str, tuple[float, float]] = {}
+        """Each row's queries a second, and its 99th percentile."""
 
     def measure(self, name: str, url: str) -> None:
-        answers, bodies, cpu_seconds = asyncio.run(self._apply(url))
-        outputs = [_steps(body) for _, body in bodies]
-        check(name, outputs, [self._expected[number] for number, _ in bodies], "float32")
-        first, last, steps = np.array(answers).T
+        setup, share = self._setup, self._setup.clients // self._setup.processes
+        if "compiled" in name:  # The first batches may still be compiling.
+            serve_load.apply(url, self._queries, setup.clients, 0, time.monotonic() + 0.1)
+        opens = time.monotonic() + setup.warm_up
+        closes = opens + setup.seconds
+        running = [
+            self._clients.submit(serve_load.apply, url, self._queries[i :: setup.processes], share, opens, closes)
+            for i in range(setup.processes)
+        ]
+        before, after = _cpu_seconds(opens), _cpu_seconds(closes)
+        answers = [each.result() for each in running]
+        numbers, outputs = zip(*(each for part in answers for each in part.outputs), strict=True)
+        check(name, [*map(torch.from_numpy, outputs)], [self._expected[number] for number in numbers], setup.dtype)
+        numbers, first, last = np.array([each for part in answers for each in part.timed]).T
+        rate, steps = len(last) / setup.seconds, self._lengths[numbers.astype(int)].sum() / setup.seconds
         times = [*np.percentile(last, [50, 99]), *np.percentile(first, [50, 99])]
-        cost = f"{1e3 * cpu_seconds / len(answers):10.2f}"
-        rates = len(answers) / self._seconds, steps.sum() / self._seconds
-        print(
-            f"{name:22}{rates[0]:10.1f}{rates[1]:10,.0f}" + "".join(f"{1e3 * t:10.0f}" for t in times) + cost,
-            flush=True,
+        self.results[name] = rate, times[1]
+        used = [after[pid] - before[pid] for pid in after.keys() & before.keys()]
+        busiest = " ".join(f"{each / setup.seconds:.2f}" for each in sorted(used, reverse=True)[: os.cpu_count()])
+        figures = f"{rate:10.1f}{steps:10,.0f}" + "".join(f"{1e3 * seconds:10.0f}" for seconds in times)
+        print(f"{name:22}{figures}{1e3 * sum(used) / len(last):10.2f}  {busiest}", flush=True)
+
+
+def _cpu_seconds(moment: float) -> dict[int, float]:
+    """Used until then by each process of the clients and the servers."""
+    time.sleep(max(0, moment - time.monotonic()))
+    seconds = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
+
+
+def stepline(setup: Setup, folder: Path, overrides: Sequence[str], compiled: bool = False) -> Served:
+    source = "serve_models.py:compiled_link" if compiled else "workloads.py:link"
+    stage = {"model": f"{SCRIPTS}/{source}", "dtype": setup.dtype, "fuse": "off" if compiled else "auto"}
+    shape = {"layers": setup.layers, "width": setup.width, "cell": "lstm"}
+    stages: list[dict[str, Any]] = [{**stage, "args": {"index": index, **shape}} for index in range(2)]
+    stages[0]["takes"] = "int64"
+    return Served(folder, {"stages": stages}, *(f"--set={each}" for each in overrides))
+
+
+class Mosec:
+    """Starts at once. `urls` waits until it is ready."""
+
+    def __init__(self, setup: Setup, peers: Sequence[str]) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port, self._peers = free.getsockname()[1], peers
+        options = ["--address=127.0.0.1", f"--port={self._port}", "--timeout=600000", "--log-level=error"]
+        wanted = json.dumps({"peers": peers, "layers": setup.layers, "width": setup.width})
+        self._process = subprocess.Popen(
+            [sys.executable, SCRIPTS / "serve_peer.py", *options, "--capacity=65536"],
+            env={**os.environ, "PEERS": wanted, "PYTHONWARNINGS": "ignore"},
+            stdout=subprocess.PIPE,
         )
 
-    async def _apply(self, url: str) -> tuple[list[Answer], list[tuple[int, bytes]], float]:
-        answers, bodies, sent = [], [], 0
+    def urls(self) -> dict[str, str]:
+        lines = self._process.stdout
+        # A worker prints its line in two writes, so those of two workers may be mixed.
+        waiting = int(next(lines))
+        while waiting:
+            if not (line := lines.readline()):
+                raise click.ClickException("mosec did not start, as shown above")
+            waiting -= line.count(b"ready")
+        time.sleep(0.5)  # The last worker has yet to connect.
+        return {f"mosec {peer}": f"http://127.0.0.1:{self._port}/{peer.replace(':', '/')}" for peer in self._peers}
 
-        async def ask(number: int) -> tuple[float, bytes]:
-            async with session.post(url, data=self._bodies[number]) as response:
-                response.raise_for_status()
-                start = await response.content.readany()
-                return time.monotonic(), start + await response.content.read()
-
-        async def client() -> None:
-            nonlocal sent
-            while (began := time.monotonic()) < closes:
-                number, sent = sent % QUERIES, sent + 1
-                first, body = await ask(number)
-                if opens <= (now := time.monotonic()) < closes:
-                    answers.append(Answer(first - began, now - began, len(self._queries[number])))
-                # Parsing takes the servers' cores, so a share of the answers is kept and checked afterwards.
-                if number < CHECKED:
-                    bodies.append((number, body))
-
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=2**20) as session:
-            await asyncio.gather(*map(ask, range(self._clients)))  # A peer may still be compiling.
-            opens = time.monotonic() + WARM_UP_SECONDS
-            closes = opens + self._seconds
-            clients = (client() for _ in range(self._clients))
-            before, after, *_ = await asyncio.gather(_cpu_seconds(opens), _cpu_seconds(closes), *clients)
-        return answers, bodies, after - before
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.wait()
 
 
-async def _cpu_seconds(moment: float) -> float:
-    """Used until then by the clients, the server and its workers."""
-    await asyncio.sleep(moment - time.monotonic())
-    return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
+def _side_by_side(setup: Setup, folder: Path, overrides: Sequence[str], clients: ProcessPoolExecutor) -> Load:
+    """Starting takes most of the time, so the servers do it together. An idle one uses neither GPU nor CPU."""
+    with closing(Mosec(setup, setup.peers)) as peer, stepline(setup, folder, overrides) as server:
+        load, urls = Load(setup, clients), peer.urls()
+        server.wait_for("Ready")
+        for name, url in {**_routes(server), **urls}.items():
+            load.measure(name, url)
+    return load
 
 
-def _steps(body: bytes) -> torch.Tensor:
-    records = map(orjson.loads, body.splitlines())
-    return torch.tensor([step for record in records for step in record.get("output", record.get("steps", []))])
-
-
-@contextmanager
-def stepline(overrides: tuple[str, ...], compiled: bool) -> Iterator[str]:
-    stages = [{"takes": "int64", "args": {"tokens": TOKENS}}, {"args": {"outputs": FEATURES}}]
-    source, fuse = ("serve_models.py:CompiledStack", "off") if compiled else ("workloads.py:Stack", "auto")
-    with tempfile.TemporaryDirectory() as folder:
-        for index, (stage, model) in enumerate(zip(stages, chain((2, 2), 256), strict=True)):
-            save_file(model.state_dict(), Path(folder, f"{index}.safetensors"))
-            stage.update(model=f"{SCRIPTS}/{source}", fuse=fuse, weights=f"{index}.safetensors", device="cpu")
-            stage["args"].update(width=256, layers=2)
-        with Served(Path(folder), {"stages": stages}, *(f"--set={each}" for each in overrides)) as server:
+def _in_turn(setup: Setup, folder: Path, overrides: Sequence[str], clients: ProcessPoolExecutor) -> Load:
+    load = Load(setup, clients)
+    for compiled in False, True:
+        with stepline(setup, folder, overrides, compiled) as server:
             server.wait_for("Ready")
-            yield server.url
+            for name, url in ({"stepline compiled": f"{server.url}/run"} if compiled else _routes(server)).items():
+                load.measure(name, url)
+    for layout in setup.peers:
+        with closing(Mosec(setup, [layout])) as peer:
+            load.measure(*peer.urls().popitem())
+    return load
 
 
-@contextmanager
-def mosec(layout: str, batch: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ["--address=127.0.0.1", f"--port={port}", "--timeout=600000", "--log-level=error"]
-    environment = {**os.environ, "LAYOUT": layout, "BATCH": batch, "PYTHONWARNINGS": "ignore"}
-    with subprocess.Popen([sys.executable, SCRIPTS / "serve_peer.py", *options], env=environment) as server:
-        try:
-            while not _is_open(port):
-                if server.poll() is not None:
-                    raise click.ClickException("mosec did not start, as shown above")
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
-
-
-def _is_open(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def _routes(server: Served) -> dict[str, str]:
+    return {f"stepline {path}": server.url + path for path in ("/run", "/stream")}
 
 
 @click.command(help=__doc__)
-@click.option("--clients", default=64, show_default=True)
-@click.option("--seconds", default=20.0, show_default=True, help="For each row.")
-@click.option(
-    "--lengths", type=(int, int), default=(30, 300), show_default=True, help="A query's fewest and most steps."
-)
-@click.option("--peer", "peers", multiple=True, default=PEERS, show_default=True, metavar="LAYOUT:BATCH")
+@click.option("--tiny", is_flag=True, help="Try the GPU's method, at a size for a CPU.")
+@click.option("--clients", type=int)
+@click.option("--processes", type=int, help="That the clients are spread over.")
+@click.option("--seconds", type=float, help="For each row.")
+@click.option("--lengths", type=(int, int), help="A query's fewest and most steps.")
+@click.option("--peer", "peers", multiple=True, metavar="LAYOUT:BATCH")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting of stepline's.")
-def main(clients: int, seconds: float, lengths: tuple[int, int], peers: list[str], overrides: tuple[str, ...]) -> None:
-    load = Load(clients, seconds, lengths)
+def main(tiny: bool, overrides: tuple[str, ...], **options: Any) -> None:
+    setup = replace(SETUPS["tiny" if tiny else DEVICE], **{name: value for name, value in options.items() if value})
     header = "queries/s", "steps/s", "p50 ms", "p99 ms", "first p50", "first p99", "CPU ms"
-    print(" " * 22 + "".join(f"{title:>10}" for title in header))
-    with stepline(overrides, compiled=False) as url:
-        load.measure("stepline /run", f"{url}/run")
-        load.measure("stepline /stream", f"{url}/stream")
-    with stepline(overrides, compiled=True) as url:
-        load.measure("stepline compiled", f"{url}/run")
-    for peer in peers:
-        with mosec(*peer.split(":")) as url:
-            load.measure(f"mosec {peer}", f"{url}/run")
+    print(" " * 22 + "".join(f"{title:>10}" for title in header), " cores used, by process", flush=True)
+    with ExitStack() as stack:
+        clients = stack.enter_context(ProcessPoolExecutor(setup.processes, get_context("fork")))
+        clients.submit(int).result()  # They fork now, before this process has threads or a CUDA context.
+        share_mps(stack, folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        run = _in_turn if DEVICE == "cpu" and not tiny else _side_by_side
+        results = run(setup, folder, overrides, clients).results
+    (rate, tail), best = results["stepline /run"], max((name for name in results if "mosec" in name), key=results.get)
+    gain = verdict(rate / results[best][0], TARGET if DEVICE == "cuda" else None)
+    print(f"{hardware()}, {setup.clients} clients")
+    print(f"/run against {best}: {gain}, at {tail / results[best][1]:.2f}x its 99th percentile")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""The serving benchmark's model under `torch.compile`, for both servers."""
+"""The serving benchmark's models under `torch.compile`, for both servers on a CPU."""
 
 from typing import Any
 
 import torch
 from torch._inductor import config
-from workloads import Stack
+from workloads import link
 
 
-class CompiledStack(Stack):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        compile_step(self)
+def compiled_link(**shape: Any) -> Any:
+    compile_step(model := link(**shape))
+    return model
 
 
-def compile_step(model: Stack) -> None:
+def compile_step(model: Any) -> None:
     config.freezing = True  # Inductor then packs the weights, which is most of its gain.
     model.step = torch.compile(model.step, dynamic=True)

@@ -1,13 +1,18 @@
 """Timing a run, and checking what it gave."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TypeVar
 
 import click
 import torch
 from torch import Tensor
+
+from stepline.supervisor import mps
 
 T = TypeVar("T")
 
@@ -82,6 +87,13 @@ class Expected:
 
         with ThreadPoolExecutor(8) as threads:
             return list(threads.map(join, range(0, len(outputs), self._BLOCK)))
+
+
+def share_mps(stack: ExitStack, folder: Path) -> None:
+    """One MPS daemon for all the processes that start from now on, until the stack closes."""
+    if DEVICE == "cuda" and mps.is_installed() and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+        stack.callback(mps.Daemon(folder, {}).stop)
+        os.environ.update(mps.pipe_environment(folder))
 
 
 def verdict(speedup: float, target: float | None) -> str:

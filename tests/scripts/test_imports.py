@@ -19,8 +19,6 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.parametrize("folder", ["bench", "demo", "stress"])
-def test_each_script_can_be_imported(folder, monkeypatch):
-    monkeypatch.setenv("LAYOUT", "stages")  # serve_peer.py reads these two.
-    monkeypatch.setenv("BATCH", "1")
+def test_each_script_can_be_imported(folder):
     names = [path.stem for path in (SCRIPTS / folder).glob("*.py")]
     subprocess.run([sys.executable, "-c", PROGRAM, *names], cwd=SCRIPTS / folder, check=True)
