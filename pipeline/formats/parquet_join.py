@@ -1,28 +1,37 @@
 """Joins Parquet files of one schema into one, without decoding their data.
 
 pyarrow encodes a column on one thread, at a fraction of a disk's speed. So row groups are encoded side by side, each as
-a file in memory, and joined here. A file is `PAR1 | row groups | footer | the footer's size | PAR1`, and only its
-footer holds offsets. The footer is a struct in Thrift's compact protocol; the numbers below are its fields' ids, from
-`parquet.thrift`.
+a file in memory, and joined here. A file is `PAR1 | column chunks | footer | the footer's size | PAR1`, and only its
+footer holds offsets. The numbers below are the ids of its fields, from `parquet.thrift`.
 """
 
 import io
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import IO, Any, NamedTuple
+
+from stepline.formats.thrift import I32, I64, LIST, STRUCT, Struct, encoded, read
 
 _MAGIC = b"PAR1"
 _FILE_ROWS, _FILE_GROUPS = 3, 4
-_GROUP_CHUNKS, _GROUP_OFFSETS, _GROUP_ORDINAL = 1, (5,), 7
-_CHUNK_METADATA, _CHUNK_OFFSETS = 3, (2, 4, 6)
-_METADATA_OFFSETS = (9, 10, 11, 14)
+_GROUP_CHUNKS, _GROUP_RAW_SIZE, _GROUP_ROWS = 1, 2, 3
+_CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
+_TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _RAW_SIZE, _SIZE, _DATA_OFFSET, _DICTIONARY_OFFSET = *range(1, 8), 9, 11
+_UNCOMPRESSED = 0
 
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
 
-Struct = dict[int, tuple[int, Any]]
-"""Each field's type and value, by its id. A list is its items' type and the items."""
+class Pages(NamedTuple):
+    """A column chunk that was encoded without pyarrow, and is not compressed."""
+
+    dictionary: bytes
+    """Its dictionary page, if it has one."""
+    data: Any
+    encodings: list[int]
+    values: int
+    """Nulls and empty lists count too."""
 
 
 class ParquetJoiner:
-    """Writes the row groups of each file that is added, and then a footer for them all. There must be one file."""
+    """Writes the row group of each file that is added, and then a footer for them all. There must be one file."""
 
     def __init__(self, target: IO[bytes]) -> None:
         self._target = target
@@ -30,77 +39,54 @@ class ParquetJoiner:
         self._groups: list[bytes] = []
         self._rows = 0
 
-    def add(self, file: Any) -> None:
-        data = memoryview(file).cast("B").toreadonly()
-        footer_start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
-        self._footer, shift = _read(io.BytesIO(data[footer_start:]), _STRUCT), self._end - len(_MAGIC)
+    def add(self, file: Any, instead: Mapping[str, Pages]) -> None:
+        """The file has at most one row group. `instead` replaces the content of some of its columns, by name."""
+        data = _bytes_of(file)
+        self._footer = read(io.BytesIO(data[-8 - int.from_bytes(data[-8:-4], "little") :]), STRUCT)
         self._rows += self._footer[_FILE_ROWS][1]
         for group in _items(self._footer, _FILE_GROUPS):
-            group.pop(_GROUP_ORDINAL, None)  # It is optional, and has only 16 bits.
-            _shift(group, _GROUP_OFFSETS, shift)
+            chunks, raw_size = [], 0
             for chunk in _items(group, _GROUP_CHUNKS):
-                _shift(chunk, _CHUNK_OFFSETS, shift)
-                _shift(chunk[_CHUNK_METADATA][1], _METADATA_OFFSETS, shift)
-            self._groups.append(_encoded(_STRUCT, group))
-        self._end += self._target.write(data[len(_MAGIC) : footer_start])
+                metadata = chunk[_CHUNK_METADATA][1]
+                pages = instead.get(_items(metadata, _PATH)[0].decode())
+                metadata = self._write(metadata, pages) if pages else self._copy(metadata, data)
+                chunks.append({_CHUNK_OFFSET: (I64, 0), _CHUNK_METADATA: (STRUCT, metadata)})
+                raw_size += metadata[_RAW_SIZE][1]
+            fields = {_GROUP_CHUNKS: (LIST, (STRUCT, chunks)), _GROUP_RAW_SIZE: (I64, raw_size)}
+            self._groups.append(encoded(STRUCT, fields | {_GROUP_ROWS: group[_GROUP_ROWS]}))
 
     def finish(self) -> None:
-        whole = {_FILE_ROWS: (_I64, self._rows), _FILE_GROUPS: (_LIST, (_STRUCT, self._groups))}
-        footer = _encoded(_STRUCT, self._footer | whole)
+        whole = {_FILE_ROWS: (I64, self._rows), _FILE_GROUPS: (LIST, (STRUCT, self._groups))}
+        footer = encoded(STRUCT, self._footer | whole)
         self._target.write(footer + len(footer).to_bytes(4, "little") + _MAGIC)
 
+    def _copy(self, metadata: Struct, file: memoryview) -> Struct:
+        """Copies a column chunk, and returns its metadata for the new place. An offset of 0 stands for none."""
+        offsets = {field: metadata.get(field, (I64, 0))[1] for field in (_DATA_OFFSET, _DICTIONARY_OFFSET)}
+        start = offsets[_DICTIONARY_OFFSET] or offsets[_DATA_OFFSET]
+        moved = {field: (I64, offset - start + self._end) for field, offset in offsets.items() if offset}
+        self._end += self._target.write(file[start : start + metadata[_SIZE][1]])
+        return metadata | moved
 
-def _items(struct: Struct, field: int) -> list[Struct]:
+    def _write(self, replaced: Struct, pages: Pages) -> Struct:
+        start = self._end
+        self._end += self._target.write(pages.dictionary) + self._target.write(_bytes_of(pages.data))
+        return {
+            _TYPE: replaced[_TYPE],
+            _ENCODINGS: (LIST, (I32, pages.encodings)),
+            _PATH: replaced[_PATH],
+            _CODEC: (I32, _UNCOMPRESSED),
+            _VALUES: (I64, pages.values),
+            _RAW_SIZE: (I64, self._end - start),
+            _SIZE: (I64, self._end - start),
+            _DATA_OFFSET: (I64, start + len(pages.dictionary)),
+            **({_DICTIONARY_OFFSET: (I64, start)} if pages.dictionary else {}),
+        }
+
+
+def _bytes_of(buffer: Any) -> memoryview:
+    return memoryview(buffer).cast("B").toreadonly()
+
+
+def _items(struct: Struct, field: int) -> list[Any]:
     return struct[field][1][1]
-
-
-def _shift(struct: Struct, fields: tuple[int, ...], by: int) -> None:
-    """An offset of 0 stands for none."""
-    struct.update({field: (_I64, struct[field][1] + by) for field in fields if field in struct and struct[field][1]})
-
-
-def _read(data: IO[bytes], kind: int) -> Any:
-    if kind in (_I16, _I32, _I64):
-        zigzag = _read_varint(data)
-        return (zigzag >> 1) ^ -(zigzag & 1)
-    if kind == _STRUCT:
-        struct, field = {}, 0
-        while head := data.read(1)[0]:
-            field, kind = field + (head >> 4) if head >> 4 else _read(data, _I16), head & 15
-            struct[field] = kind, b"" if kind in (_TRUE, _FALSE) else _read(data, kind)
-        return struct
-    if kind in (_LIST, _SET):
-        size, kind = divmod(data.read(1)[0], 16)
-        return kind, [_read(data, kind) for _ in range(size if size < 15 else _read_varint(data))]
-    return data.read(_read_varint(data) if kind == _BINARY else {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8}[kind])
-
-
-def _encoded(kind: int, value: Any) -> bytes:
-    if kind == _BINARY:
-        return _varint(len(value)) + value
-    if isinstance(value, bytes):  # It has a fixed size, or is encoded already.
-        return value
-    if kind == _STRUCT:
-        parts, last = list[bytes](), 0
-        for field, (kind, item) in value.items():
-            step = field - last
-            head = bytes([step << 4 | kind]) if 0 < step < 16 else bytes([kind]) + _encoded(_I16, field)
-            parts += head, _encoded(kind, item)
-            last = field
-        return b"".join(parts) + b"\0"
-    if kind in (_LIST, _SET):
-        kind, items = value
-        size = bytes([len(items) << 4 | kind]) if len(items) < 15 else bytes([15 << 4 | kind]) + _varint(len(items))
-        return size + b"".join([_encoded(kind, item) for item in items])
-    return _varint((value << 1) ^ (value >> 63))
-
-
-def _read_varint(data: IO[bytes]) -> int:
-    number = shift = 0
-    while (byte := data.read(1)[0]) > 127:
-        number, shift = number | (byte & 127) << shift, shift + 7
-    return number | byte << shift
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

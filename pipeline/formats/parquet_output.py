@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 
 from stepline.formats.parquet_columns import Cells, Column, UnfitError, restore, size_of, texts
 from stepline.formats.parquet_input import CarriedRow
-from stepline.formats.parquet_join import ParquetJoiner
+from stepline.formats.parquet_join import Pages, ParquetJoiner
+from stepline.formats.parquet_tensors import tensor_pages
 from stepline.formats.results import Result
 
 _GROUP_BYTES = 8 << 20
@@ -75,7 +76,7 @@ def _write(file: IO[bytes], groups: Iterator[_Group], columns: dict[str, Column]
     file.seek(0)
     file.truncate()
     groups = chain(list(islice(groups, 1)) or [_Group({}, [], [])], groups)
-    first, joiner, pending = dict(columns), ParquetJoiner(file), deque[Future[pa.Buffer]]()
+    first, joiner, pending = dict(columns), ParquetJoiner(file), deque[Future[Any]]()
     threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(threads) as pool:
         for group in groups:
@@ -84,16 +85,21 @@ def _write(file: IO[bytes], groups: Iterator[_Group], columns: dict[str, Column]
                     raise UnfitError(name)
             pending.append(pool.submit(_encode, group, list(columns.values())))
             while pending and (len(pending) > threads or pending[0].done()):
-                joiner.add(pending.popleft().result())
+                joiner.add(*pending.popleft().result())
         for each in pending:
-            joiner.add(each.result())
+            joiner.add(*each.result())
     joiner.finish()
 
 
-def _encode(group: _Group, columns: list[Column]) -> pa.Buffer:
-    """One row group as a whole file. Most of this runs without the GIL."""
-    nothing = [None] * len(group.errors)
-    arrays = {column.name: column.convert(group.cells.get(column.name, nothing)) for column in columns}
+def _encode(group: _Group, columns: list[Column]) -> tuple[pa.Buffer, dict[str, Pages]]:
+    """One row group as a whole file, and the columns that it has only nulls for. Most of this runs without the GIL."""
+    nothing, arrays, apart = [None] * len(group.errors), {}, {}
+    for column in columns:
+        cells = group.cells.get(column.name, nothing)
+        if pages := tensor_pages(cells, column.like):
+            apart[column.name], cells = pages, nothing
+        arrays[column.name] = column.convert(cells)
+    has_floats = any(column.holds_float_tensors and column.name not in apart for column in columns)
     arrays |= {"truncated": pa.array(group.truncated, pa.bool_()), "error": texts(list(group.errors))}
     table = pa.table(arrays, metadata={_FORMS: json.dumps({column.name: column.form for column in columns})})
     # Outputs get no dictionary or statistics, and floats no compression: they save little.
@@ -102,10 +108,11 @@ def _encode(group: _Group, columns: list[Column]) -> pa.Buffer:
         sink := pa.BufferOutputStream(),
         use_dictionary=["error", *(column.name for column in columns if pa.types.is_dictionary(column.type))],
         write_statistics=["id"],
-        compression="none" if any(column.holds_float_tensors for column in columns) else "snappy",
+        compression="none" if has_floats else "snappy",
         write_batch_size=1 << 14,
+        write_page_index=False,
     )
-    return sink.getvalue()
+    return sink.getvalue(), apart
 
 
 def _groups(results: Iterable[Result]) -> Iterator[_Group]:

@@ -42,7 +42,7 @@ _FAILED, _TRUNCATED = 1, 2
 _FLAG_BITS = 2
 _ARRAY, _LONG_INTEGER, _RAW_JSON = 0, 1, 2
 
-_WRITE_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 # A sync is due after this time or this many bytes, so that the one at the end is short.
 _SYNC_SECONDS, _SYNC_BYTES = 0.5, 16 << 20
 # Past either backlog the job admits no more queries. The first bounds memory, and the second the time to stop.
@@ -51,7 +51,7 @@ _BUFFERS_A_CALL = 512
 _FAST_BYTES_PER_SECOND = 32 << 20
 
 _Frame = list[Any]
-"""The buffers that make up one frame, without its checksum."""
+"""The buffers that make up one frame."""
 
 
 class Saved(NamedTuple):
@@ -238,8 +238,8 @@ def _scan(path: Path, offset: int = 0, checked: bool = True) -> Iterator[tuple[i
 class _Appender:
     """Turns results into frames, and appends them in the background, so that the job never waits for the disk.
 
-    A written frame survives a kill, and a synced one survives a loss of power. Writing and syncing have a thread each,
-    so that a slow sync holds back no write.
+    A written frame survives a kill, and a synced one survives a loss of power. Checksums, writes and syncs have a
+    thread each, since any one of them can take as long as the models.
     """
 
     def __init__(self, path: Path, start: int) -> None:
@@ -247,7 +247,7 @@ class _Appender:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         os.ftruncate(self._fd, start)
         self._packer = msgpack.Packer(default=self._pack_extension, unicode_errors="surrogatepass")
-        self._waiting: deque[_Frame] = deque()
+        self._waiting, self._checksummed = deque[_Frame](), deque[_Frame]()
         # Offsets in the file. One thread sets each.
         self._end = self._written = self._synced = start
         self._start, self._started_at = start, time.monotonic()
@@ -256,7 +256,7 @@ class _Appender:
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=(task,), daemon=True)
-            for task in (self._write, self._sync_if_due)
+            for task in (self._add_checksums, self._write, self._sync_if_due)
         ]
         for thread in self._threads:
             thread.start()
@@ -286,8 +286,8 @@ class _Appender:
         self._closing.set()
         for thread in self._threads:
             thread.join()
-        self._attempt(self._write)
-        self._attempt(self._sync)
+        for task in (self._add_checksums, self._write, self._sync):
+            self._attempt(task)
         os.close(self._fd)
         self.keeps_up()
 
@@ -304,7 +304,7 @@ class _Appender:
         return _describe(value.dtype, value.shape)
 
     def _repeat(self, task: Callable[[], None]) -> None:
-        while not self._closing.wait(_WRITE_SECONDS):
+        while not self._closing.wait(_POLL_SECONDS):
             self._attempt(task)
 
     def _attempt(self, task: Callable[[], None]) -> None:
@@ -315,12 +315,16 @@ class _Appender:
             except Exception as error:
                 self._error = error
 
-    def _write(self) -> None:
+    def _add_checksums(self) -> None:
         while self._waiting:
+            frame = self._waiting.popleft()
+            self._checksummed.append([_checksum(frame), *frame])
+
+    def _write(self) -> None:
+        while self._checksummed:
             buffers: list[Any] = []
-            while self._waiting and len(buffers) < _BUFFERS_A_CALL:
-                frame = self._waiting.popleft()
-                buffers += (_checksum(frame), *frame)
+            while self._checksummed and len(buffers) < _BUFFERS_A_CALL:
+                buffers += self._checksummed.popleft()
             size, written = sum(map(len, buffers)), os.writev(self._fd, buffers[: 2 * _BUFFERS_A_CALL])
             if written < size:
                 rest = memoryview(b"".join(buffers))[written:]

@@ -1,7 +1,8 @@
 """Times the reference workload from file to file through the command line, beside the Python API.
 
 A job's time runs from its first query in to the output file in its place and on the disk, as `report.json` gives it.
-The API keeps only each query's last step, also beside the job that keeps them all.
+Each job is compared with the API giving the same output in memory. Under the job that keeps every step stand the time
+that the disk alone takes for its bytes, how its files grew, and the CPU time of its processes' threads.
 Every output is checked against the API's, and the first few of those against the plain loop.
 """
 
@@ -11,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ import baselines
 import click
 import numpy as np
 import orjson
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -92,17 +96,66 @@ def plain_loop(queries: list[Tensor], width: int) -> list[Tensor]:
     return [output[-1] for output in baselines.eager(models, queries, len(queries))]
 
 
-def disk_speed(folder: Path) -> float:
-    """Bytes a second, synced."""
+def disk_seconds(folder: Path, *sizes: int) -> float:
+    """The time to write files of these sizes side by side, each synced while it is written."""
     block = os.urandom(2**22)
 
-    def write() -> None:
-        with (folder / "disk").open("wb") as file:
-            file.writelines([block] * 128)
-            file.flush()
+    def write(number: int, size: int) -> None:
+        with (folder / f"disk{number}").open("wb", buffering=0) as file, ThreadPoolExecutor(1) as syncer:
+            syncing = syncer.submit(int)
+            for _ in range(0, size, len(block)):
+                file.write(block)
+                syncing = syncer.submit(os.fdatasync, file.fileno()) if syncing.done() else syncing
             os.fsync(file.fileno())
 
-    return 128 * len(block) / timed(write)[0]
+    with ThreadPoolExecutor() as threads:
+        seconds = timed(lambda: list(threads.map(write, range(len(sizes)), sizes)))[0]
+    for path in folder.glob("disk*"):
+        path.unlink()
+    return seconds
+
+
+def watch(job: subprocess.Popen[bytes], output: Path) -> tuple[list[tuple[float, int, int]], list[list[float]]]:
+    """Until the output is in place: the time and the sizes of the journal and the output, and each thread's CPU time.
+
+    The threads are those of the job, its reader and its writer.
+    """
+    journal, part = (output.with_name(f"{output.name}.job") / name for name in ("journal", f"{output.name}.part"))
+    processes, sizes, cpu = [], [], defaultdict[tuple[int, int], list[float]](list)
+    while job.poll() is None and not journal.exists():
+        time.sleep(0.005)
+    began = time.perf_counter()
+    with suppress(psutil.Error):
+        main = psutil.Process(job.pid)
+        processes = [main, *(child for child in main.children() if "io_processes" in " ".join(child.cmdline()))]
+    while job.poll() is None and not output.exists():
+        with suppress(OSError):
+            sizes.append((time.perf_counter() - began, journal.stat().st_size, part.stat().st_size))
+        for process in processes:
+            with suppress(psutil.Error):
+                for thread in process.threads():
+                    cpu[process.pid, thread.id].append(thread.user_time + thread.system_time)
+        time.sleep(0.05)
+    return sizes, [[t[-1] - t[0] for (pid, _), t in cpu.items() if pid == process.pid] for process in processes]
+
+
+def show_costs(output: Path, sizes: list[tuple[float, int, int]], threads: list[list[float]], journal: int) -> None:
+    size = output.stat().st_size
+    alone, both = disk_seconds(output.parent, size), disk_seconds(output.parent, size, journal)
+    print(f"\nThe disk alone takes {alone:.2f} s for {output.name}, and {both:.2f} s with a journal beside it.")
+    print("\n| Seconds | Journal, MB | Output, MB |\n|---|---|---|")
+    for seconds, *each in sizes[:: max(1, len(sizes) // 20)]:
+        print(f"| {seconds:.2f} |", *(f"{size / 1e6:,.0f} |" for size in each))
+    print("\nCPU seconds of the busy threads, the main one first:")
+    for name, times in zip(("job", "reader", "writer"), threads, strict=False):
+        print(f"  {name}:", *(f"{each:.2f}" for place, each in enumerate(times) if each > 0.025 or not place))
+
+
+def time_api(config: Path, queries: list[Tensor]) -> tuple[float, float, int]:
+    """The seconds of a first run, as a job's is, and of a second one, and the bytes of the outputs."""
+    with Pipeline.from_config(config) as pipe:
+        first, outputs = timed(lambda: list(pipe.map(queries)))
+        return first, timed(lambda: list(pipe.map(queries)))[0], sum(output.nbytes for output in outputs)
 
 
 def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds: float, keep: str, dtype: str) -> None:
@@ -139,6 +192,7 @@ def main(count: int, full_queries: int, width: int, dtype: str, only: str, **siz
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="."))).absolute()
         (config := folder / "job.yaml").write_text(json.dumps({"stages": stages}))
+        (whole := folder / "all.yaml").write_text(json.dumps({"stages": [stages[0], {**stages[1], "keep": "all"}]}))
         queries = workloads.token_queries(count)
         write_inputs(folder, queries, full_queries)
         jobs = {case: stack.enter_context(waiting_job(config, case)) for case in only.split(",")}
@@ -154,14 +208,21 @@ def main(count: int, full_queries: int, width: int, dtype: str, only: str, **siz
         print(f"{hardware()}, {dtype}\n\n| Run | Queries | Seconds | After the last result | x API | Error | |")
         chosen = f"{stage.slots} slots, chunk {stage.chunk}"
         print(f"{'|---' * 7}|\n| Python API | {count:,} | {api_seconds:.2f} | | | | {chosen} |")
-        print(f"| Python API | {full_queries:,} | {part_seconds:.2f} | | | | |")
+        print(f"| Python API, second run | {full_queries:,} | {part_seconds:.2f} | | | | |")
+        if "full" in jobs:
+            *full_seconds, journal_bytes = time_api(whole, queries[:full_queries])
+            for run, seconds in zip(("first", "second"), full_seconds, strict=True):
+                print(f"| Python API, every step, {run} run | {full_queries:,} | {seconds:.2f} | | | | |")
         for case, job in jobs.items():
+            _, output, keep = CASES[case]
             (folder / case).touch()
+            costs = watch(job, folder / output)
             if job.wait():
                 raise click.ClickException(f"the job exited with {job.returncode}")
-            _, output, keep = CASES[case]
-            show_job(folder / output, queries, expected, api_seconds if keep == "last" else part_seconds, keep, dtype)
-        print(f"\nThe disk writes {disk_speed(folder) / 1e6:,.0f} MB/s.")
+            seconds = api_seconds if keep == "last" else min(full_seconds)
+            show_job(folder / output, queries, expected, seconds, keep, dtype)
+            if keep == "all":
+                show_costs(folder / output, *costs, journal_bytes)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ import math
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from stepline.formats import Result, output_format, parquet_output, result_json
+from stepline.formats import Result, output_format, parquet_output, parquet_tensors, result_json
 
 NAN, INF = math.nan, math.inf
 
@@ -123,6 +124,36 @@ def test_row_groups_that_are_encoded_side_by_side_make_one_file(tmp_path, monkey
     found = pq.read_table(file.name, filters=[("id", ">", 49)]).to_pydict()
     assert found["output"] == [*(result.output.tolist() for result in results[50:100]), None]
     assert found["error"][-2:] == [None, "a: b"]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(), (9,), (2, 1, 8)])
+def test_float_tensors_that_bypass_pyarrow_keep_every_bit(table, monkeypatch, dtype, shape):
+    rng, item = np.random.default_rng(0), np.dtype(dtype).itemsize
+    bits = [rng.bytes(steps * math.prod(shape) * item) for steps in (1, 0, 203, 70)]
+    cells = [np.frombuffer(each, dtype).reshape(-1, *shape)[::-1] for each in bits]
+    results = [Result(0, error="a: b"), *(Result(1, cell, values={"a": cell[:3], "b": "x"}) for cell in cells)]
+    by_pyarrow = table(results)
+    monkeypatch.setattr(parquet_tensors, "_FEWEST_NUMBERS", 1)
+    written = table(results)
+
+    def exactly(column):
+        numbers = pc.list_flatten(column, recursive=True).to_numpy()
+        return str(column.to_pylist()), numbers[~np.isnan(numbers)].tobytes()
+
+    assert written.schema == by_pyarrow.schema
+    assert written.drop_columns(["output", "a"]) == by_pyarrow.drop_columns(["output", "a"])
+    assert [exactly(written[name]) for name in ("output", "a")] == [exactly(by_pyarrow[n]) for n in ("output", "a")]
+
+
+def test_a_16_bit_float_takes_two_bytes_of_parquet(tmp_path):
+    steps = np.random.default_rng(0).standard_normal((20_000, 80)).astype(ml_dtypes.bfloat16)
+    with (path := tmp_path / "out.parquet").open("wb") as file:
+        parquet_output.write_parquet(file, [Result(0, steps)])
+    assert path.stat().st_size < 1.15 * steps.nbytes
+    (result,) = parquet_output.read_results(path, [])
+    assert result.output.dtype == np.float32
+    assert (result.output == steps).all()
 
 
 @pytest.mark.parametrize(
