@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from stepline.formats.half_json import FEWEST_VALUES, HALF_TYPES, half_json
+
 _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 _HEX = "hex:"
 
@@ -61,6 +63,8 @@ def as_dict(columns: Mapping[str, Any]) -> dict[str, Any]:
 def to_json(value: Any) -> bytes:
     """Writes strict JSON, in which NaN and the infinities become the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, np.ndarray):
+        if value.size >= FEWEST_VALUES and value.ndim <= 2 and value.dtype in HALF_TYPES:
+            return half_json(value, _array_json)
         return _array_json(portable_array(value))
     if isinstance(value, RawJson):
         return value.text.encode()
