@@ -215,7 +215,16 @@ def verify(config: "Config", console: "Console", signals: Signals, queries: int)
 @click.option(
     "--max-streams", type=click.IntRange(1), default=64, show_default=True, help="WebSockets that may be open at once."
 )
-def serve(config: "Config", console: "Console", signals: Signals, host: str, port: int, max_streams: int) -> None:
+@click.option("--http-processes", "processes", type=click.IntRange(1, 64), help="[default: half the cores, up to 8]")
+def serve(
+    config: "Config",
+    console: "Console",
+    signals: Signals,
+    host: str,
+    port: int,
+    max_streams: int,
+    processes: int | None,
+) -> None:
     """Answer queries over HTTP: /run, /stream, /health and /metrics.
 
     If STEPLINE_TOKEN is set, requests must bear it. A signal stops the server once its open requests are answered.
@@ -223,7 +232,7 @@ def serve(config: "Config", console: "Console", signals: Signals, host: str, por
     require_extra("serve", "aiohttp", "prometheus_client")
     from stepline.serve import Server
 
-    Server(config, console.note, host, port, max_streams).run(signals)
+    Server(config, console.note, max_streams, processes).run(host, port, signals)
 
 
 @command

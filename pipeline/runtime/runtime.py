@@ -44,11 +44,12 @@ class Runtime:
         max_streams: int = 0,
         job_files: ModelFiles | None = None,
         split: Split = split_array,
+        wake_on: Sequence[int] = (),
     ) -> None:
         """`notify` gets one-line notes for the user. Room is set aside for `max_streams` live requests.
 
         A job passes `job_files`, the files that its saved results came from. The runtime adds what the models read.
-        `split` makes the outputs, which by default are NumPy arrays.
+        `split` makes the outputs, which by default are NumPy arrays. `wait` ends when a `wake_on` file can be read.
         """
         check_names(config)
         self.savers = {i: _saver(config, i) for i, stage in enumerate(config.stages) if stage.save}
@@ -58,7 +59,7 @@ class Runtime:
         weakref.finalize(self, os.close, self._wake).atexit = False
         self._interrupted = self._closed = False
         notify_once = cache(notify)
-        self._supervisor = Supervisor(config, notify_once, self._wake, self._check_interrupt)
+        self._supervisor = Supervisor(config, notify_once, [self._wake, *wake_on], self._check_interrupt)
         self._files = FileGuard(config, job_files, self._check_interrupt)
         self._launcher = Launcher(config, self._supervisor, self._files, notify_once, max_streams)
         self._copy_threads = CopyThreads(partial(os.eventfd_write, self._wake, 1))

@@ -1,7 +1,6 @@
 """Parses clients' records, and writes answers and errors as JSON. Both follow the rules of a job's `.jsonl` files."""
 
 import asyncio
-import itertools
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -14,11 +13,12 @@ from stepline.formats import Result, result_json
 from stepline.formats.columns import ID, INPUT, InputColumns, RecordError
 from stepline.formats.json_records import carried_of_line, parse_json_record
 from stepline.formats.results import to_json
-from stepline.runtime import Chunk, Request
+from stepline.serve.channel import Answer, Piece, Query
 
 END = "<end>"
 """The role of the field with which a WebSocket message ends the input."""
-_CARRIED = "<carried>"
+CARRIED = "<carried>"
+"""The role of the columns that a record's answer carries."""
 _LONGEST_ID = 1024
 _PIECE_BYTES = 2**20
 _HEADERS = {
@@ -58,21 +58,12 @@ async def explain_refusals(request: web.Request, handler: Handler) -> web.Stream
         raise asyncio.CancelledError from None
 
 
-class Query(Request):
-    """The request of a client's record."""
-
-    is_remote = True
-    columns: Mapping[str, Any] = {}
-    """Those of the record that its answer carries."""
-
-
 class Records:
-    """Turns the records that clients send into requests."""
+    """Turns the records that clients send into queries."""
 
     def __init__(self, config: Config) -> None:
         self._wanted = InputColumns(config)
         self._wanted.names[END] = "end"
-        self._numbers = itertools.count()
 
     def parse(self, data: bytes | bytearray | str) -> dict[str, Any]:
         """The record's values by role. A null counts as absent, except as an id."""
@@ -82,7 +73,7 @@ class Records:
         except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
         if self._wanted.carries:
-            record[_CARRIED] = carried_of_line(text, self._wanted)
+            record[CARRIED] = carried_of_line(text, self._wanted)
         return {role: value for role, value in record.items() if value is not None or role == ID}
 
     def take_input(self, record: dict[str, Any]) -> Any:
@@ -91,42 +82,34 @@ class Records:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[INPUT]} is null"))
         return value
 
-    def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Request:
-        value = None if live else self.take_input(record)
-        query_id = record.get(ID, next(self._numbers))
-        if not _is_short(query_id):
+    def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Query:
+        value, ids = None if live else self.take_input(record), (record[ID],) if ID in record else ()
+        if not all(map(_is_short, ids)):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
-        fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END, _CARRIED)}
-        request = Query(value, query_id, fields)
-        request.columns = record.get(_CARRIED, {})
-        request.stream, request.live, request.in_turn = stream, live, not live
-        return request
+        fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END, CARRIED)}
+        return Query(value, ids, fields, stream, live)
 
 
 def has_input(record: dict[str, Any]) -> bool:
     return not isinstance(record.get(INPUT), RecordError | None)
 
 
-def event_json(event: Request | Chunk) -> Iterator[bytes]:
-    """The event's JSON, in pieces, so that a large output never blocks the event loop for long."""
-    if isinstance(event, Chunk):
-        yield b'{"steps":%b}' % to_json(event.steps)
+def answer_json(answer: Answer, columns: Mapping[str, Any], is_stream: bool = False) -> Iterator[bytes]:
+    """In pieces, so that a large output never blocks the event loop for long."""
+    if answer.error is not None:
+        yield result_json(Result(answer.id, error=answer.error, columns=columns))
         return
-    columns = event.columns if isinstance(event, Query) else {}
-    if event.error is not None:
-        yield result_json(Result(event.id, error=event.error, columns=columns))
-        return
-    output = {} if event.stream and event.output is None else {"output": event.output}
-    flags = {name: True for name, is_set in (("truncated", event.truncated), ("done", event.stream)) if is_set}
-    answer = {"id": event.id, **output, **columns, **event.values, **flags}
-    if _bytes_in(answer) > _PIECE_BYTES:
-        yield from _in_pieces(answer)
+    output = {} if is_stream and answer.output is None else {"output": answer.output}
+    flags = {name: True for name, is_set in (("truncated", answer.truncated), ("done", is_stream)) if is_set}
+    record = {"id": answer.id, **output, **columns, **answer.values, **flags}
+    if _bytes_in(record) > _PIECE_BYTES:
+        yield from _in_pieces(record)
     else:
-        yield b"".join(_in_pieces(answer))
+        yield b"".join(_in_pieces(record))
 
 
-def status_of(event: Request | Chunk) -> HTTPStatus:
-    if isinstance(event, Chunk) or event.error is None:
+def status_of(event: Piece | Answer) -> HTTPStatus:
+    if isinstance(event, Piece) or event.error is None:
         return HTTPStatus.OK
     return HTTPStatus.UNPROCESSABLE_ENTITY if event.refused else HTTPStatus.INTERNAL_SERVER_ERROR
 

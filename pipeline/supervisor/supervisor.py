@@ -20,7 +20,9 @@ _TAKING_TURNS = "so the stages that share a GPU take turns on it; placement: str
 class Supervisor:
     """Starts sets of workers, one at a time, on the devices that it has chosen for them."""
 
-    def __init__(self, config: Config, notify: Callable[[str], None], wake: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, notify: Callable[[str], None], wake: list[int], check: Callable[[], None]
+    ) -> None:
         self._config, self._notify, self._wake, self._check_interrupt = config, notify, wake, check
         self._fork_server: ForkServer | None = None
         self._workers: WorkerGroup | None = None

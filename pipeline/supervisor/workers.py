@@ -40,10 +40,10 @@ class WorkerGroup:
     """Starts workers through the fork server, sends them commands, and raises `Crash` once any of them fails."""
 
     def __init__(
-        self, fork_server: ForkServer, socket_folder: Path, wake: int, check_interrupt: Callable[[], None]
+        self, fork_server: ForkServer, socket_folder: Path, wake: list[int], check_interrupt: Callable[[], None]
     ) -> None:
         socket_folder.mkdir()
-        self.sockets = Sockets(socket_folder, SUPERVISOR, wake_on=[wake])
+        self.sockets = Sockets(socket_folder, SUPERVISOR, wake_on=wake)
         self._turns_file = os.memfd_create("stepline-turns")
         os.fchmod(self._turns_file, 0o600)
         self.turns = Path(f"/proc/{os.getpid()}/fd/{self._turns_file}")

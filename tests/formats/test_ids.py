@@ -15,7 +15,8 @@ from input_files import config_for, read
 from stepline.formats import Result, output_format
 from stepline.job.journal import Journal
 from stepline.runtime.inputs import query_key
-from stepline.serve.wire import Records, event_json
+from stepline.serve.channel import Answer
+from stepline.serve.wire import Records, answer_json
 
 SPELLINGS = ["1.10", "1.1", "1e3", "1000.0", "1E+3", "-0.0", "-0", "0", "1e999", "0." + "123456789" * 5, "null", "true"]
 SPELLINGS += ['[1.10,null,"a"]', '{"id":2.50,"b":[100000000000000000000,-0]}']
@@ -60,8 +61,7 @@ def test_the_server_keeps_the_spelling_too(spelling):
     records = Records(config_for("in.jsonl"))
     for stream, rest in [(False, '"output":[null]'), (True, '"output":[null],"done":true')]:
         query = records.query(records.parse(f'{{"id": {spelling}, "input": [1]}}'), stream)
-        query.output = [None]
-        assert b"".join(event_json(query)).decode() == f'{{"id":{spelling},{rest}}}'
+        assert b"".join(answer_json(Answer(*query.ids, [None]), {}, stream)).decode() == f'{{"id":{spelling},{rest}}}'
 
 
 def test_an_id_fixes_the_same_draws_in_json_as_in_a_table(file):

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 from stepline import Pipeline, Stage
 from stepline.api.results import Result
 from stepline.errors import QueryError
-from stepline.serve.wire import Query
+from stepline.serve.backend import Remote
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.seq2seq.scheduler import Attempt, Decoded
 from stepline.workers.hf.whisper.attempts import transcribe
@@ -214,7 +214,7 @@ def test_a_pipeline_transcribes_long_audio_window_by_window(whisper, device, tmp
         with pytest.raises(QueryError, match=r"cannot read .*absent\.wav"):
             absent.result()
 
-        served = Query(str(silence), 0)
+        served = Remote(str(silence), 0)
         answer = Result(pipe._thread, served)
         pipe._thread.submit(served)
         with pytest.raises(QueryError, match="a client may not name a file on the server"):

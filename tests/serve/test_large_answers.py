@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from serve_client import MODELS, Served, metric, send, wait_until
 
-from stepline.runtime import Request
-from stepline.serve.wire import event_json
+from stepline.serve.channel import Answer
+from stepline.serve.wire import answer_json
 
 STEPS = 'steps_total{index="0",stage="Wide"}'
 
@@ -28,11 +28,11 @@ def test_a_stream_that_nobody_reads_pauses_and_goes_on_once_it_is_read(server):
         time.sleep(1)
         return metric(server, STEPS) == steps > before
 
-    before, memory = metric(server, STEPS), server.process.memory_info().rss
+    before, memory = metric(server, STEPS), server.memory_bytes()
     with closing(send(server, "/stream", {"input": list(range(20_000))})) as client:  # Its output has 312 MiB.
         assert wait_until(has_stopped, 120)
         paused_at = int(metric(server, STEPS) - before)
-        assert paused_at < 2000 and server.process.memory_info().rss - memory < 100 << 20
+        assert paused_at < 2000 and server.memory_bytes() - memory < 100 << 20
         lines, tokens = client.getresponse(), []
         while len(tokens) < paused_at + 500:
             tokens += [step[0] for step in json.loads(lines.readline())["steps"]]
@@ -47,9 +47,8 @@ def test_a_large_answer_is_sent_in_pieces_and_arrives_whole(server):
 
 
 def test_the_pieces_of_a_large_dict_of_arrays_join_to_its_record():
-    request = Request(None, 7)
-    request.output, request.truncated = {"wide": np.arange(600_000).reshape(-1, 3), "one": np.array(np.nan)}, True
-    pieces = list(event_json(request))
-    output = {"wide": request.output["wide"].tolist(), "one": "NaN"}
+    answer = Answer(7, {"wide": np.arange(600_000).reshape(-1, 3), "one": np.array(np.nan)}, truncated=True)
+    pieces = list(answer_json(answer, {}))
+    output = {"wide": answer.output["wide"].tolist(), "one": "NaN"}
     assert json.loads(b"".join(pieces)) == {"id": 7, "output": output, "truncated": True}
     assert max(map(len, pieces)) < 2 << 20

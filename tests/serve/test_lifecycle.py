@@ -36,7 +36,7 @@ def test_it_starts_survives_its_workers_and_drains(tmp_path):
     loading, steps = tmp_path / "hold-loading", tmp_path / "hold-steps"
     record, expected = {"id": 1, "input": [4] * 30}, (200, {"id": 1, "output": expected_output([4] * 30)})
     loading.touch()
-    with Served(tmp_path, CHAIN) as server:
+    with Served(tmp_path, CHAIN, "--http-processes=3") as server:
         assert ask(server, "/health") == (503, {"status": "starting"})
         assert ask(server, "/run", record)[0] == 503
         assert metric(server, 'status{status="starting"}') == 1

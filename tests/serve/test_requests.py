@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(folder):
-    with Served(folder, CHAIN, "--max-streams=2") as server:
+    with Served(folder, CHAIN, "--max-streams=2", "--http-processes=1") as server:
         server.wait_for("Ready")
         yield server
 

@@ -45,7 +45,7 @@ def report_of(models, **settings):
 def site_of(notes, device="auto", fork_server=None, **settings):
     """The placement of two stages, without starting their workers."""
     config = Config(stages=[Stage("m.py:M", device=device).settings] * 2, **settings)
-    with closing(Supervisor(config, notes.append, 0, lambda: None)) as supervisor:
+    with closing(Supervisor(config, notes.append, [], lambda: None)) as supervisor:
         return supervisor._survey(fork_server, None)
 
 

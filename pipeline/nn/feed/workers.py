@@ -87,7 +87,7 @@ class FeedWorkers:
             placement = self._place(config)
             folder = fork_server.wait_until_ready()
             for attempt in range(2):
-                self.group = WorkerGroup(fork_server, folder / str(attempt), fork_server.fileno(), lambda: None)
+                self.group = WorkerGroup(fork_server, folder / str(attempt), [fork_server.fileno()], lambda: None)
                 try:
                     self._bring_up(config, placement, StageSettings(**texts), encoder.table_sizes)
                 except BaseException as error:
