@@ -233,6 +233,10 @@ class GetUsage(Command[Usage]):
     pass
 
 
+class KeepOrder(Command[None]):
+    """From now on, finish requests in about the order they came."""
+
+
 class RecordInputs(Command[None]):
     """For `verify`: keep all input from now on, and let requests join the batch one at a time."""
 

@@ -25,6 +25,7 @@ class Doubler:
     """Finishes one query a poll, in a random order, and failures first."""
 
     input_type = None
+    keeps_order = False
 
     def __init__(self, stop_after=None, fails=lambda value: False, window=8, on_poll=lambda: None):
         self.stop_after, self.fails, self.window, self.on_poll = stop_after, fails, window, on_poll
@@ -40,6 +41,9 @@ class Doubler:
 
     def submit(self, queries):
         self.waiting += queries
+
+    def keep_order(self):
+        self.keeps_order = True
 
     def poll(self, timeout):
         self.on_poll()

@@ -158,6 +158,8 @@ def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
             return all([each.accept(made) for each, made in zip(stage.receivers, answers, strict=True)])  # noqa: C419
         case control.GetUsage(), _, _:
             return stage.usage()
+        case control.KeepOrder(), _, _:
+            engine.scheduler.keep_order()
         case control.RecordInputs(), _, _:
             engine.input_recorder, engine.scheduler.staggers = InputRecorder(engine.table), True
         case control.GetInputs(), InputRecorder() as recorder, _:

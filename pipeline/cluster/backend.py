@@ -180,6 +180,9 @@ class Cluster:
             else:
                 self._finished.append(request.fail("input: it is nested too deeply", refused=True))
 
+    def keep_order(self) -> None:
+        """Results cross the network more slowly than an output can take them, in any order."""
+
     def poll(self, timeout: float) -> list[Request]:
         if not self._finished:
             self._poll_pipelines(timeout)

@@ -43,6 +43,8 @@ class Backend(Protocol):
 
     def submit(self, requests: Sequence[Request]) -> None: ...
 
+    def keep_order(self) -> None: ...
+
     def poll(self, timeout: float) -> Sequence[Any]: ...
 
     def interrupt(self) -> None: ...
@@ -92,7 +94,7 @@ def run_queries(
     before_saving: Callable[[Sequence[Record]], None],
 ) -> None:
     """Move `count` queries, or all, from the input to the backend, until each has a result."""
-    unread, running, in_turn = math.inf if count is None else count, set[Record](), False
+    unread, running, in_order = math.inf if count is None else count, 0, False
 
     def save(done: Record) -> None:
         values = {} if done.error else done.values
@@ -112,16 +114,13 @@ def run_queries(
                 requests.append(request)
             else:
                 save(request)
-        running.update(requests)
-        # The runtime ends a job with its longest queries, and the output could take none of those until the last.
-        was_in_turn, in_turn = in_turn, in_turn or results.wants_order
-        for request in requests if was_in_turn else running if in_turn else ():
-            request.in_turn = True
+        if not in_order and (in_order := results.wants_order):
+            backend.keep_order()
         if requests:
             backend.submit(requests)
 
         finished = backend.poll(0 if unread and len(requests) < room else _POLL_SECONDS)
-        running.difference_update(finished)
+        running += len(requests) - len(finished)
         before_saving(finished)
         for each in finished:
             save(each)

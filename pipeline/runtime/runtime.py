@@ -11,7 +11,7 @@ from typing import Any, Self
 from stepline.config import Config
 from stepline.config.names import check_names
 from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.ipc.control import Reply
+from stepline.ipc.control import KeepOrder, Reply
 from stepline.ipc.layout import Steps
 from stepline.runtime import inputs
 from stepline.runtime.inputs import InputType
@@ -132,6 +132,16 @@ class Runtime:
             self._finish([request.fail(error) for request in [each for each in requests if each.live][-excess:]])
         if self._launcher.is_guessing:
             self._has_better_sample |= any(map(self._shows_type, requests))
+
+    def keep_order(self) -> None:
+        """From now on, finish requests in about the order they came, for a client that can use them only so.
+
+        It ends a run in thinner batches: otherwise the longest queries start early, and the running ones take turns.
+        """
+        self.scheduler.keep_order()
+        if pipeline := self.pipeline:
+            for address in (address for stage in pipeline.stages for address in stage.placement.addresses):
+                pipeline.workers.send(address, KeepOrder())
 
     def feed(self, request: Request, *pieces: Any, last: bool = False) -> None:
         """Add to a live request's input, and send it on at once."""
@@ -307,6 +317,8 @@ class Runtime:
             self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes if 0 in types else 8)
             self._stats.follow(pipeline, self._supervisor.placement.gpus if self._supervisor.placement else [])
             self.pipeline = pipeline
+            if self.scheduler.keeps_order:
+                self.keep_order()
 
     def _relaunch(self) -> None:
         """Bring up a pipeline that crashed, or one that was waiting for its first requests."""

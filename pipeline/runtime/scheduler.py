@@ -36,6 +36,7 @@ class Scheduler:
         self._urgent, self._round, self._arrivals = deque[Request](), deque[Request](), deque[Request]()
         self._waiting_steps = self._queries = self._running_queries = 0
         self._suspects: set[Request] = set()
+        self.keeps_order = False
         self.resize(0, 8)
 
     @property
@@ -64,6 +65,11 @@ class Scheduler:
             else:
                 (self._urgent if request.stream and not request.in_turn else self._arrivals).append(request)
             self._wait(request)
+
+    def keep_order(self) -> None:
+        """From now on, admit requests in the order they came, to the last."""
+        self.keeps_order, unsorted = True, {*self._round, *self._arrivals}
+        self._round, self._arrivals = deque(), deque(each for each in self.waiting if each in unsorted)
 
     def schedule(self, free: int, finished_early: int) -> list[Request]:
         """Admit requests of about `free` queries. So many queries of the running ones have `finished_early`."""
@@ -121,7 +127,7 @@ class Scheduler:
         while queue := self._urgent or self._round or self._arrivals:
             if queue[0].status is not Status.WAITING:
                 queue.popleft()
-            elif is_dwindling and queue is self._arrivals:
+            elif is_dwindling and queue is self._arrivals and not self.keeps_order:
                 self._round = deque(sorted(queue, key=_longest_first))
                 queue.clear()
             else:

@@ -449,5 +449,5 @@ def test_a_large_input_that_is_cut_short_fails_the_job(large):
 def test_queries_keep_their_order_once_results_come_fast(project, monkeypatch, fast, in_turn):
     monkeypatch.setattr("stepline.job.journal._FAST_BYTES_PER_SECOND", fast)
     seen = []
-    project.run(backend=(backend := Doubler(on_poll=lambda: seen.extend(each.in_turn for each in backend.waiting))))
+    project.run(backend=(backend := Doubler(on_poll=lambda: seen.append(backend.keeps_order))))
     assert (seen[0], any(seen)) == (False, in_turn)

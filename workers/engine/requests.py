@@ -32,6 +32,9 @@ class RequestTable:
 
         self._last_run = np.zeros(size, np.int64)
         self._clock = 0
+        self._opened_at = np.zeros(size, np.int64)
+        self.oldest_first = False
+        """Requests run to their end in the order they came, instead of taking turns."""
         self.completed: list[int] = []
         """Requests whose last output has been launched, for the engine to end."""
         self.failed: list[tuple[int, str]] = []
@@ -42,7 +45,7 @@ class RequestTable:
         self.key[requests] = keys or 0
         self.received[requests] = self.position[requests] = 0
         # A newcomer joins the back of the queue. At the front, a stream of short requests would starve the rest.
-        self._last_run[requests] = self._clock
+        self._last_run[requests] = self._opened_at[requests] = self._clock
         for each in params:
             if limit := each.first_max_steps:
                 each = each._replace(max_steps=min(limit, each.max_steps or limit))
@@ -67,10 +70,10 @@ class RequestTable:
         return (self.received[requests] + self.max_steps[requests] - 1).clip(max=limit or 2**62)
 
     def in_turn(self, requests: np.ndarray) -> np.ndarray:
-        return requests[self._last_run[requests].argsort(kind="stable")]
+        return requests[(self._opened_at if self.oldest_first else self._last_run)[requests].argsort(kind="stable")]
 
     def choose(self, ready: np.ndarray, limit: int) -> np.ndarray:
-        """Up to `limit` of the `ready` requests, those that ran least recently first."""
+        """Up to `limit` of the `ready` requests, those whose turn it is."""
         if len(ready) > 1:
             ready = self.in_turn(ready)[:limit]
             if (solo := self.solo[ready]).any():

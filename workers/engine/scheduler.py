@@ -93,6 +93,9 @@ class Scheduler:
         """The requests have left the stage."""
         raise NotImplementedError
 
+    def keep_order(self) -> None:
+        """From now on, finish requests in about the order they came."""
+
 
 class StepScheduler(Scheduler):
     """Continuous batching: a request holds state from its first step to its last, and a slot only while it runs."""
@@ -141,6 +144,9 @@ class StepScheduler(Scheduler):
 
     def release(self, requests: np.ndarray) -> None:
         self._store.release(requests)
+
+    def keep_order(self) -> None:
+        self._table.oldest_first = not self._store.is_scarce  # Scarce state is shared by taking turns.
 
     def _has_work(self) -> np.ndarray:
         """A request waits for a full chunk of input, unless no more is coming or someone is waiting for each step."""
