@@ -5,6 +5,7 @@ starts CUDA, which would not survive the fork. However the supervisor ends, SIGK
 stops the workers and the MPS daemon, and removes the private folder.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -44,6 +45,7 @@ class ForkServerProcess:
         self._daemon: mps.Daemon | None = None
         self._workers: dict[int, Spawn] = {}
         self._barrier = os.pipe()
+        gc.disable()  # Importing torch makes little garbage, and looking for it takes a fifth of the time.
         # In a thread, so that the MPS daemon and its server can start meanwhile.
         self._importer = ThreadPoolExecutor(1)
         self._imported = self._importer.submit(import_module, "stepline.workers.worker")
@@ -63,8 +65,7 @@ class ForkServerProcess:
             pass
         finally:
             self.stop_workers()
-            if self._daemon:
-                self._daemon.stop()
+            self.stop_mps()
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -73,6 +74,8 @@ class ForkServerProcess:
         if not wait([self._imported], timeout).done:
             return False
         retire(self._importer)
+        gc.freeze()  # A worker's collections would else write to these objects, and so copy all their pages.
+        gc.enable()
         return bool(self._imported.result())
 
     def make_folder(self) -> Path | SetupError:
@@ -85,6 +88,11 @@ class ForkServerProcess:
     def start_mps(self, folder: Path, environment: dict[str, str]) -> None:
         if not (self._daemon and self._daemon.is_running):
             self._daemon = mps.Daemon(folder, environment)
+
+    def stop_mps(self) -> None:
+        if self._daemon:
+            self._daemon.stop()
+            self._daemon = None
 
     def spawn(self, order: Spawn) -> None:
         fork_server = os.getpid()
