@@ -12,7 +12,7 @@ from unittest.mock import patch
 from stepline.supervisor import fork_server
 from stepline.supervisor.fork_server import ForkServer
 
-# A compiler in the background would only take a core from other tests. Its own tests do not use these servers.
+# A compiler in the background would only take a core from other tests.
 _NO_BACKGROUND_COMPILER = "stepline.workers.compile import step; step._SECONDS_BEFORE_COMPILING = 1e9; from "
 _TRANSFORMERS = "stepline.workers.hf import kinds; from "
 _idle = defaultdict(list)
@@ -27,10 +27,11 @@ class ReusableForkServer(ForkServer):
         self._kind = _environment(), with_transformers
 
     def close(self):
-        """Its workers have been stopped by now. An MPS daemon would last, so a server that has one is not kept."""
-        if self.is_alive and self._is_ready and not (self.folder / "mps").exists():
-            for sockets in filter(Path.is_dir, self.folder.iterdir()):
-                shutil.rmtree(sockets)
+        """Its workers have been stopped by now."""
+        if self.is_alive and self._is_ready:
+            self.call("stop_mps")
+            for folder in filter(Path.is_dir, self.folder.iterdir()):
+                shutil.rmtree(folder)
             del self._check_interrupt  # It would keep the closed pipeline alive.
             _idle[self._kind].append(self)
         else:

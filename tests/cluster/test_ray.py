@@ -63,6 +63,7 @@ def rows_run(harness, node):
     return {int(row) for row in trace.read_text().split()} if trace.exists() else set()
 
 
+@pytest.mark.slow
 def test_a_lost_nodes_queries_run_elsewhere_and_the_output_is_a_local_jobs(harness, cluster, local_output):
     ray = f"--ray={heard(cluster, 'address')}"
     job = harness.start(ray, "--set=stages.1.slots=2")
@@ -82,6 +83,7 @@ def test_a_lost_nodes_queries_run_elsewhere_and_the_output_is_a_local_jobs(harne
     assert (status, "absent.py" in log, harness.output.read_text() == local_output) == (2, True, True), log
 
 
+@pytest.mark.slow
 def test_a_private_ray_stays_on_loopback_and_its_job_resumes_without_it(harness, local_output, monkeypatch):
     monkeypatch.setenv("TEST_NODE", "only")
     job = harness.start("--ray=local", "--set=stages.1.slots=2")

@@ -43,6 +43,7 @@ def empty_cache(monkeypatch, tmp_path):
     return tmp_path / "kernels"
 
 
+@pytest.mark.slow
 def test_what_was_compiled_ahead_serves_any_size_and_the_next_run(device, empty_cache, monkeypatch):
     chain, sequences = [(Decay(), {})], [tokens(length, length) for length in range(1, 90, 4)]
     with Pipeline(stages(chain, device, compile="on", slots=7, chunk=21)) as pipe:
@@ -71,10 +72,17 @@ def test_what_was_compiled_ahead_serves_any_size_and_the_next_run(device, empty_
     assert_equals_single_steps(step, tolerance=1e-3)
 
 
-@pytest.mark.own_processes
+@pytest.mark.slow
 def test_a_running_stage_takes_up_compiled_kernels(device, empty_cache):
+    def gate():
+        from stepline.workers.compile import compiler, step
+
+        step._SECONDS_BEFORE_COMPILING = 0.5
+        compiler._BACKGROUND_NICENESS = 0  # Other tests keep every core busy.
+        return Gate()
+
     sequence, seen = torch.randn(40, 6), []
-    with Pipeline([Stage(Gate(), device=device)]) as pipe:
+    with Pipeline([Stage(gate, device=device)]) as pipe:
         while seen[-2:] != ["yes", "yes"]:
             torch.testing.assert_close(pipe.submit(sequence).result(), Gate()(sequence))
             seen.append(pipe.report().stages[0].compiled)

@@ -45,7 +45,7 @@ def test_an_untraced_model_equals_generate(model_type, device, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", [pytest.param("qwen3", marks=pytest.mark.slow), "qwen3_moe", "qwen3_5_text"])
 def test_in_bfloat16_compiled_graphs_mostly_choose_the_same_tokens(model_type, tmp_path):
     folder, queries = save_type(tmp_path, model_type), [(prompt, 2) for prompt, _ in random_queries(20)]
     stage = load(folder, "cuda", dtype="bfloat16", compile="on" if model_type == "qwen3" else "auto")

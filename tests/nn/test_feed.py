@@ -21,14 +21,16 @@ from transformers import AutoModel, AutoTokenizer
 from stepline import Feed, PipelineError, SetupError
 from stepline.ipc import driver
 
+pytestmark = pytest.mark.hf
+
 ITEMS = make_items(2500)
 TOKENIZER = make_tokenizer()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def processes():
-    return set(psutil.Process().children(recursive=True))
+def workers():
+    return {worker for fork_server in psutil.Process().children() for worker in fork_server.children()}
 
 
 def survivors(watched):
@@ -152,7 +154,7 @@ def test_errors_reach_the_loop_and_a_dead_worker_ends_the_feed(device):
             text = {26: None, 27: "w89"}.get(index, "w1 w2")
             return text, {"index": index, "draw": random.random() + torch.rand(()).item(), "name": "x"}
 
-    before, sampler = processes(), list(range(40))
+    before, sampler = workers(), list(range(40))
     encoder = make_encoder(vocab_size=90)
     feed = Feed(Moody(), TOKENIZER, encoder, 10, sampler=sampler, device=device, workers=1)
     served = []
@@ -174,7 +176,7 @@ def test_errors_reach_the_loop_and_a_dead_worker_ends_the_feed(device):
     assert len(set(torch.cat(first + second).tolist())) == 40
 
     sampler[:] = [0] * 10**6
-    started, loop = processes() - before, iter(feed)
+    started, loop = workers() - before, iter(feed)
     features, _, _ = next(loop)
     os.kill(max(started, key=lambda process: (process.create_time(), process.pid)).pid, signal.SIGKILL)
     with pytest.raises(PipelineError, match="the encoder: its worker was killed"):
@@ -222,10 +224,10 @@ def test_a_script_without_a_main_guard_leaves_nothing_behind(killed, tmp_path_fa
 
 
 def test_what_cannot_be_sent_is_refused_and_nothing_stays():
-    before = processes()
+    before = workers()
     with pytest.raises(SetupError, match=r"the dataset or the tokenizer cannot be sent.*lock"):
         Feed([("w1", threading.Lock())], TOKENIZER, make_encoder())
-    assert processes() <= before
+    assert workers() <= before
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,15 @@ class Machine:
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    monkeypatch.setenv("MOCK_CUDA", str(tmp_path))
+def machine(tmp_path_factory, monkeypatch):
+    # Always the same folder, since a fork server is reused only with the same environment.
+    (folder := tmp_path_factory.getbasetemp() / "machine").mkdir(exist_ok=True)
+    (folder / "events.jsonl").write_text("")
+    monkeypatch.setenv("MOCK_CUDA", str(folder))
     for name in ("PATH", "PYTHONPATH"):
         monkeypatch.setenv(name, str(MOCK), prepend=os.pathsep)
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(driver, "is_installed", lambda: True)
     monkeypatch.setattr(supervisor, "torch_lacks_cuda", lambda: False)
-    return Machine(tmp_path)
+    return Machine(folder)

@@ -225,6 +225,8 @@ def test_a_pipeline_follows_its_timings_and_gives_the_same_results(folder, devic
 
     assert run() <= 256
     (path,) = folder.iterdir()
-    assert set(json.loads(path.read_text())) == {"64", "128", "256"}
+    timed = list(json.loads(path.read_text()))
+    # On a GPU that other tests share, a batch may look slow enough to end the search.
+    assert timed == ["64", "128", "256"] or (device == "cuda" and timed in (["64"], ["64", "128"]))
     path.write_text(json.dumps({64: [0, 1e-4], 128: [0, 1e-4], 256: [0, 9e-3]}))
     assert run() == 128

@@ -80,6 +80,7 @@ def test_a_selection_of_no_gpu_is_reported(machine, monkeypatch):
     ("init", "cause"),
     [(803, r"failed \(cuInit: system has unsupported"), (999, r"failed \(cuInit: error 999\)"), ("hangs", "did not")],
 )
+@pytest.mark.own_processes
 def test_a_driver_that_fails_or_hangs_is_an_error_whose_way_out_works(machine, monkeypatch, init, cause):
     machine.has([A], init=init)
     if init == "hangs":
@@ -101,6 +102,7 @@ def test_the_wait_for_a_hanging_driver_can_be_interrupted(machine):
 
 
 @pytest.mark.parametrize("version", [13000, 12020])
+@pytest.mark.own_processes
 def test_mps_works_on_a_gpu_other_than_the_first_and_outlasts_a_warning(machine, monkeypatch, version):
     machine.has([A, B], version=version)
     monkeypatch.setenv(gpus.VISIBLE, "1")

@@ -66,6 +66,7 @@ def test_a_stream_that_has_delivered_fails_instead_of_repeating(tmp_path):
         assert pipe.submit([zoo.POISON]).result().tolist() == [zoo.POISON + 1]
 
 
+@pytest.mark.own_processes
 def test_the_fork_server_is_replaced_too():
     before = set(psutil.Process().children())
     with Pipeline(stages(HEALTHY)) as pipe:

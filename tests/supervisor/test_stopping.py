@@ -24,6 +24,7 @@ def test_a_signal_for_the_whole_job_does_not_kill_a_fork_server_that_is_starting
         assert fork_server.folder.is_dir()
 
 
+@pytest.mark.own_processes
 def test_a_refusal_prints_nothing_from_a_worker_that_is_stopped_in_a_finalizer(tmp_path, capfd):
     class SlowToFree:
         def __del__(self):
@@ -44,6 +45,7 @@ def test_a_refusal_prints_nothing_from_a_worker_that_is_stopped_in_a_finalizer(t
 
 
 @pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.own_processes
 def test_a_models_pool_leaves_no_process_semaphore_or_shared_memory(tmp_path, capfd, crashes):
     class WithPool:
         def __init__(self):

@@ -29,6 +29,7 @@ def device(request):
 
 
 @pytest.mark.skipif(knobs.runtime.interpret, reason="this is the interpreted run")
+@pytest.mark.slow
 def test_these_pass_in_the_interpreter(request):
     run = run_interpreted(__file__, share=1 if request.config.getoption("sweeps") else 1 / 3)
     assert run.returncode == 0, run.stdout
@@ -77,6 +78,7 @@ def test_a_residual_is_added_in_the_same_kernel(backend, device, kind):
 
 @pytest.mark.parametrize("kind", MODULES)
 @pytest.mark.parametrize(("batch", "inputs", "width", "bias"), [(3, 136, 24, True), (67, 8, 13, False)])
+@pytest.mark.sweep(on_a_gpu=30)  # Each case compiles a kernel. These are the ones with descriptors.
 def test_each_kind_matches_float64(backend, device, dtype, kind, batch, inputs, width, bias):
     case = Case(kind, batch, inputs, width, dtype, device, bias)
     assert error(case.by_backend(backend()), case.exact()) < TOLERANCE[dtype]
@@ -86,11 +88,13 @@ def test_each_kind_matches_float64(backend, device, dtype, kind, batch, inputs, 
     ("kind", "batch", "inputs", "width"),
     [("lstm_cell", 3, 136, 24), ("gru_cell", 33, 5, 13), ("rnn_tanh_cell", 2, 8, 13)],
 )
+@pytest.mark.sweep(on_a_gpu=12)
 def test_many_steps_match_float64(backend, device, dtype, kind, batch, inputs, width):
     case, xs = Case(kind, batch, inputs, width, dtype, device), torch.randn(3, batch, inputs).to(device, dtype)
     assert error(case.steps_by_backend(backend(), xs), case.exact_steps(xs)) < 2 * TOLERANCE[dtype]
 
 
+@pytest.mark.slow
 def test_each_tile_matches_float64(backend, device, dtype, monkeypatch):
     terms = 2 if dtype == torch.float32 else 1
     for tile in [THIN_TILE[terms], *WIDE_TILES[terms], SMALLEST_TILE]:
