@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from stepline import cli
+from stepline.nn.feed import workers as feed_workers
 from stepline.supervisor import supervisor
 from stepline.supervisor.placement import CORES_VARIABLE, usable_cores
 from stepline.workers.compile import step
@@ -74,7 +75,8 @@ def pytest_runtest_protocol(item):
             is_hf = item.get_closest_marker("hf") or item.path.is_relative_to(item.config.rootpath / "tests/hf")
             # Each process of an hf: stage would import transformers. On a GPU that may start CUDA, and break the fork.
             preloads = bool(is_hf) and not torch.cuda.is_available()
-            patch.setattr(supervisor, "ForkServer", partial(fork_servers.borrow, with_transformers=preloads))
+            for user in (supervisor, feed_workers):
+                patch.setattr(user, "ForkServer", partial(fork_servers.borrow, with_transformers=preloads))
             patch.setattr(cli, "head_start", nullcontext)
         return (yield)
 

@@ -21,8 +21,9 @@ def plain(chain, sequence, id=0, max_steps=None, **context):
     return steps, truncated
 
 
-def assert_matches(output, chain, sequence, tolerance=1e-5, **query):
-    steps, _ = plain(chain, sequence, **query)
+def assert_matches(output, chain, sequence, tolerance=1e-5, truncated=None, **query):
+    steps, was_cut = plain(chain, sequence, **query)
+    assert truncated in (None, was_cut)
     if not steps:
         assert all(len(part) == 0 for part in (output.values() if isinstance(output, dict) else [output]))
         return

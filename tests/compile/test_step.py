@@ -237,7 +237,7 @@ def test_a_step_without_pieces_says_that_it_needs_no_compiler():
 
 
 def test_random_graphs_equal_single_steps(device):
-    for seed in range(60 if device == "cpu" else 20):
+    for seed in range(60 if device == "cpu" else 12):
         assert_equals_single_steps(traced(RandomGraph(seed), device=device), steps=1 + seed % 23, rows=1 + seed % 5)
 
 

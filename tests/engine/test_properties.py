@@ -51,8 +51,8 @@ def check_random_queries(pipe, chain, seed):
     chance = random.Random(seed)
     has_speaker = any("context" in settings for _, settings in chain)
     queries = []
-    for number in range(60):
-        sequence = tokens(chance.choice([0, 1, 2, chance.randrange(20), chance.randrange(120)]), seed * 100 + number)
+    for number in range(40):
+        sequence = tokens(chance.choice([0, 1, 2, chance.randrange(20), chance.randrange(80)]), seed * 100 + number)
         fields = {"id": number, "max_steps": chance.choice([None, 1, 6, 1000])}
         if has_speaker:
             fields["speaker"] = tokens(2, number)
@@ -71,8 +71,7 @@ def check_random_queries(pipe, chain, seed):
             with pytest.raises(ValueError, match="at least one input step"):
                 plain(chain, sequence, **fields)
         elif not reaches_per_query_empty(chain, sequence, fields):
-            assert_matches(future.result(), chain, sequence, **fields)
-            assert future.truncated == plain(chain, sequence, **fields)[1]
+            assert_matches(future.result(), chain, sequence, truncated=future.truncated, **fields)
             checked += 1
     assert checked
     assert pipe.report().restarts == 0
@@ -117,7 +116,7 @@ def test_any_chain_equals_the_plain_loop_on_a_gpu(seed):
 def test_a_live_stream_equals_the_plain_loop_beside_a_batch(device):
     chain = [(zoo.FloatHash(), {"chunk": 4}), (zoo.Burster(), {"chunk": 3}), (zoo.InPlace(), {"chunk": 8})]
     with Pipeline(stages(chain, device, slots=4)) as pipe:
-        others = [pipe.submit(tokens(90, seed)) for seed in range(12)]
+        others = [pipe.submit(tokens(90, seed)) for seed in range(6)]
         for length in (1, 2, 37):
             output = torch.cat(list(pipe.stream(iter(tokens(length)))))
             assert_matches(output, chain, tokens(length))

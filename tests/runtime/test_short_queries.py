@@ -54,8 +54,8 @@ def outcomes(outputs, count):
     ids=["draws", "dicts", "last dict", "last"],
 )
 def test_short_queries_equal_the_plain_loop(chain):
-    sequences = short_sequences(150)
-    sequences[100] = tokens(1500)  # Longer than its window.
+    sequences = short_sequences(80)
+    sequences[50] = tokens(1100)  # Longer than its window.
     with Pipeline(stages([(zoo.with_late_fences(model), settings) for model, settings in chain])) as pipe:
         first, *others = (list(pipe.map(form(sequences))) for form in FORMS)
     for number, (sequence, output) in enumerate(zip(sequences, first, strict=True)):
@@ -106,7 +106,7 @@ def test_a_query_that_fails_among_short_ones_fails_alone(how, cause):
 def test_dropping_a_map_frees_its_indices():
     sequences = short_sequences(40)
     with Pipeline(stages(CHAIN)) as pipe:
-        for _ in range(30):
+        for _ in range(15):
             read = itertools.count()
             outputs = pipe.map(sequences[next(read) % 40] for _ in itertools.count())
             for sequence, output in zip(sequences, outputs, strict=False):

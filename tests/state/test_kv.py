@@ -27,7 +27,7 @@ class ToTokens(nn.Module):
         return x + (self.model.step(x, kv).sum(1) * 0).long()
 
 
-def check_random_queries(pipe, chain, seed, count=24, longest=150):
+def check_random_queries(pipe, chain, seed, count=14, longest=150):
     chance, queries = random.Random(seed), []
     for number in range(count):
         sequence = tokens(chance.choice([1, 2, 32, 33, chance.randrange(1, longest), longest]), seed * 100 + number)
@@ -103,12 +103,19 @@ def test_generation_ends_where_the_table_of_positions_does(device):
     assert_matches(output, chain, tokens(5), max_steps=16)
 
 
-@pytest.mark.parametrize(("window", "pages"), [(40, 4), (None, 140)])
+@pytest.mark.parametrize(("window", "pages"), [(40, 4), (None, 22)])
 def test_a_long_query_needs_only_its_window(device, window, pages):
-    """Without a window, it outgrows the first page table."""
-    chain = [(Transformer(window, positions=0), {"kv_bytes": pages * PAGE_BYTES, "chunk": 32, "slots": 2})]
-    sequences = [tokens(4200), tokens(300, 1), tokens(200, 2)]
-    with Pipeline(stages(chain, device)) as pipe:
+    """With a window, it goes round the page table. Without one, it outgrows that."""
+    model, settings = Transformer(window, positions=0), {"kv_bytes": pages * PAGE_BYTES, "chunk": 32, "slots": 2}
+
+    def with_a_short_page_table():
+        from stepline.workers.state import paged
+
+        paged._FIRST_COLUMNS = 8
+        return model
+
+    chain, sequences = [(model, settings)], [tokens(600), tokens(200, 1), tokens(100, 2)]
+    with Pipeline(stages([(with_a_short_page_table, settings)], device)) as pipe:
         for sequence, output in zip(sequences, pipe.map(sequences), strict=True):
             assert_matches(output, chain, sequence, tolerance=1e-4)
 

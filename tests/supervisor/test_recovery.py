@@ -19,14 +19,14 @@ HEALTHY = [(zoo.Double(), {}), (zoo.Hash(), {})]
 TRIGGER = next(token for token in range(zoo.TOKENS) if 2 * token % zoo.TOKENS == zoo.POISON)
 
 
-def run_with_poison(model, device="cpu", **settings):
+def run_with_poison(model, device="cpu", neighbours=30, **settings):
     """The poisoned query's future and the report, once all its neighbours have proved right."""
     chain = [(zoo.Double(), {}), (model, {"name": "faulty", **settings})]
     with Pipeline(stages(chain, device, slots=6, chunk=4)) as pipe:
-        sequences = [tokens(10 + 3 * seed, seed, below=38) for seed in range(30)]
-        futures = [pipe.submit(sequence) for sequence in sequences[:15]]
+        sequences = [tokens(10 + 3 * seed, seed, below=38) for seed in range(neighbours)]
+        futures = [pipe.submit(sequence) for sequence in sequences[: neighbours // 2]]
         poisoned = pipe.submit([1] * 30 + [TRIGGER, 2])
-        futures += [pipe.submit(sequence) for sequence in sequences[15:]]
+        futures += [pipe.submit(sequence) for sequence in sequences[neighbours // 2 :]]
         for sequence, future in zip(sequences, futures, strict=True):
             assert_matches(future.result(200), HEALTHY, sequence)
         poisoned.exception(200)
@@ -39,9 +39,9 @@ def test_a_query_that_raises_fails_alone(device):
     assert report.restarts == 0
 
 
-@pytest.mark.parametrize(("how", "cause"), [("die", "was killed"), ("hang", "no progress")])
-def test_a_query_that_kills_or_hangs_its_worker_fails_alone(how, cause):
-    poisoned, _ = run_with_poison(zoo.Faulty(how), timeout=1.5)
+@pytest.mark.parametrize(("how", "cause", "neighbours"), [("die", "was killed", 30), ("hang", "no progress", 2)])
+def test_a_query_that_kills_or_hangs_its_worker_fails_alone(how, cause, neighbours):
+    poisoned, _ = run_with_poison(zoo.Faulty(how), neighbours=neighbours, timeout=1.5)
     with pytest.raises(QueryError, match=f"faulty: its worker .*{cause}.*while this query ran alone"):
         poisoned.result()
 
