@@ -15,6 +15,7 @@ import click
 from stepline.errors import PipelineError, SetupError
 from stepline.signals import Signals
 from stepline.supervisor.fork_server import drop_head_start, head_start
+from stepline.tools.init import TEMPLATES, write_template
 
 if TYPE_CHECKING:
     from stepline.config import Config
@@ -177,18 +178,29 @@ def run(
 
 @command
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-def init(console: "Console", signals: Signals, folder: Path) -> None:
-    """Write a working example to start from. It never overwrites a file."""
-    from stepline.tools.init import write_example
-
-    write_example(folder, console)
+@click.option(
+    "--template",
+    type=click.Choice(list(TEMPLATES)),
+    default="morse",
+    show_default=True,
+    help=" ".join(f"`{name}` {template.does}." for name, template in TEMPLATES.items()),
+)
+def init(console: "Console", signals: Signals, folder: Path, template: str) -> None:
+    """Write a working job to start from. It never overwrites a file."""
+    write_template(template, folder, console)
 
 
 @command
 @with_config
 @with_input
 def check(config: "Config", console: "Console", signals: Signals) -> None:
-    """Load and check the models; print shapes, placement and memory."""
+    """Load and check the models; print shapes, placement and memory.
+
+    It starts the workers as `run` would, and runs no query. The first queries, or `takes`, give the input's type.
+    `memory` is what a stage's processes hold after start-up: resident memory on a CPU, and what torch has reserved on
+    a GPU. Stages that share a process each show the whole of it. In the graph, a name in brackets is a part of the
+    result.
+    """
     from stepline.tools.session import check_config
 
     check_config(config, console, signals)
@@ -201,7 +213,9 @@ def check(config: "Config", console: "Console", signals: Signals) -> None:
 def verify(config: "Config", console: "Console", signals: Signals, queries: int) -> int:
     """Compare the pipeline with a plain loop, on the first queries.
 
-    Prints the largest difference, or the first divergent step. Exit status: 0 they match, 1 they do not.
+    Prints the largest difference, or the first divergent step. The tolerance is the coarsest stage's: 2.2e-10 in
+    float64, 2.4e-4 in float32, 1.6e-2 in float16 or with tf32, and 6.2e-2 in bfloat16. A query that fails both ways
+    is no mismatch. Exit status: 0 they match, 1 they do not or every query fails, 2 bad config, model or input file.
     """
     from stepline.tools.verify.command import verify_config
 
@@ -243,7 +257,21 @@ def serve(
     "-o", "--output", "folder", default="stepline-profile", metavar="DIR", help="Write the trace and the picture here."
 )
 def profile(config: "Config", console: "Console", signals: Signals, queries: int | None, folder: str) -> None:
-    """Time each stage and the pipeline, and name the bottleneck."""
+    """Time each stage and the pipeline, and name the bottleneck.
+
+    After a warm-up, it runs the start of the input as a pipeline, and with the stages taking turns. A short run is
+    repeated up to three times, and the fastest counts. A file shorter than --queries is repeated.
+
+    \b
+    alone      a stage's batches while no other runs, without hand-offs, encode and decode
+    busy       the device runs one of its batches, or without MPS waits for its turn
+    starved    no query has enough input
+    blocked    the next stage has no room
+    overhead   there is work, and batches are being handed in or out
+    occupancy  useful steps, over the steps that full batches would have taken
+    N + M      the stages one after the other; max(N, M) is perfect overlap
+    pipeline   from the first query in to the last result, without start-up or files
+    """
     from stepline.tools.profile.command import profile_config
 
     profile_config(config, queries, Path(folder), console, signals)

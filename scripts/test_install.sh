@@ -16,6 +16,10 @@ try() {
     fresh/bin/stepline init "$1"
     fresh/bin/stepline run "$1/job.yaml"
     test -s "$1/results.jsonl"
+    for template in recordings judge transformer; do
+        fresh/bin/stepline init "$1/$template" --template $template
+        diff -r "source/pipeline/tools/templates/$template" "$1/$template"
+    done
     test -e fresh/lib/python*/site-packages/stepline/py.typed
     tools/bin/pip --python fresh/bin/python uninstall --quiet --yes stepline
 }

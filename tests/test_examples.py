@@ -1,13 +1,11 @@
 """Every example in configs/, run through the command line as a user would."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from stepline.config.load import load_config
 
@@ -74,12 +72,6 @@ def test_demo_passes_other_text_through(run):
     assert list(outputs.values()) == list(texts.values())
 
 
-def test_a_transformer_writes_dates_as_the_manual_shows(run):
-    shown = re.findall(r"^(\d{4}-\d\d-\d\d) +(.+)", (CONFIGS.parent / "docs/examples.md").read_text(), re.M)
-    dates = [query["input"] for query in read(CONFIGS / "demo/dates.jsonl")]
-    assert list(zip(dates, run("dates.yaml").values(), strict=True)) == shown
-
-
 def test_two_gpu_demo_gives_each_stage_a_gpu():
     stages = load_config(CONFIGS / "two_gpus.yaml").stages
     assert [stage.device for stage in stages] == ["cuda:0", "cuda:1"]
@@ -107,26 +99,3 @@ def test_detector_finds_each_sound_and_flushes_the_last(run):
         "cut off": [{"start": 2, "end": 4}, {"start": 8, "end": 11}],
         "silence": [],
     }
-
-
-def generate(stage, texts):
-    """What transformers itself writes for each text, alone."""
-    transformers = pytest.importorskip("transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(stage.hf_name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(stage.hf_name, dtype=torch.float32)
-    for text in texts:
-        prompt = (stage.prompt or "{input}").format(input=text)
-        if stage.chat:
-            chat = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        inputs = tokenizer(prompt, return_tensors="pt")
-        tokens = model.generate(**inputs, max_new_tokens=stage.max_steps, do_sample=False)
-        yield tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-
-
-@pytest.mark.sweep(first=0)
-def test_language_models_write_what_transformers_writes(run):
-    texts = [query["input"] for query in read(CONFIGS / "language/queries.jsonl")]
-    for stage in load_config(CONFIGS / "language/job.yaml").stages:
-        texts = list(generate(stage, texts))
-    assert list(run("language/job.yaml").values()) == texts

@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from stepline.config import load_config
+import stepline
+from stepline.config import Config, load_config
+from stepline.ipc.settings import Generate, StageSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INTERNAL_KEYS = set()
 
 
 def examples(language, is_whole):
@@ -22,11 +26,38 @@ def examples(language, is_whole):
     ]
 
 
-@pytest.mark.parametrize("code", examples("python", lambda code: code.startswith("import torch")))
+def run(command, folder):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def is_program(code):
+    return code.startswith(("import torch", "from stepline"))
+
+
+@pytest.mark.parametrize("code", examples("python", lambda code: is_program(code) and "hf:" not in code))
 def test_a_whole_program_runs(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run(["python", "example.py"], tmp_path)
+
+
+@pytest.mark.sweep(first=0)
+@pytest.mark.parametrize("code", examples("python", lambda code: is_program(code) and "hf:" in code))
+def test_a_program_with_real_weights_runs(code, tmp_path):
+    test_a_whole_program_runs(code, tmp_path)
+
+
+@pytest.mark.sweep(first=1)
+@pytest.mark.parametrize("code", examples("sh", lambda code: code.startswith("stepline init")))
+def test_commands_that_start_from_a_template_succeed(code, tmp_path):
+    run(["bash", "-ec", code], tmp_path)
+
+
+def test_every_public_name_and_key_is_in_the_manual():
+    quoted = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))
+    keys = {*Config.model_fields, *StageSettings.model_fields, *Generate.model_fields} - INTERNAL_KEYS
+    assert not (keys | set(stepline.__all__)) - set(re.findall(r"\w+", quoted))
 
 
 @pytest.mark.parametrize("text", examples("yaml", lambda text: re.search("^stages:", text, re.M)))
@@ -38,7 +69,7 @@ def test_a_whole_config_loads(text, tmp_path):
     assert len(load_config(str(tmp_path / "job.yaml"), ()).stages) == text.count("model:")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_lead_to_a_page_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()

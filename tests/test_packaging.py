@@ -16,3 +16,11 @@ def test_setup_cfg_lists_every_package():
         for marker in (ROOT / folder).rglob("__init__.py")
     ]
     assert sorted(setup["options"]["packages"].split()) == sorted(found)
+
+
+def test_setup_cfg_lists_every_file_of_the_templates():
+    setup, tools = ConfigParser(), ROOT / "pipeline/tools"
+    setup.read(ROOT / "setup.cfg")
+    patterns = setup["options.package_data"]["stepline.tools"].split(", ")
+    files = {file for file in tools.glob("templates/**/*") if file.is_file() and file.suffix != ".pyc"}
+    assert files == {file for pattern in patterns for file in tools.glob(pattern)}

@@ -2,6 +2,9 @@
 
 A step takes one Unicode code point and gives one. Each model answers DELAY characters late, so that it has seen the
 rest of the word. Only the letters a to z are ever changed; everything else passes through.
+
+So they fix wrong and swapped letters, but not missing or extra ones, and pull other languages towards English. They
+have 1.1M and 0.3M parameters. `scripts/demo/train.py` says how they were trained, and how often they are right.
 """
 
 import torch

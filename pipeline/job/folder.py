@@ -1,4 +1,13 @@
-"""The job folder, `OUTPUT.job/`. Its files change in an order that makes a kill harmless at any point."""
+"""The job folder, `OUTPUT.job/`. Its files change in an order that makes a kill harmless at any point.
+
+journal        results as they finish. It is deleted once every query has succeeded and is in the output, from which
+               a later run reads them back
+manifest.json  the format's version, the settings, and the SHA-256 of each file of the input and of the models
+rows           for each record of the output, its key and the version of each file that it names
+report.json    how the last run ended
+OUTPUT.part    the output, while it is written
+lock           held while a job runs. On a file system without `flock`, `lock.HOST.*` takes its place
+"""
 
 import errno
 import fcntl

@@ -4,6 +4,10 @@
 
 That fills ~/nltk_data; set NLTK_DATA to read another folder, such as lib/nltk_data of conda-forge's `nltk_data`.
 Run as a script, this prints the paragraphs with blank lines between them.
+
+It is 8.3 MB: Project Gutenberg's editions of Jane Austen, Sara Cone Bryant, Thornton Burgess, Lewis Carroll, G. K.
+Chesterton, Maria Edgeworth and Herman Melville, and the inaugural and State of the Union addresses of US presidents,
+which Kathleen Ahrens compiled from C-SPAN. See https://www.nltk.org/nltk_data/.
 """
 
 import os

@@ -4,7 +4,18 @@
     python scripts/demo/train.py capitals           # train one
     python scripts/demo/train.py --score-only       # score the weights in configs/demo
 
-corpus.py says how to get the text.
+corpus.py says how to get the text. Training runs for 32 minutes by the clock, so its result depends on the machine. The
+shipped weights saw 58M (repair) and 31M (capitals) characters on one AMD EPYC core with bfloat16 instructions.
+
+They get these shares of words exactly right, in 478 held-out paragraphs. Those come from the same books and speeches,
+so most of their names are familiar. Mistyped text has a mistake at 5% of its letters: four in five a wrong key, and the
+rest a swap. The demo's queries are such sentences.
+
+    model     input                 left unchanged  with the model
+    repair    mistyped              80.7%           97.1%
+    repair    clean                 100%            99.7%
+    capitals  clean, lower case     89.7%           98.7%
+    both      mistyped, lower case  72.3%           96.0%
 """
 
 import random

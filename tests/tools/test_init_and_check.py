@@ -27,6 +27,11 @@ def test_init_writes_nothing_beside_a_file_that_it_would_replace(stepline, tmp_p
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
 
 
+def test_init_names_the_libraries_that_are_missing(stepline, tmp_path, monkeypatch):
+    monkeypatch.setattr("stepline.tools.init.find_spec", lambda library: library != "soxr")
+    assert "  pip install soxr\n" in stepline("init", tmp_path, "--template", "recordings").stdout
+
+
 def test_init_refuses_a_file_as_its_folder(stepline, tmp_path):
     (tmp_path / "file").touch()
     assert stepline("init", tmp_path / "file").exit_code == 2

@@ -18,7 +18,22 @@ class Branches(MoveAwareModuleList):
     Pass one input for all the modules, or one for each.
 
     On a GPU, calls that repeat are replayed from CUDA graphs. Whatever a graph would not do faithfully and faster
-    runs as the plain loop; `explain()` says which is which.
+    runs as the plain loop; `explain()` says which is which. The third call with the same shapes, dtypes and modes is
+    observed. Candidates are then captured with a stream for each branch, checked against the loop, and timed:
+
+    - the branches as they are;
+    - `Conv1d` or `Conv2d`, an optional ReLU, tanh or sigmoid, and a max pool whose windows tile, fused; also
+      channels-last, from 16 channels;
+    - convolutions or linear layers of one kernel size that read the same input, merged.
+
+    All but the first match operations and not modules. They are tried from a million values, and never under
+    `torch.use_deterministic_algorithms`. Triton takes a few seconds to compile them. Each time that the least recently
+    used capture must be dropped, the next waits for four times as many calls.
+
+    Results are the loop's under gradient accumulation, several calls before one backward, a backward for each output,
+    `retain_graph`, `create_graph`, frozen parameters, `.to()`, `deepcopy` and `torch.save`. Hooks on parameters and on
+    this module fire as usual. Each call is ordered on the current stream, and checks the attributes, containers,
+    globals and closures that its graph froze.
     """
 
     def __init__(self, modules: Iterable[nn.Module] | None = None, dim: int | None = None) -> None:

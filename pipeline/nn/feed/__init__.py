@@ -28,6 +28,11 @@ class Feed:
 
     `device` is where the batches arrive: by default the encoder's GPU, or else the current one, or else the CPU.
     `sampler` takes the place of `shuffle`. `cache_bytes` on `device` keep features for later epochs.
+
+    Processes take turns on a GPU, so the gain comes from doing less. Consecutive batches form a window of up to 131,072
+    tokens, or 16,384 on a CPU. The encoder, a `per: batch` stage, runs its texts sorted by length, in a CUDA graph for
+    each shape, and the features are put back in order. They cross through a ring on `device`, or through the host if
+    two GPUs fail a test copy. Neither stream waits for the other process, so a dead encoder cannot block the loop.
     """
 
     def __init__(

@@ -17,6 +17,15 @@ class Shared:
 
     Call it as you would the model, with tensors whose first dimension is the batch. It is for inference: the model
     must be in `eval()` mode and treat each row independently. Results are the caller's own, on the model's device.
+
+    A lone caller runs the model itself. Among several, a background thread does, which ends after five seconds without
+    a call. A batch waits only for threads that came straight back the time before, and for at most twice the last
+    batch's duration. Many such threads are split in halves, so that the GPU runs one while the other runs its Python.
+    A call whose input is still being computed joins a later batch. If a call fails, the rest run again without it.
+
+    Convolutions run channels-last inside the graph where that is faster. A result differs from the model's on that
+    input alone as the model's own does in a batch, which depends on `torch.backends.cudnn.allow_tf32`. An eager model
+    that reduces a batch to one number, as `mask.all()` does, is watched in every merged batch, which slows it.
     """
 
     def __init__(self, model: nn.Module, max_batch: int = 64) -> None:

@@ -1,9 +1,12 @@
-"""A small transformer that writes a date out in words, and the demo's `Capitals`, which reads it as it is written."""
+"""A small transformer that writes a date out in words, and a model that adds capitals while it is still writing.
+
+The transformer has no state of its own, no mask and no batching code: `kv` holds each query's position, keys and
+values. Every tensor is one step of n unrelated queries.
+"""
 
 from datetime import date
 
 import torch
-from models import DELAY, PAD, Capitals, State
 from torch import Tensor, nn
 
 from stepline import KV
@@ -53,15 +56,21 @@ class Writer(nn.Module):
         return self.head(x)
 
 
-class FlushingCapitals(Capitals):
-    """`Capitals` answers DELAY characters late. Nothing pads the end of a generated text, so `flush` does."""
+class Capitals(nn.Module):
+    """Gives a capital to the first letter, and to the one after "of ". Its state is the last three characters."""
 
-    def flush(self, state: State) -> tuple[Tensor, Tensor]:
-        padding, chars = torch.full_like(state[1], PAD), []
-        for _ in range(DELAY):
-            char, state = self.step(padding, state)
-            chars.append(char)
-        return torch.stack(chars, 1), torch.ones(len(padding), DELAY, dtype=torch.bool)
+    trigger: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("trigger", torch.tensor([*map(ord, "of ")]))
+
+    def initial_state(self, n: int) -> Tensor:
+        return self.trigger.repeat(n, 1)
+
+    def step(self, char: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        written = torch.where((last == self.trigger).all(1), char + ord("A") - ord("a"), char)
+        return written, torch.cat([last[:, 1:], char[:, None]], 1)
 
     def decode(self, chars: Tensor) -> str:
-        return "".join(map(chr, chars[DELAY:].tolist()))
+        return "".join(map(chr, chars.tolist()))

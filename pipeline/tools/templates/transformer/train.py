@@ -1,25 +1,18 @@
-"""Train the transformer of configs/dates.yaml, and score it on dates that it has not seen.
+"""Train the transformer, replace its weights, and score it on dates that it has not seen: `python train.py`.
 
-    python scripts/demo/train_dates.py
-
-It takes about a minute of one core, and needs no data.
+It takes about a minute of one core, and needs no data. The weights that come with it get all 2,000 dates right.
 """
 
 import random
-import sys
 from datetime import date
 from pathlib import Path
 
 import torch
+from dates import POSITIONS, YEARS, Writer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stepline import KV
-
-DEMO = Path(__file__).resolve().parents[2] / "configs" / "demo"
-sys.path.insert(0, str(DEMO))
-
-from dates import POSITIONS, YEARS, Writer  # noqa: E402
 
 UPDATES, ROWS, SCORED = 2000, 32, 2000
 HOLD_OUT_EVERY = 10
@@ -95,7 +88,7 @@ def main() -> None:
     days = [date.fromordinal(number) for number in numbers if number % HOLD_OUT_EVERY]
     held_out = [date.fromordinal(number) for number in numbers if not number % HOLD_OUT_EVERY]
     train(model := Writer(), days)
-    save_file(model.half().state_dict(), DEMO / "writer.safetensors")
+    save_file(model.half().state_dict(), Path(__file__).with_name("writer.safetensors"))
     print(f"{count_right(model.float(), random.sample(held_out, SCORED)):,} of {SCORED:,} held-out dates are right")
 
 
