@@ -14,7 +14,6 @@ from stepline.ipc.settings import Generate, StageSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-INTERNAL_KEYS = set()
 
 
 def examples(language, is_whole):
@@ -56,7 +55,7 @@ def test_commands_that_start_from_a_template_succeed(code, tmp_path):
 
 def test_every_public_name_and_key_is_in_the_manual():
     quoted = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))
-    keys = {*Config.model_fields, *StageSettings.model_fields, *Generate.model_fields} - INTERNAL_KEYS
+    keys = {*Config.model_fields, *StageSettings.model_fields, *Generate.model_fields} - {"origins"}  # Not a key.
     assert not (keys | set(stepline.__all__)) - set(re.findall(r"\w+", quoted))
 
 
