@@ -112,6 +112,8 @@ class EngineConfig:
     """Given these, a batch of short requests takes fewer steps than `chunk` where that is faster."""
     zipped: tuple[ZipInput, ...] = ()
     output_links: tuple[LinkConfig, ...] = ()
+    spins: bool = False
+    """The machine has cores to spare, so the worker may stay awake between a live stream's steps."""
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,12 @@ class Costs:
         # The host works while the GPU does, but the closer their times, the more often one waits for the other.
         return math.hypot(device, host * self.host_sharers)
 
-    def best_steps(self, counts: np.ndarray, longest: int) -> int:
-        """`longest`, or a half, quarter or eighth of it where that does more useful steps a second.
+    def best_steps(self, counts: np.ndarray, longest: int, halvings: int = 3) -> int:
+        """`longest`, or one step, or `longest` halved up to so many times: whichever does most useful steps a second.
 
         `counts` is the steps of input that each row has.
         """
         if counts.sum() >= _FULL_ENOUGH * longest * len(counts):
             return longest
-        choices = [max(1, longest >> halvings) for halvings in range(4)]
+        choices = [*(max(1, longest >> times) for times in range(halvings + 1)), 1]
         return max(choices, key=lambda steps: np.minimum(counts, steps).sum() / self.seconds(len(counts), steps))

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepline.ipc.arrays import largest
 from stepline.ipc.messages import NO_ROWS, CreditMessage, DataMessage, EndMarker, RequestParams
 from stepline.ipc.ring import Reader, RingShape, Writer
 from stepline.ipc.sockets import Sockets
@@ -82,8 +83,6 @@ class Sender:
         self._unannounced: deque[tuple[dict[int, int], int]] = deque()
         """For each block, its entry in each channel that got it, and its rows."""
         self._markers = [_Markers([], [], [], [], []) for _ in writers]
-        for address in config.consumers:
-            sockets.connect(address.process)
 
     @property
     def has_entry(self) -> bool:
@@ -187,8 +186,6 @@ class Receiver:
         self._owed_entries = [0] * len(readers)
         self._owed_steps = np.zeros(config.max_requests, np.int64)
         self._has_consumed = False
-        for address in config.producers:
-            sockets.connect(address.process)
 
     def offers(self) -> list[Any]:
         return [reader.offer() for reader in self._readers]
@@ -220,7 +217,9 @@ class Receiver:
         self._sockets.send(producer.process, CreditMessage(producer.name, self._replica, 0, np.array([request]), steps))
 
     def flush(self) -> None:
-        is_due = self._has_consumed and self._owed_steps.max() >= self.config.least_credit
+        if not self._has_consumed and 4 * max(self._owed_entries) < self.config.ring.depth:
+            return
+        is_due = self._has_consumed and largest(self._owed_steps) >= self.config.least_credit
         requests = self._owed_steps.nonzero()[0] if is_due else NO_ROWS
         self._has_consumed, channels = False, len(self._readers)
         for channel, address in enumerate(self.config.producers):

@@ -4,10 +4,10 @@ import pickle
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
-NO_ROWS = np.zeros(0, np.int64)
+_INDEX = np.dtype(np.int64)
+NO_ROWS = np.zeros(0, _INDEX)
 
 
 class Outcome(IntEnum):
@@ -26,6 +26,8 @@ class RequestParams(NamedTuple):
     """Packed values, by stage and name."""
     first_max_steps: int | None = None
     """A lower limit for only the stage that gets it from the supervisor."""
+    streamed: bool = False
+    """Someone is waiting for its first output."""
 
 
 class EndMarker(NamedTuple):
@@ -55,9 +57,9 @@ class DataMessage(NamedTuple):
     opened: list[int]
     keys: list[int]
     """For each opened request, the seed of its random draws. Empty where no stage draws."""
-    params: list[Any]
+    params: list[RequestParams]
     done: list[int]
-    endings: list[Any]
+    endings: list[EndMarker]
     """They follow `done`, since a request that is done here may yet be cancelled further on."""
 
 
@@ -77,27 +79,25 @@ class Bundle(NamedTuple):
     messages: list[Any]
 
 
-_RECORDS = (DataMessage, CreditMessage)
-_INDEX = 0
-
-
 def pack(message: Any) -> bytes:
-    """Index records are msgpack. The supervisor's varied messages are pickled, which their first byte shows."""
-    if type(message) in _RECORDS:
-        return msgpack.packb((_RECORDS.index(type(message)), *message), default=_pack_index)
+    """A link's messages go as plain tuples, with their `int64` arrays as bytes, which pickle takes far more quickly."""
+    if type(message) is DataMessage:
+        to, channel, size, requests, counts, positions, *markers = message
+        places = None if positions is None else _to_bytes(positions)
+        message = to, channel, size, _to_bytes(requests), _to_bytes(counts), places, *markers
+    elif type(message) is CreditMessage:
+        message = *message[:3], _to_bytes(message.requests), _to_bytes(message.counts)
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
-def unpack(data: bytes) -> Any:
-    if data.startswith(pickle.PROTO):
-        return pickle.loads(data)
-    kind, *fields = msgpack.unpackb(data, ext_hook=_unpack_index, strict_map_key=False)
-    return _RECORDS[kind](*fields)
+def unpack(data: bytes | memoryview) -> Any:
+    if type(message := pickle.loads(data)) is not tuple:
+        return message
+    head = *message[:3], np.frombuffer(message[3], _INDEX), np.frombuffer(message[4], _INDEX)
+    if len(message) == len(head):
+        return CreditMessage._make(head)
+    return DataMessage._make((*head, None if message[5] is None else np.frombuffer(message[5], _INDEX), *message[6:]))
 
 
-def _pack_index(index: np.ndarray) -> msgpack.ExtType:
-    return msgpack.ExtType(_INDEX, index.astype(np.int64, copy=False).tobytes())
-
-
-def _unpack_index(code: int, data: bytes) -> np.ndarray:
-    return np.frombuffer(data, np.int64)
+def _to_bytes(index: np.ndarray) -> bytes:
+    return (index if index.dtype is _INDEX else index.astype(_INDEX)).tobytes()

@@ -227,7 +227,7 @@ def verify(config: "Config", console: "Console", signals: Signals, queries: int)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs STEPLINE_TOKEN.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option(
-    "--max-streams", type=click.IntRange(1), default=64, show_default=True, help="WebSockets that may be open at once."
+    "--max-streams", type=click.IntRange(1), default=256, show_default=True, help="WebSockets that may be open at once."
 )
 @click.option("--http-processes", "processes", type=click.IntRange(1, 64), help="[default: half the cores, up to 8]")
 def serve(

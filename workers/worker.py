@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from stepline.ipc import control
+from stepline.ipc.arrays import any_of
 from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Failure, Fatal, Heartbeat, Reply
 from stepline.ipc.messages import Bundle
-from stepline.ipc.sockets import Sockets
+from stepline.ipc.sockets import SPIN_SECONDS, Sockets
 from stepline.workers.codec import Codec
 from stepline.workers.engine.observers import InputRecorder, Profiler
 from stepline.workers.errors import RowsMixError, explain, is_out_of_memory, summary
@@ -23,8 +24,6 @@ from stepline.workers.stage import BuiltStage, LoadedStage, RunningStage
 _HEARTBEAT_SECONDS = 0.2
 # A GPU cannot wake a poll, so while it has work the loop naps and looks again.
 _NAP_SECONDS = 30e-6
-# Waking from a poll costs a live stream more than its step does, so the loop stays awake for the next one.
-_LIVE_SPIN_SECONDS = 0.002
 # A codec with this many commands waiting sends its answers together, but holds none for more work than this.
 _BUNDLE_BACKLOG, _BUNDLE_SECONDS = 4, 0.001
 
@@ -60,27 +59,28 @@ class Worker:
                 each.close()
 
     def _loop(self) -> None:
-        more, heard_at = False, 0.0
+        more, awake_until = False, 0.0
         while True:
-            self._due_at = time.monotonic()
-            stages = list(self._running.values())
-            engines = [stage.engine for stage in stages]
-            timeout = 0.0
-            spins = self._due_at - heard_at < _LIVE_SPIN_SECONDS
-            if not more and not (spins and any(engine.device.stream and engine.table.live.any() for engine in engines)):
-                if any(engine.in_flight for engine in engines):
+            self._due_at, timeout = time.monotonic(), 0.0
+            if not (more or self._sockets.has_own_messages or self._due_at < awake_until):
+                if any(stage.engine.in_flight for stage in self._running.values()):
                     time.sleep(_NAP_SECONDS)
                 else:
                     timeout = _HEARTBEAT_SECONDS
             messages = self._sockets.receive(timeout)
             for number, message in enumerate(messages, 1):
-                self._due_at = heard_at = time.monotonic()
+                self._due_at = time.monotonic()
                 if isinstance(message, CommandMessage):
                     self._answer(message, can_wait=len(messages) - number >= _BUNDLE_BACKLOG)
                 else:
                     self._ports[message.to](message)
             self._files.flush()
-            more = any([stage.step() for stage in stages]) or self._sockets.has_own_messages  # noqa: C419
+            more = False
+            for stage in self._running.values():
+                more |= stage.step()
+                # Waking costs a live stream more than its step does.
+                if messages and stage.config.spins and any_of(stage.engine.table.live):
+                    awake_until = self._due_at + SPIN_SECONDS
 
     def _answer(self, message: CommandMessage, can_wait: bool) -> None:
         """With `can_wait` more messages follow, and a quick answer of a codec may go with theirs."""

@@ -30,7 +30,7 @@ class Pipeline:
     `max_streams` is how many streams with live input may be open at once.
     """
 
-    def __init__(self, stages: Sequence[Any] | Config, *, max_streams: int = 64, **settings: Any) -> None:
+    def __init__(self, stages: Sequence[Any] | Config, *, max_streams: int = 256, **settings: Any) -> None:
         if isinstance(stages, Config):
             self._config = validated(Config, "Pipeline", **dict(stages) | settings)
         else:

@@ -72,6 +72,13 @@ class InputType:
             records[f"f{i}"] = part
         return records
 
+    def convert_checked(self, value: Any) -> np.ndarray:
+        """`convert`, and check the token ids."""
+        steps = self.convert(value)
+        if self.bounds and (error := self._bad_token(steps)):
+            raise error
+        return steps
+
     def convert_all(self, values: Sequence[Any]) -> tuple[list[np.ndarray], dict[int, InputError]]:
         """`convert` each value, and check its token ids. Also returns the errors, by the number of the value."""
         (dtype, shape), found, errors = self.layout.element, list(values), {}
@@ -96,23 +103,24 @@ class InputType:
                 values = Ragged(np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays)))
             except ValueError:
                 raise InputError("the inputs' steps differ in shape") from None
-        if error := self._bad_token(steps := self.convert(values.steps)):
-            raise error
-        return Ragged(steps, values.lengths)
+        return Ragged(self.convert_checked(values.steps), values.lengths)
 
     def join(self, pieces: list[np.ndarray]) -> np.ndarray:
         """Converted sequences, end to end, as the rows that a link carries."""
         return self.layout.pack(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dtype=self.layout.element[0]))
 
     def as_sequence(self, step: Any) -> Any:
-        """One item of a live input: a step, or several where it has a dimension more than the stage takes."""
+        """One item of a live input: a step, or several where it has a dimension more. It is for `convert`."""
+        if type(step) is np.ndarray and (step.dtype, step.shape) == self.layout.element:
+            return step[None]
         if isinstance(step, dict):
             return [step]
-        with suppress(InputError):
+        try:
             array, is_typed = _column(step)
-            array = array if array.ndim > len(self.layout.fields[0].shape) else array[None]
-            return array if is_typed else array.tolist()
-        return [step]
+        except InputError:
+            return [step]
+        array = array if array.ndim > len(self.layout.fields[0].shape) else array[None]
+        return array if array.dtype == self.layout.element[0] else _Column(array, is_typed)
 
     def _bad_token(self, steps: np.ndarray) -> InputError | None:
         for i, (low, high) in self.bounds.items() if len(steps) else ():
@@ -281,6 +289,8 @@ def _plain(value: Any) -> Any:
 
 
 def _column(value: Any) -> _Column:
+    if type(value) is _Column:
+        return value
     value = leaf = _plain(value)
     if isinstance(value, list) and value and type(value[0]) is int:
         with suppress(struct.error):  # Token ids take NumPy nearly three times as long.

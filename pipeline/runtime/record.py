@@ -199,7 +199,7 @@ class Record:
 
     def _stream_out(self, steps: Steps) -> None:
         request, last = self._request, self._nodes[-1]
-        size = sum(each.nbytes for each in (steps.values() if isinstance(steps, dict) else [steps])) + _CHUNK_BYTES
+        size = _CHUNK_BYTES + (sum(each.nbytes for each in steps.values()) if isinstance(steps, dict) else steps.nbytes)
         self._services.chunks.append(Chunk(request, steps, size))
         request.sent_bytes += size
         unread = request.sent_bytes - request.read_bytes

@@ -144,15 +144,20 @@ class Runtime:
                 pipeline.workers.send(address, KeepOrder())
 
     def feed(self, request: Request, *pieces: Any, last: bool = False) -> None:
-        """Add to a live request's input, and send it on at once."""
+        """Add to a live request's input. It goes on in the next `poll` or `send_input`."""
         if request.status is Status.DONE:
             return
         request.input_has_ended = last
         if self.services and request in self.services.records:
             self.services.records[request].feed(pieces)
-            self._send_steps()
+            self.services.run()
         else:
             request.pieces += pieces
+
+    def send_input(self) -> None:
+        """Send on what has been fed, without waiting for the thread that polls to wake."""
+        if self.services:
+            self._send_steps()
         if self.pipeline is None or self._events:
             self.wake()
 
@@ -205,12 +210,17 @@ class Runtime:
         undelivered = [event for event in self._events if isinstance(event, Request)]
         return [*self.scheduler.waiting, *self.scheduler.running, *undelivered]
 
-    def wait(self, timeout: float) -> None:
-        """Wait until `poll` may have work, or for `wake`. Meanwhile other threads may submit, feed and cancel."""
+    def wait(self, timeout: float, spin: bool = False) -> None:
+        """Wait until `poll` may have work, or for `wake`. Meanwhile other threads may submit, feed and cancel.
+
+        With `spin`, a message is expected at once, and is worth staying awake for.
+        """
+        ready = None
         if (loaded := self._launcher.loaded) and not self._events:
-            loaded.workers.wait(timeout)
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._wake)
+            ready = loaded.workers.wait(timeout, spin)
+        if ready is None or self._wake in ready:
+            with suppress(BlockingIOError):
+                os.eventfd_read(self._wake)
 
     def wake(self) -> None:
         """Safe in any thread, and in a signal handler."""

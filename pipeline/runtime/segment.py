@@ -120,7 +120,8 @@ class SegmentRouter:
             keys = [row.key] * self.sends_keys
             self.sources[stage].sender.open([row.index], keys, [params._replace(request=row.index)] if params else [])
             if whole is not None:
-                self.sources[stage].add_whole(row.index, whole)
+                self.sources[stage].add_piece(row.index, whole)
+                self.sources[stage].end(row.index)
 
     def feed(self, row: Row, stage: int, steps: np.ndarray | None) -> None:
         """Add converted steps to the row's input, or with None end it."""
@@ -129,7 +130,7 @@ class SegmentRouter:
             if steps is None:
                 self.sources[stage].end(row.index)
             else:
-                self.sources[stage].add([row.index], [steps], last=False)
+                self.sources[stage].add_piece(row.index, steps)
 
     def listen(self, row: Row, stage: int, listener: Callable[[Steps], None], keep: bool) -> None:
         """Call it before any of the row's steps are sent. Unless `keep`, the row's output there will be empty."""
@@ -146,7 +147,7 @@ class SegmentRouter:
         """The steps that the row has yet to send to a stage, or before it has an index, the pieces."""
         if row.is_over or row.index is None:
             return len(row.early)
-        return self.sources[stage].queue.waiting.item(row.index)
+        return self.sources[stage].backlog(row.index)
 
     def drop(self, row: Row) -> None:
         """Give the row up, wherever it is."""
@@ -177,7 +178,8 @@ class SegmentRouter:
         """End the queries whose rows have all arrived."""
         for stage, sink in self.sinks.items():
             for message in sink.arrived():
-                self._complete(stage, message.done)
+                if message.done:
+                    self._complete(stage, message.done)
                 for index, outcome, reason, refused in message.endings:
                     if outcome == Outcome.FAILED:
                         self._fail(self._by_index[index], reason, refused)
@@ -256,7 +258,7 @@ class SegmentRouter:
             max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
         except InputError as error:
             raise QueryFailure(f"{error.stage or self._first.settings.label}: {error}", refused=True) from None
-        return RequestParams(0, max_steps, request.live, context)
+        return RequestParams(0, max_steps, request.live, context, streamed=request.stream and self._generates)
 
     def _enqueue(self, indices: list[int], values: list[Any]) -> None:
         pieces, errors = self._source.input_type.convert_all(values)
@@ -267,7 +269,7 @@ class SegmentRouter:
             self._fail(self._by_index[indices[number]], f"{self._last.settings.label}: {TOO_LARGE}", refused=True)
         held = [self._by_index[index] is not None for index in indices]
         indices = list(compress(indices, held))
-        self._source.add(indices, list(compress(pieces, held)), last=True)
+        self._source.add(indices, list(compress(pieces, held)))
         self._sink.expect(indices, sizes[held])
 
     def _enqueue_batch(self, request: Request, indices: np.ndarray, values: Sequence[Any]) -> None:

@@ -109,9 +109,10 @@ class Services:
                 if future.done():
                     done.set(None)
             self._saving = [each for each in self._saving if not each[1].is_set]
-        for request in [each for each in self.paused if each.sent_bytes - each.read_bytes <= each.read_ahead / 2]:
-            request.is_paused = False
-            self.paused.pop(request)()
+        for request in list(self.paused):
+            if request.sent_bytes - request.read_bytes <= request.read_ahead / 2:
+                request.is_paused = False
+                self.paused.pop(request)()
         while self.loop.ready or self._unsent:
             self.loop.run()
             for address, calls in self._unsent.items():

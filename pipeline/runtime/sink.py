@@ -203,6 +203,9 @@ class Sink:
         reader, entry = self.receiver.claim(message)
         if self._listened:
             self._report_rows(message, reader.read(entry, message.size))
+            if self._discarded.issuperset(message.requests.tolist()):
+                self._arriving.append((message, None))
+                return []
         sizes = self._outputs.size[message.requests] + message.counts * self._gives.row_bytes
         too_large = message.requests[sizes > MAX_QUERY_BYTES].tolist()
         self._discarded.update(too_large)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepline.ipc.arrays import all_of, any_of
 from stepline.ipc.link import Sender
 from stepline.ipc.messages import EndMarker, Outcome
 from stepline.ipc.send_queue import SendQueue
@@ -15,27 +16,34 @@ class Source:
     def __init__(self, sender: Sender, input_type: InputType) -> None:
         self.sender, self.input_type = sender, input_type
         self.queue = SendQueue(sender.config)
+        self._has_queued = False
+        self._new: dict[int, list[np.ndarray]] = {}
+        """Pieces that have come since the last `send`, by index. They are cheaper to handle together."""
         self._ending = np.zeros(sender.config.max_requests, bool)
         """The input is complete, and its end marker follows its last row."""
-        self._whole: dict[int, np.ndarray] = {}
-        """Whole inputs that have yet to join the queue, which is cheaper for many at once."""
 
-    def add(self, indices: Sequence[int], pieces: Sequence[np.ndarray], last: bool) -> None:
+    def add(self, indices: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
+        """Whole inputs."""
         self.queue.add(indices, pieces)
-        self._ending[indices] = last
+        self._ending[indices] = self._has_queued = True
 
     def add_batch(self, indices: np.ndarray, inputs: Ragged) -> None:
         self.queue.add_joined(indices, inputs.steps, inputs.lengths)
-        self._ending[indices] = True
+        self._ending[indices] = self._has_queued = True
 
-    def add_whole(self, index: int, steps: np.ndarray) -> None:
-        self._whole[index] = steps
+    def add_piece(self, index: int, steps: np.ndarray) -> None:
+        if len(steps):
+            self._new.setdefault(index, []).append(steps)
 
     def end(self, index: int) -> None:
         self._ending[index] = True
 
+    def backlog(self, index: int) -> int:
+        """The steps that a query has yet to send."""
+        return self.queue.waiting.item(index) + sum(map(len, self._new.get(index, ())))
+
     def cancel(self, index: int) -> None:
-        self._whole.pop(index, None)
+        self._new.pop(index, None)
         self.queue.drop([index])
         self._ending[index] = False
         self.sender.end(EndMarker(index, Outcome.CANCELLED))
@@ -43,22 +51,38 @@ class Source:
     def send(self) -> None:
         """Give the stage all that it has room for."""
         sender, queue = self.sender, self.queue
-        if self._whole:
-            self.add(list(self._whole), list(self._whole.values()), last=True)
-            self._whole.clear()
-        while sender.has_entry and queue.waiting.any():
+        if self._new:
+            self._send_new()
+        while self._has_queued and sender.has_entry:
             indices, counts = queue.choose(sender.room)
+            if len(indices):
+                self._announce(indices, counts, queue.take(indices, counts))
+            self._has_queued = any_of(queue.waiting)
             if not len(indices):
                 break
-            sender.spend(indices, counts)
-            sender.load(self.input_type.join(queue.take(indices, counts)), indices)
-            self._end_inputs()
-            sender.announce(indices, counts, None)
         self._end_inputs()
         sender.flush()
 
+    def _send_new(self) -> None:
+        """If the link has room for all the new pieces, and none waits before them, they need not join the queue."""
+        sender, new, self._new = self.sender, self._new, {}
+        pieces = [each[0] if len(each) == 1 else np.concatenate(each, dtype=each[0].dtype) for each in new.values()]
+        indices, counts = np.array(list(new)), np.array(lengths := list(map(len, pieces)))
+        fits = sum(lengths) <= sender.config.ring.rows and all_of(counts <= sender.room[indices])
+        if fits and sender.has_entry and not self._has_queued:
+            self._announce(indices, counts, pieces)
+        else:
+            self.queue.add(list(new), pieces)
+            self._has_queued = True
+
+    def _announce(self, indices: np.ndarray, counts: np.ndarray, pieces: list[np.ndarray]) -> None:
+        self.sender.load(self.input_type.join(pieces), indices)
+        self._end_inputs()
+        self.sender.announce(indices, counts, None)
+        self.sender.spend(indices, counts)
+
     def _end_inputs(self) -> None:
-        if self._ending.any():
+        if any_of(self._ending):
             sent = (self._ending & (self.queue.waiting == 0)).nonzero()[0]
             self._ending[sent] = False
             self.sender.complete(sent.tolist())

@@ -10,7 +10,7 @@ from stepline.config.graph import Node
 from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Join, Split
 from stepline.ipc.layout import Steps
 from stepline.ipc.settings import Pickled
-from stepline.runtime.inputs import part_key
+from stepline.runtime.inputs import InputError, part_key
 from stepline.runtime.parts import Draft, Gate, Listener, Outcome, SplitRun, concatenate, join_values, run_parts
 from stepline.runtime.request import Request
 from stepline.runtime.scheduler import length_of
@@ -124,7 +124,7 @@ class StageRun:
                 each(steps)
 
         if listeners:
-            self._router.listen(row, self._stage, tell, self.keeps)
+            self._router.listen(row, self._stage, tell if listeners[1:] else listeners[0], self.keeps)
 
     async def collect(self, row: Row, note: Any = None) -> Outcome:
         steps, truncated = await row.outputs[self._stage]
@@ -167,10 +167,10 @@ class StageRun:
         return Outcome(value, steps, any(each.truncated for each in outcomes))
 
     def _convert(self, value: Any) -> np.ndarray:
-        (steps,), errors = self._router.sources[self._stage].input_type.convert_all([unpickled(value)])
-        if errors:
-            raise QueryFailure(f"{self._label}: {errors[0]}", refused=True)
-        return steps
+        try:
+            return self._router.sources[self._stage].input_type.convert_checked(unpickled(value))
+        except InputError as error:
+            raise QueryFailure(f"{self._label}: {error}", refused=True) from None
 
     def _call(self, command: CodecCommand) -> Any:
         return self._services.call(self._stage, command, self._request)

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from stepline.errors import Interrupted, PipelineError, WrongResultsError
+from stepline.ipc.sockets import SPIN_SECONDS
 from stepline.runtime.request import Request, Status
 from stepline.runtime.runtime import Runtime
 from stepline.runtime.stats import Report
@@ -18,6 +19,8 @@ from stepline.runtime.stats import Report
 # A change of thread costs as much as dozens of requests do, so they change hands in bursts.
 _BURST_REQUESTS, _BURST_QUERIES, _BURST_SECONDS = 256, 768, 0.01
 _ROOM_WORTH_WAKING_FOR = 48
+# The steps of more live streams than this are left to the runtime's thread, which sends many in one message.
+_FEW_STREAMS = 8
 
 
 class RuntimeThread:
@@ -35,6 +38,8 @@ class RuntimeThread:
         self._cancelled: deque[Request] = deque()
         self._take_at: float | None = None
         """When to take the posted requests, if there are any."""
+        self._unanswered, self._fed_at = 0, 0.0
+        """The calls of `feed` since the last output, and the time of the last."""
         self._room = runtime.room
         self._reports: list[Future[Report]] = []
         self._error: PipelineError | None = None
@@ -88,13 +93,21 @@ class RuntimeThread:
 
     def feed(self, request: Request, *pieces: Any, last: bool = False) -> bool:
         """Add to a live request, waiting while it has enough input. Returns whether it is still running."""
+        runtime = self.runtime
         with self._lock:
-            self._take_posted()
-            self._polled.wait_for(lambda: self._error or not self.runtime.is_backed_up(request))
+            if self._posted or self._cancelled:
+                self._take_posted()
+            while not self._error and runtime.is_backed_up(request):
+                self._polled.wait()
             if self._error or request.status is Status.DONE:
                 return False
-            self.runtime.feed(request, *pieces, last=last)
-            return True
+            runtime.feed(request, *pieces, last=last)
+            if is_sent := runtime.scheduler.live <= _FEW_STREAMS:
+                runtime.send_input()
+            self._unanswered, self._fed_at = self._unanswered + 1, time.monotonic()
+        if not is_sent or self._expects_answer():  # In the second case, it wakes while the stages work.
+            runtime.wake()
+        return True
 
     def cancel(self, request: Request) -> None:
         """Takes no lock, since the garbage collector may call it in the middle of any other call."""
@@ -134,7 +147,8 @@ class RuntimeThread:
         try:
             while True:
                 self._poll()
-                self.runtime.wait(1 if self._take_at is None else self._take_at - time.monotonic())
+                timeout = 1 if self._take_at is None else self._take_at - time.monotonic()
+                self.runtime.wait(timeout, spin=self._expects_answer())
         except Interrupted:
             self._stop(PipelineError("the pipeline is closed"))
         except BaseException as error:
@@ -150,11 +164,18 @@ class RuntimeThread:
             self._room = self.runtime.room
             self._answer_reports()
             self._polled.notify_all()
+            if events:
+                self._unanswered = 0
         for listener, its_events in groupby(events, attrgetter("listener")):
             listener.deliver(list(its_events))
         if self._room >= min(_ROOM_WORTH_WAKING_FOR, 1 + len(self.runtime.scheduler.waiting)) and not self._posted:
             with self._lock:
                 self._has_room.notify_all()
+
+    def _expects_answer(self) -> bool:
+        """Whether a lone stream awaits the output of one input. Amid more work, spinning would only hog the GIL."""
+        pipeline, is_alone = self.runtime.pipeline, self._unanswered == 1 == len(self.runtime.scheduler.running)
+        return is_alone and pipeline is not None and pipeline.spins and time.monotonic() < self._fed_at + SPIN_SECONDS
 
     def _take_posted(self) -> None:
         """Cancels go first, as one may free the room that a new request needs."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stepline.config import Config
@@ -80,6 +80,8 @@ class RunningPipeline:
     """Like `infos`, by the stage's number and then by replica."""
     segments: list[LinkedSegment]
     codecs: dict[tuple[str, int], list[Address]]
+    spins: bool
+    """Whether there are cores enough for its processes to stay awake for a live stream's next message."""
 
     @property
     def capacity(self) -> int:
@@ -181,10 +183,12 @@ class LoadedPipeline:
         ]
         is_chain = all(list(node.rings.values()) == [node.index - 1] for node in graph.nodes[1:]) and len(groups) == 1
         threads = divide_cores(self._stages, self._cores, cpu_work(groups[0], self._threads) if is_chain else None)
+        # A process that spins needs a core of its own. The supervisor and its caller take one each.
+        spins = sum(threads.values()) + 2 <= self._cores
 
         def build(i: int, r: int) -> Build:
             cores = threads[self._stages[i].replicas[r].address.process]
-            return Build(engine_config(graph.nodes[i], r, plans, links, self._placement, cores))
+            return Build(replace(engine_config(graph.nodes[i], r, plans, links, self._placement, cores), spins=spins))
 
         built = self._call_each(build)
         sources, sinks = self._link(built, links, ring)
@@ -194,7 +198,9 @@ class LoadedPipeline:
             own_sources = {node.index: sources[node.index] for node in segment if node.is_fed}
             own_sinks = {node.index: sinks[node.index] for node in segment if node.is_collected}
             linked.append(LinkedSegment(group, capacity(group), own_sources, own_sinks))
-        return RunningPipeline(self.workers, graph, list(plans.values()), self.infos, built, linked, self._codecs)
+        return RunningPipeline(
+            self.workers, graph, list(plans.values()), self.infos, built, linked, self._codecs, spins
+        )
 
     def _plan(self, specs: Mapping[int, ModelSpec], workload: Workload) -> dict[int, StagePlan]:
         choosers: dict[int, Tuner] = {}

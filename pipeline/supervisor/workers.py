@@ -115,19 +115,18 @@ class WorkerGroup:
                 raise Crash(message, out_of_memory=True) if failure.out_of_memory else SetupError(message)
         return [reply.value for reply in replies]
 
-    def wait(self, timeout: float) -> None:
-        if not self._unread and not self._crash:
-            self.sockets.wait(min(timeout, _WATCH_SECONDS))
+    def wait(self, timeout: float, spin: bool = False) -> dict[int, int]:
+        """As `Sockets.wait`."""
+        return self.sockets.wait(0 if self._unread or self._crash else min(timeout, _WATCH_SECONDS), spin)
 
     def receive(self, timeout: float) -> list[Any]:
         """Data, credits and replies. What arrived before a crash is returned before the crash is raised."""
         self._check_interrupt()
         if self._crash:
             raise self._crash
-        self.wait(timeout)
         messages, self._unread = self._unread, []
-        now = time.monotonic()
-        for message in self.sockets.receive(0):
+        arrived, now = self.sockets.receive(0 if messages else min(timeout, _WATCH_SECONDS)), time.monotonic()
+        for message in arrived:
             if isinstance(message, Heartbeat):
                 self._processes[message.process].moved_at = now - message.stalled_for
                 self.usage.update(message.usage)

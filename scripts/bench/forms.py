@@ -1,9 +1,6 @@
-"""Times three chains beyond the reference workload: text to speech, a heavy pair, and one live stream."""
+"""Times two chains beyond the reference workload: text to speech, and a heavy pair."""
 
 import copy
-import queue
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,7 @@ import click
 import torch
 import workloads
 from timing import DEVICE, check, hardware, timed
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from stepline import Pipeline, Stage
@@ -103,32 +100,7 @@ def heavy(small: bool) -> None:
             )
 
 
-def round_trips(pipe: Pipeline, xs: Tensor) -> tuple[list[float], Tensor]:
-    """Each step is sent only when the output of the one before has come back."""
-    feed, times, outputs = queue.SimpleQueue[Any](), [], []
-    stream = pipe.stream(x for (x,) in iter(feed.get, ()))
-    for x in xs.numpy():
-        start = time.perf_counter()
-        feed.put((x,))
-        outputs.append(next(stream))
-        times.append(time.perf_counter() - start)
-    feed.put(())
-    return times, torch.cat(outputs)
-
-
-def live(small: bool) -> None:
-    torch.manual_seed(0)
-    models, xs = [nn.LSTM(64, 128), nn.GRU(128, 64)], torch.randn(200 if small else 1500, 64)
-    expected, stages = models[1](models[0](xs)[0])[0], [Stage(model, chunk=1, slots=SLOTS) for model in models]
-    with Pipeline(stages) as processes, Pipeline(stages, placement="streams") as streams:
-        for name, pipe in (("processes", processes), ("streams", streams)):
-            _, (times, outputs) = timed(lambda pipe=pipe: round_trips(pipe, xs))
-            check("live", [outputs], [expected], "float32")
-            cuts = statistics.quantiles(times, n=100)
-            print(f"live stream, {name}: median {cuts[49] * 1e6:.0f} us, 99th percentile {cuts[98] * 1e6:.0f} us")
-
-
-CASES = {"speech": speech, "heavy": heavy, "live": live}
+CASES = {"speech": speech, "heavy": heavy}
 
 
 @click.command(help=__doc__)

@@ -139,7 +139,7 @@ def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
             time.sleep(number / 10000)
             future.cancel()
         with pipe.stream(queries[10][0]) as stream:
-            assert torch.cat(list(stream)).tolist() == expected[10]
+            assert torch.cat(pieces := list(stream)).tolist() == expected[10] and len(pieces[0]) == 1
         assert list(pipe.map([queries[10][0]] * 40)) == [futures[10].result()] * 40 == [stream.output] * 40
         assert futures[0].truncated
 

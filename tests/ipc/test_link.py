@@ -219,11 +219,7 @@ def test_params_and_reasons_reach_only_the_request_s_consumer(link):
     producer.sender.end(ending)
     producer.sender.flush()
     (message,) = odd.receive()
-    assert (message.keys, RequestParams(*message.params[0]), EndMarker(*message.endings[0])) == (
-        [2**63 - 1],
-        params,
-        ending,
-    )
+    assert (message.keys, message.params, message.endings) == ([2**63 - 1], [params], [ending])
     assert even.receive() == []
 
 

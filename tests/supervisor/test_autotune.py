@@ -145,6 +145,7 @@ def test_a_short_job_is_not_timed():
 def test_a_batch_of_short_queries_takes_fewer_steps():
     assert ON_CPU.best_steps(np.array([32] * 60 + [3] * 4), 32) == 32
     assert ON_CPU.best_steps(np.array([32] * 4 + [8] * 60), 32) == 8
+    assert ON_CPU.best_steps(np.array([2] + [1] * 63), 32) == 1
 
 
 @pytest.mark.parametrize(

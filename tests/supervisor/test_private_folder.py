@@ -34,7 +34,7 @@ def test_only_a_folder_whose_fork_server_is_gone_is_removed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_used"), [("é", True), ("x" * 60, False), ("数" * 20, False), (os.fsdecode(b"\xff"), False)], ids=ascii
+    ("name", "is_used"), [("é", True), ("x" * 60, False), ("数" * 20, False), (os.fsdecode(b"\xff"), True)], ids=ascii
 )
 def test_any_tmpdir_gives_a_folder_that_holds_sockets(monkeypatch, name, is_used):
     with tempfile.TemporaryDirectory(dir="/tmp") as short:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepline.ipc.arrays import all_of, total
 from stepline.ipc.fan_out import Outlet
 from stepline.ipc.link import Receiver
-from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome, RequestParams
+from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome
 from stepline.workers.cuda.device import Device, Fence
 from stepline.workers.engine.input_buffer import InputBuffer
 from stepline.workers.engine.observers import InputRecorder, Profiler
@@ -76,15 +77,14 @@ class Engine:
             return
         self.device.activate()
         if message.opened:
-            params = [RequestParams(*fields) for fields in message.params]
-            self.table.open(np.array(message.opened), message.keys, params)
-            onward = [each._replace(first_max_steps=None) if each.first_max_steps else each for each in params]
+            self.table.open(np.array(message.opened), message.keys, message.params)
+            onward = [each._replace(first_max_steps=None) if each.first_max_steps else each for each in message.params]
             self.sender.open(message.opened, message.keys, onward)
         if message.size:
             self._accept_rows(message)
         if message.done:
             self.table.ended[message.done] = True
-        for marker in map(EndMarker._make, message.endings):
+        for marker in message.endings:
             if marker.outcome == Outcome.TRUNCATED:
                 self.table.ended[marker.request] = self.table.truncated[marker.request] = True
             else:
@@ -109,7 +109,7 @@ class Engine:
 
     def _schedule(self) -> Batch | None:
         # Only batches of steps count. Others may be too short to keep the device busy until the next launch.
-        queued = sum(each.batch.phase is Phase.STEP for each in self.in_flight)
+        queued = [each.batch.phase for each in self.in_flight].count(Phase.STEP)
         can_launch = queued < _QUEUED_BATCHES and self.sender.has_entry
         batch = self.scheduler.schedule(self.sender, busy=bool(self.in_flight)) if can_launch else None
         if self.profiler and batch is None:
@@ -151,24 +151,26 @@ class Engine:
     def _announce(self, flight: InFlightBatch) -> None:
         requests, output, flight.announced = flight.batch.requests, flight.output, True
         current = self.table.serial[requests] == flight.serials
-        counts, positions = output.counts * current, None
+        counts, positions = output.counts if all_of(current) else output.counts * current, None
         if output.report is not None:
             real = output.report[:, :-1].astype(bool) & current[:, None]
             counts, positions = real.sum(1), real.ravel().nonzero()[0]
             self.scheduler.update(requests[current], counts[current], output.report[current, -1])
             self._end_requests(behind=flight)
-        elif output.block is not None and counts.sum() < output.block.shape[0]:
+        elif output.block is not None and total(counts) < output.block.shape[0]:
             if output.columns is None:
                 positions = current.repeat(output.counts).nonzero()[0]
             else:
                 positions = (np.arange(output.columns) < counts[:, None]).ravel().nonzero()[0]
-        # The launch spent credit for the most outputs that there could be. Refund what was not used.
-        self.sender.spend(requests, counts - output.counts)
+        if counts is not output.counts:  # The launch spent credit for the most outputs that there could be.
+            self.sender.spend(requests, counts - output.counts)
 
         for ending, serials in flight.endings:
             self._end_outputs(ending[self.table.serial[ending] == serials])
         if output.block is not None:
-            self.sender.announce(requests[counts > 0], counts[counts > 0], positions)
+            if not all_of(counts):
+                requests, counts = requests[counts > 0], counts[counts > 0]
+            self.sender.announce(requests, counts, positions)
 
     def _blame(self, batch: Batch, error: Exception) -> None:
         """Fail a request that ran alone. Of several, have each run alone next, to show which was the cause."""
@@ -195,7 +197,7 @@ class Engine:
         if self.input_recorder:
             self.input_recorder.copy(message, self.device.upload(block))
         self.receiver.release(message)
-        if np.count_nonzero(wanted) < len(wanted):
+        if not all_of(wanted):
             self.receiver.consumed(requests[~wanted], counts[~wanted])
 
     def _end_requests(self, behind: InFlightBatch | None = None) -> None:

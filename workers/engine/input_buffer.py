@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepline.ipc.arrays import all_of, total
 from stepline.ipc.link import LinkConfig
 from stepline.ipc.messages import DataMessage
 from stepline.workers.cuda.device import Device
@@ -55,9 +56,9 @@ class WindowBuffer(InputBuffer):
             return
         first_rows = counts.cumsum() - counts
         tails = self._head[requests] + self.available[requests]
-        steps = np.arange(counts.sum()) + (tails - first_rows).repeat(counts)
+        steps = np.arange(total(counts)) + (tails - first_rows).repeat(counts)
         targets = self._base[requests].repeat(counts) + steps % self._window
-        if not wanted.all():
+        if not all_of(wanted):
             targets[~wanted.repeat(counts)] = self._trash
         if message.positions is not None:
             real, targets = targets, np.full(message.size, self._trash)
@@ -77,6 +78,8 @@ class WindowBuffer(InputBuffer):
 
     def indices(self, requests: np.ndarray, counts: np.ndarray, steps: int) -> np.ndarray:
         """`[steps, len(requests)]` for `gather`. Steps past a request's count get a row that the model accepts."""
+        if steps == 1 and all_of(counts):
+            return (self._base[requests] + self._head[requests] % self._window)[None]
         offsets = np.arange(steps)[:, None]
         rows = self._base[requests] + (self._head[requests] + offsets) % self._window
         return np.where(offsets < counts, rows, self.idle_index)

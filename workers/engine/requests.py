@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepline.ipc.arrays import any_of
 from stepline.ipc.messages import RequestParams
 
 
@@ -27,6 +28,9 @@ class RequestTable:
         """The most outputs to generate."""
         self.truncated = np.zeros(size, bool)
         self.live = np.zeros(size, bool)
+        self.streamed = np.zeros(size, bool)
+        self.urgent = np.zeros(size, bool)
+        """Someone is waiting for its next step: any step of a live request, or the first of a streamed one."""
         self.solo = np.zeros(size, bool)
         """It was in a batch that raised, and runs alone to show whether it was the cause."""
 
@@ -49,10 +53,14 @@ class RequestTable:
         for each in params:
             if limit := each.first_max_steps:
                 each = each._replace(max_steps=min(limit, each.max_steps or limit))
-            self.params[each.request], self.live[each.request] = each, each.live
+            self.params[each.request] = each
+            if each.live or each.streamed:
+                self.live[each.request], self.streamed[each.request] = each.live, each.streamed
+                self.urgent[each.request] = True
 
     def close(self, requests: np.ndarray) -> None:
-        self.is_open[requests] = self.running[requests] = self.live[requests] = False
+        self.is_open[requests] = self.running[requests] = False
+        self.live[requests] = self.streamed[requests] = self.urgent[requests] = False
         self.serial[requests] += 1
         for request in requests.tolist() if self.params else ():
             self.params.pop(request, None)
@@ -76,7 +84,7 @@ class RequestTable:
         """Up to `limit` of the `ready` requests, those whose turn it is."""
         if len(ready) > 1:
             ready = self.in_turn(ready)[:limit]
-            if (solo := self.solo[ready]).any():
+            if any_of(solo := self.solo[ready]):
                 return ready[solo][:1]
         return ready
 
@@ -84,4 +92,4 @@ class RequestTable:
         self._clock += 1
         self._last_run[requests] = self._clock
         self.position[requests] += steps
-        self.solo[requests] = False
+        self.solo[requests], self.urgent[requests] = False, self.live[requests]

@@ -1,6 +1,7 @@
 """Running a step model's batches: from a `Batch` to a plan, and through a CUDA graph or the eager loop."""
 
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from stepline.ipc.arrays import all_of, largest
 from stepline.ipc.control import EngineConfig
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.probe import ProbedSteps
@@ -112,12 +114,12 @@ class StepRunner:
         else:
             self._drop_void_graphs()
             plan = self._plan(batch)
-            if (new := plan[POSITION] == 0).any():
-                self._start(plan, requests, new)
+            if not all_of(plan[POSITION]):
+                self._start(plan, requests, plan[POSITION] == 0)
             if self._monitor and self._monitor.is_due(n):
                 self._check_rows(self._monitor, plan)
             block, report = self.execute(plan, batch.mode)
-        columns = 0 if block is None else len(block) // n
+        columns = 0 if block is None else block.shape[0] // n
         if report is None:
             return Output(batch.counts if columns else 0 * batch.counts, block, columns)
         return Output(np.full(n, columns), block, columns, self._device.download(report))
@@ -141,24 +143,24 @@ class StepRunner:
                     raise
         if n == width:
             return LoopOutput(block, report)
-        return LoopOutput(None if block is None else block[: len(block) // width * n], _first(report, n))
+        return LoopOutput(None if block is None else block[: block.shape[0] // width * n], _first(report, n))
 
     def steps_for(self, counts: np.ndarray) -> int:
         """How many steps to take with rows that have `counts` steps of input, none more than a chunk."""
         chunk, costs = self._config.chunk, self._config.costs
-        if (most := int(counts.max())) == 1:
+        if (most := largest(counts)) == 1:
             return 1
         longest = most if self._graphs is None else chunk
         if costs is None:
             return longest
         steps = costs.best_steps(counts, longest)
-        if self._graphs is not None and steps < chunk:
+        if self._graphs is not None and 1 < steps < chunk:
             width = self._width_for(len(counts))
             if self._seconds_lost[width, steps] < _CAPTURE_SECONDS:
                 share = np.minimum(counts, steps).sum() / counts.sum()
                 lost = share * costs.seconds(width, chunk) - costs.seconds(width, steps)
                 self._seconds_lost[width, steps] += max(0.0, lost)
-                return chunk
+                return costs.best_steps(counts, chunk, halvings=0)
         return steps
 
     def idle_plan(self, width: int, steps: int) -> np.ndarray:
@@ -217,7 +219,7 @@ class StepRunner:
             self.use_graphs(self._widths)
 
     def _width_for(self, rows: int) -> int:
-        return next(width for width in self._widths if width >= rows)
+        return self._widths[bisect_left(self._widths, rows)]
 
     def _padded(self, plan: np.ndarray, width: int) -> np.ndarray:
         spare = width - plan.shape[1]

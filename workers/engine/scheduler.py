@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepline.ipc.arrays import any_of, largest, total
 from stepline.ipc.control import EngineConfig, ModelSpec
 from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import InputBuffer
@@ -130,12 +131,12 @@ class StepScheduler(Scheduler):
         self._inputs.consume(batch.requests, batch.counts)
         self._table.ran(batch.requests, self._steps_taken(batch))
         if batch.phase is Phase.STEP:
-            self.steps += int(batch.counts.sum())
+            self.steps += total(batch.counts)
             self.slot_steps += self._slots * batch.steps
 
     def sweep(self) -> None:
         table = self._table
-        if (ended := table.running & table.ended).any():
+        if any_of(ended := table.running & table.ended):
             table.complete((ended & (table.received == 0) if self._finishes else self._exhausted()).nonzero()[0])
 
     def update(self, requests: np.ndarray, counts: np.ndarray, statuses: np.ndarray) -> None:
@@ -149,9 +150,9 @@ class StepScheduler(Scheduler):
         self._table.oldest_first = not self._store.is_scarce  # Scarce state is shared by taking turns.
 
     def _has_work(self) -> np.ndarray:
-        """A request waits for a full chunk of input, unless no more is coming or someone is waiting for each step."""
+        """A request waits for a full chunk of input, unless no more is coming or someone is waiting for its step."""
         table, available = self._table, self._inputs.available
-        return (available >= self._chunk) | ((table.ended | table.live) & (available > 0))
+        return (available >= self._chunk) | ((table.ended | table.urgent) & (available > 0))
 
     def _exhausted(self) -> np.ndarray:
         return self._table.running & self._table.ended & (self._inputs.available == 0)
@@ -160,7 +161,7 @@ class StepScheduler(Scheduler):
         counts = np.minimum(self._inputs.available[requests], most_steps)
         steps = min(self._steps_for(counts), most_steps)
         short = counts < steps
-        masked = short.any() and (self._model.has_flush or not self._table.ended[requests[short]].all())
+        masked = any_of(short) and (self._model.has_flush or not self._table.ended[requests[short]].all())
         # Masking would copy a large state at every step. In a batch of one step no row idles, so that needs no mask.
         if masked and self._store.large:
             steps, masked = 1, False
@@ -212,7 +213,18 @@ class StepScheduler(Scheduler):
         return most_steps
 
     def _ready(self, sender: Outlet) -> np.ndarray:
-        return (self._table.running & self._has_work() & (sender.room >= self._room_to_step)).nonzero()[0]
+        requests = (self._table.running & self._has_work()).nonzero()[0]
+        return requests[sender.room[requests] >= self._room_to_step]
+
+    def _due(self, ready: np.ndarray, sender: Outlet, busy: bool) -> tuple[np.ndarray, int]:
+        """Those of the ready requests that should not wait, and the most steps to take with them."""
+        table = self._table
+        # A thin batch costs nearly as much as a full one, so it waits while more rows are sure to follow.
+        if len(ready) < self._slots and not any_of(table.urgent[ready]):
+            more_follow = busy and len(ready) < np.count_nonzero(table.running & self._store.holds & ~table.live)
+            if more_follow or sender.consumer_is_fed:
+                return ready[:0], 0
+        return ready, self._chunk
 
     def _narrowed(self, requests: np.ndarray, most_steps: int) -> np.ndarray:
         """Those of the chosen requests that should run now."""
@@ -220,15 +232,11 @@ class StepScheduler(Scheduler):
 
     def _step(self, sender: Outlet, busy: bool) -> Batch | None:
         table = self._table
-        ready = self._admit(self._ready(sender))
-        if not len(ready):
+        if not len(ready := self._admit(self._ready(sender))):
             return None
-        # A thin batch costs nearly as much as a full one, so it waits while more rows are sure to follow.
-        if len(ready) < self._slots and (
-            (busy and len(ready) < np.count_nonzero(table.running & self._store.holds)) or sender.consumer_is_fed
-        ):
+        due, most_steps = self._due(ready, sender, busy)
+        if not len(requests := table.choose(due, self._slots)):
             return None
-        requests, most_steps = table.choose(ready, self._slots), self._chunk
         if self.staggers and (table.running & (table.position == 0) & (table.received > 0)).any():
             new = table.position[requests] == 0
             requests, most_steps = requests[~new | (new.cumsum() == 1)], 1
@@ -255,11 +263,13 @@ class GenerateScheduler(StepScheduler):
         super().__init__(*args)  # type: ignore[arg-type]
         self._stopped = np.zeros_like(self._table.running)
         self._steps_are_due = False
+        self._chunk_is_due = False
+        """The last steps were only for some first outputs, so the next are for all."""
 
     def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         self.is_waiting = False
         # Prompts and steps take turns, so that neither starves the other.
-        batch = self._finish(sender) or (None if self._steps_are_due else self._prefill(sender))
+        batch = self._finish(sender) or (None if self._steps_are_due or self._chunk_is_due else self._prefill(sender))
         batch = batch or self._step(sender, busy) or self._prefill(sender)
         self._steps_are_due = batch is not None and batch.phase is Phase.PREFILL
         return batch
@@ -293,6 +303,21 @@ class GenerateScheduler(StepScheduler):
 
     def _exhausted(self) -> np.ndarray:
         return self._table.running & self._stopped
+
+    def _due(self, ready: np.ndarray, sender: Outlet, busy: bool) -> tuple[np.ndarray, int]:
+        """Streams get their first outputs from a short batch of their own. Shorter ones for all would be slow."""
+        table = self._table
+        if len(streams := ready[table.streamed[ready]]):
+            unread = self._inputs.available[streams]
+            is_first = (table.position[streams] <= table.received[streams]) & (unread < self._chunk)
+            has_company = (count := np.count_nonzero(is_first)) < len(ready)
+            if count and not (has_company and self._chunk_is_due):
+                self._chunk_is_due = bool(has_company)
+                # The output follows the prompt's last step. Each length of batch needs a graph, so there are few.
+                return streams[is_first], min(self._chunk, 1 << largest(unread[is_first]).bit_length())
+        due, steps = super()._due(ready, sender, busy)
+        self._chunk_is_due &= not len(due)
+        return due, steps
 
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
         counts = np.minimum(self._inputs.available[requests], most_steps)

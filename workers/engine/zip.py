@@ -44,7 +44,7 @@ class Zip:
         if message.size:
             self._accept_rows(number, message)
         self._ended[number, message.done] = True
-        for marker in map(EndMarker._make, message.endings):
+        for marker in message.endings:
             request = marker.request
             if marker.outcome == Outcome.TRUNCATED:
                 self._ended[number, request] = self._truncated[request] = True
@@ -103,7 +103,7 @@ class Zip:
         self._is_open[opened] = True
         if new := opened[is_new].tolist():
             keys, wanted = message.keys and np.array(message.keys)[is_new].tolist(), set(new)
-            self._send(opened=new, keys=keys, params=[each for each in message.params if each[0] in wanted])
+            self._send(opened=new, keys=keys, params=[each for each in message.params if each.request in wanted])
 
     def _accept_rows(self, number: int, message: DataMessage) -> None:
         receiver, queue, requests, counts = (

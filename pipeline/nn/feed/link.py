@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from stepline.ipc.control import Reply
-from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker
+from stepline.ipc.messages import CreditMessage, DataMessage
 from stepline.nn.feed.features import FeatureBuffer, starts
 from stepline.supervisor.fork_server import Crash
 from stepline.supervisor.startup import LinkedSegment
@@ -110,7 +110,7 @@ class EncoderLink:
             reader, entry = self._sink.claim(message)
             self._arrived.append((message, reader.read(entry, message.size), rows))
         self._open -= np.bincount(np.array(message.done, np.int64) // self._size, minlength=2)
-        for marker in map(EndMarker._make, message.endings):
+        for marker in message.endings:
             half, text = divmod(marker.request, self._size)
             self.errors[half][text] = marker.reason
             self._open[half] -= 1

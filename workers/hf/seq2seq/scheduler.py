@@ -53,11 +53,12 @@ class Seq2SeqScheduler(Scheduler):
         self._chunk, self._most_rows = config.chunk, config.output_link.ring.rows
         self._new_attempts, self._attempts = attempts, dict[int, Attempts]()
         self._has_begun, self._is_decoding, self._is_finished = np.zeros((3, len(table.running)), bool)
-        self._steps_are_due = False
+        self._steps_are_due = self._chunk_is_due = False
 
     def schedule(self, sender: Outlet, busy: bool) -> Batch | None:
         self._begin()
-        return self._send(sender.room) or (self._steps_are_due and self._step()) or self._prefill() or self._step()
+        are_due = self._steps_are_due or self._chunk_is_due
+        return self._send(sender.room) or (are_due and self._step()) or self._prefill() or self._step()
 
     def advance(self, batch: Batch) -> None:
         requests, slots = batch.requests, self._slots
@@ -160,6 +161,14 @@ class Seq2SeqScheduler(Scheduler):
         requests = (table.running & self._is_decoding & (slots.length < slots.limit)).nonzero()[0]
         if not len(requests):
             return None
+        most, begin = 1 if self.staggers else self._chunk, len(self._options.prompt)
+        # Streams get their first tokens from a short batch of their own, and then all take a chunk.
+        first = requests[table.streamed[requests] & (slots.length[requests] <= begin)]
+        if len(first) and not (self._chunk_is_due or self._options.beams > 1 or self._new_attempts):
+            self._chunk_is_due = len(first) < len(requests)
+            requests, most = first, min(most, begin + 1 - int(slots.length[first].min()))
+        else:
+            self._chunk_is_due = False
         requests = table.choose(requests, slots.count)
-        steps = min(1 if self.staggers else self._chunk, int((slots.limit - slots.length)[requests].max()))
+        steps = min(most, int((slots.limit - slots.length)[requests].max()))
         return Batch(Phase.STEP, requests, np.zeros_like(requests), steps)

@@ -1,0 +1,24 @@
+"""Reductions for the small arrays that describe a batch.
+
+A method such as `any` takes microseconds even for one element, and a live step would pass through dozens of them.
+"""
+
+import numpy as np
+
+_SHORT = 32
+
+
+def any_of(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(values))
+
+
+def all_of(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(values) == len(values))
+
+
+def total(counts: np.ndarray) -> int:
+    return sum(counts.tolist()) if len(counts) < _SHORT else int(counts.sum())
+
+
+def largest(counts: np.ndarray) -> int:
+    return counts.item(counts.argmax())
