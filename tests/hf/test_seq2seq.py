@@ -121,6 +121,16 @@ def test_samples_follow_the_querys_key_and_queries_wait_for_room_in_a_small_cach
     assert [tokens for tokens, _ in found] != greedy
 
 
+def test_a_stream_gets_its_first_token_ahead_of_the_chunk(device, tmp_path):
+    expected = generated(save_seq2seq(tmp_path, "m2m_100", {}))
+    with Pipeline([Stage(f"hf:{tmp_path}", device=device, slots=3, chunk=8)]) as pipe:
+        streams = [pipe.stream(text, max_steps=steps) for text, steps in QUERIES]
+        for stream, tokens in zip(streams, expected, strict=True):
+            assert torch.cat(list(stream)).tolist() == tokens
+        _, (longest, _) = max(zip(map(len, expected), QUERIES, strict=True))
+        assert [len(piece) for piece in pipe.stream(longest, max_steps=12)] == [1, 8, 3]
+
+
 def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
     model = save_seq2seq(tmp_path, "m2m_100", {"num_beams": 2, "max_length": 12})
     queries = [(text, 1 + number % 11) for number, text in enumerate(random_texts(16))]
@@ -139,7 +149,7 @@ def test_a_pipeline_translates_and_refuses_a_long_text(device, tmp_path):
             time.sleep(number / 10000)
             future.cancel()
         with pipe.stream(queries[10][0]) as stream:
-            assert torch.cat(pieces := list(stream)).tolist() == expected[10] and len(pieces[0]) == 1
+            assert torch.cat(list(stream)).tolist() == expected[10]
         assert list(pipe.map([queries[10][0]] * 40)) == [futures[10].result()] * 40 == [stream.output] * 40
         assert futures[0].truncated
 
