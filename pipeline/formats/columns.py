@@ -92,8 +92,16 @@ class InputColumns:
 
     def _make_picker(self, header: tuple[str, ...]) -> Callable[[dict[str, Any]], dict[str, Any]]:
         keys = {name: header[place] for name, place in self.carried(header).items()}
-        if tuple(keys) == header:
-            return dict.copy
+        others = [key for key in header if key not in keys]
+
+        def drop_others(record: dict[str, Any]) -> dict[str, Any]:
+            picked = record.copy()
+            for key in others:
+                del picked[key]
+            return picked
+
+        if len(others) < len(keys) and list(keys) == list(keys.values()) == [key for key in header if key in keys]:
+            return drop_others  # A copy is several times quicker than a new dict.
         return lambda record: {name: record[key] for name, key in keys.items()}
 
     def bare(self, line: int | None, value: Any, query_id: str | None = None) -> LazyRecord:

@@ -21,14 +21,15 @@ _DECODER = json.JSONDecoder()
 # This table turns digits into 0 and all else but the point into a space. After it, one substring search finds any
 # integer that may not fit 64 bits.
 _DIGITS = bytes(ord("0") if byte in b"0123456789" else byte if byte in b"." else ord(" ") for byte in range(256))
-_LONG_INTEGER = b" " + b"0" * 19
+_LONG_DIGITS = b"0" * 19
+_LONG_INTEGER = b" " + _LONG_DIGITS
 
 
 def parse_json(data: bytes) -> Any:
     """Parses JSON, with exact long integers and the NaN and Infinity that Python writes. Raises ValueError."""
     digits = data.translate(_DIGITS)
     # orjson would round a long integer to a float. The first search can skip ahead, and is many times quicker.
-    if _LONG_INTEGER[1:] not in digits or _LONG_INTEGER not in digits:
+    if digits.find(_LONG_DIGITS) < 0 or _LONG_INTEGER not in digits:
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:

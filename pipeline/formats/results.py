@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
-from operator import countOf
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from stepline.formats.half_json import FEWEST_VALUES, HALF_TYPES, half_json
 
 _STRING_OR_NON_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 _HEX = "hex:"
+_USUAL_TYPES = frozenset(map(np.dtype, (np.int64, np.float32)))
 
 
 class RawJson:
@@ -45,15 +46,15 @@ class Result(NamedTuple):
 
 
 def result_json(result: Result) -> bytes:
-    carried = b""
-    if result.columns:
-        carried = b",%b" % to_json(as_dict(result.columns))[1:-1]
-    for name, value in result.values.items():
-        carried += b",%b:%b" % (to_json(name), to_json(value))
-    if result.error is not None:
-        return b'{"id":%b,"error":%b%b}' % (to_json(result.id), to_json(result.error), carried)
-    truncated = b',"truncated":true' if result.truncated else b""
-    return b'{"id":%b,"output":%b%b%b}' % (to_json(result.id), to_json(result.output), carried, truncated)
+    query_id, output, truncated, error, values, columns = result
+    rest = b",%b" % to_json(as_dict(columns))[1:-1] if columns else b""
+    for name in values:
+        rest += b",%b:%b" % (to_json(name), to_json(values[name]))
+    if error is not None:
+        return b'{"id":%b,"error":%b%b}' % (to_json(query_id), to_json(error), rest)
+    if truncated:
+        rest += b',"truncated":true'
+    return b'{"id":%b,"output":%b%b}' % (to_json(query_id), to_json(output), rest)
 
 
 def as_dict(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,19 +67,18 @@ def to_json(value: Any) -> bytes:
         if value.size >= FEWEST_VALUES and value.ndim <= 2 and value.dtype in HALF_TYPES:
             return half_json(value, _array_json)
         return _array_json(portable_array(value))
-    if isinstance(value, RawJson):
-        return value.text.encode()
-    if is_array_dict(value):
-        return _json_by_item(value)
     try:
         data = orjson.dumps(value)
         # orjson writes NaN and the infinities as null.
-        if b"null" not in data or isinstance(value, str) or value is None:
+        if isinstance(value, (str, int)) or not (nulls := data.count(b"null")) or value is None:
             return data
-        if type(value) is dict and data.count(b"null") == countOf(value.values(), None):
+        if type(value) is dict and nulls == [*filterfalse(None, value.values())].count(None):
             return data
-    except orjson.JSONEncodeError:  # An integer past 64 bits, half a surrogate pair, or RawJson.
-        pass
+    except orjson.JSONEncodeError:  # Also for an integer past 64 bits, and half a surrogate pair.
+        if isinstance(value, RawJson):
+            return value.text.encode()
+        if is_array_dict(value):
+            return _json_by_item(value)
     try:
         text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     except TypeError:
@@ -101,6 +101,8 @@ def is_array_dict(value: Any) -> bool:
 
 def portable_array(array: np.ndarray) -> np.ndarray:
     """Converts to types that every reader knows: 16-bit floats to float32, complex numbers to `[real, imaginary]`."""
+    if array.dtype in _USUAL_TYPES and array.flags.c_contiguous:
+        return array
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
     is_half = array.itemsize == 2 and array.dtype.kind not in "iu"

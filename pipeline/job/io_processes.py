@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any
 
 import msgpack
+import numpy as np
 
 from stepline.errors import PipelineError, SetupError
 from stepline.formats import InputFiles, Record, Result
@@ -62,7 +63,7 @@ class IOProcesses:
             return _read_queries(self._source, self._journal)
         self._reader.send((self._journal, input_type))
         self._writer.send(self._journal)
-        return _receive_queries(self._reader.connection)
+        return _receive_queries(self._reader.connection, input_type)
 
     def finish_output(self) -> str:
         """Complete the output's temporary file, and return its SHA-256. The journal must have every row."""
@@ -88,7 +89,8 @@ def _read_queries(source: InputFiles, journal: Journal) -> QueryStream:
     raise PipelineError(f"{source} changed while the job ran; {RUN_AGAIN}")
 
 
-def _receive_queries(reader: Connection) -> QueryStream:
+def _receive_queries(reader: Connection, input_type: InputType | None) -> QueryStream:
+    step = np.dtype(input_type.layout.element) if input_type else None
     while True:
         try:
             batch = reader.recv() if reader.poll(READ_SECONDS) else ()
@@ -96,8 +98,8 @@ def _receive_queries(reader: Connection) -> QueryStream:
             raise PipelineError("the process that reads the input died; the same command resumes") from None
         if isinstance(batch, Exception):
             raise batch
-        for value, query_id, fields, row, key, error in batch:
-            record = Record(value, query_id, fields, row=row)
+        for value, is_converted, query_id, fields, row, key, error in batch:
+            record = Record(np.frombuffer(value, step) if is_converted else value, query_id, fields, None, row)
             record.key = key
             if error is not None:
                 record.fail(error, refused=True)
@@ -111,10 +113,13 @@ def _run_reader(job: Connection, source: InputFiles) -> None:
     batch, due = [], 0.0
     try:
         for request in filter(None, _read_queries(source, journal)):
-            if input_type and request.error is None:
-                with suppress(InputError):  # The runtime refuses it, in the stage's name.
-                    request.input = input_type.convert(request.input)
-            batch.append((request.input, request.id, request.fields, request.row, request.key, request.error))
+            value, is_converted = request.input, False
+            try:
+                if input_type and request.error is None:  # Bytes are pickled many times faster than an array.
+                    value, is_converted = input_type.convert(value).tobytes(), True
+            except InputError:  # The runtime refuses it, in the stage's name.
+                pass
+            batch.append((value, is_converted, request.id, request.fields, request.row, request.key, request.error))
             if time.monotonic() > due:
                 _send_batch(job, batch)
                 batch, due = [], time.monotonic() + READ_SECONDS
@@ -129,8 +134,8 @@ def _send_batch(job: Connection, batch: list[Any]) -> None:
         job.send_bytes(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
     except RecursionError:
         if len(batch) == 1:
-            _, query_id, _, row, key, _ = batch[0]
-            batch = [(None, row if isinstance(query_id, list | dict) else query_id, {}, row, key, _TOO_DEEP)]
+            _, _, query_id, _, row, key, _ = batch[0]
+            batch = [(None, False, row if isinstance(query_id, list | dict) else query_id, {}, row, key, _TOO_DEEP)]
         for record in batch:
             _send_batch(job, [record])
 
@@ -181,8 +186,8 @@ class _Results:
     def __iter__(self) -> Iterator[Result]:
         self.notes.truncate(self.notes.seek(0))
         pack, rows = msgpack.Packer(unicode_errors="surrogatepass").pack, self.journal.rows
-        carried = self.source.carried(rows) if self.source.columns.carries else None
-        for result, key, files in self.journal.saved(map(self.wait_for, rows)):
+        # If the input has been cut short, the job finds that out before it publishes.
+        carried = self.source.carried(rows) if self.source.columns.carries else iter(())
+        for result, key, files in self.journal.saved(map(self.wait_for, rows), carried):
             self.notes.write(pack((key, files)))
-            # If the input has been cut short, the job finds that out before it publishes.
-            yield Result(*result[:5], next(carried, {})) if carried else result
+            yield result

@@ -20,7 +20,7 @@ import time
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import compress, count, repeat
@@ -49,6 +49,8 @@ _SYNC_SECONDS, _SYNC_BYTES = 0.5, 16 << 20
 _MAX_UNWRITTEN, _MAX_UNSYNCED = 64 << 20, 512 << 20
 _BUFFERS_A_CALL = 512
 _FAST_BYTES_PER_SECOND = 32 << 20
+_SMALL_ARRAY_BYTES = 1 << 12
+_NO_COLUMNS: Iterator[Any] = iter(())
 
 _Frame = list[Any]
 """The buffers that make up one frame."""
@@ -151,9 +153,11 @@ class Journal:
             size = self._appender.append(row, flags, (*result[:5], key, *files))
         self._note(row, flags, size)
 
-    def saved(self, rows: Iterable[int]) -> Iterator[Saved]:
+    def saved(self, rows: Iterable[int], columns: Iterator[Mapping[str, Any]] = _NO_COLUMNS) -> Iterator[Saved]:
+        """The results of these rows, each with the next of the carried `columns`."""
         for fields in self._read_fields(rows, _unpack_extension):
-            yield Saved(Result(*fields[:5]), fields[5] if len(fields) > 5 else b"", fields[6:])
+            result = Result(*fields[:5], next(columns, {}))  # type: ignore[call-arg]
+            yield Saved(result, fields[5] if len(fields) > 5 else b"", fields[6:])
 
     def notes(self, rows: Iterable[int]) -> Iterator[tuple[bytes, Sequence[Any]]]:
         """The keys and files of these rows. Their arrays are not read."""
@@ -179,10 +183,12 @@ class Journal:
         if place >= len(self._index):
             self._index.extend(repeat(0, place + 1 - len(self._index)))
         earlier, self._index[place] = self._index[place], mark
-        if row < self.rows.stop:
-            self.remaining -= bool(mark) - bool(earlier)
-            self._rows_by_flags[earlier & (_FAILED | _TRUNCATED)] -= bool(earlier)
-            self._rows_by_flags[mark & (_FAILED | _TRUNCATED)] += bool(mark)
+        if row < self.rows.stop and earlier:
+            self.remaining += 1
+            self._rows_by_flags[earlier & (_FAILED | _TRUNCATED)] -= 1
+        if row < self.rows.stop and mark:
+            self.remaining -= 1
+            self._rows_by_flags[mark & (_FAILED | _TRUNCATED)] += 1
 
 
 def holds_a_success(path: Path) -> bool:
@@ -224,13 +230,13 @@ def _scan(path: Path, offset: int = 0, checked: bool = True) -> Iterator[tuple[i
     with suppress(FileNotFoundError), path.open("rb") as file:
         left = os.fstat(file.fileno()).st_size - file.seek(offset)
         while left >= _PREFIX:
-            expected, head = file.read(_CHECKSUM.size), file.read(_HEAD.size)
-            row, flags, field_bytes, array_bytes = _HEAD.unpack(head)
-            size = _PREFIX + field_bytes + array_bytes
-            if size > left or (checked and _checksum([head, file.read(size - _PREFIX)]) != expected):
+            row, flags, field_bytes, array_bytes = _HEAD.unpack_from(prefix := file.read(_PREFIX), _CHECKSUM.size)
+            if (size := _PREFIX + field_bytes + array_bytes) > left:
                 return
             if not checked:
                 file.seek(size - _PREFIX, os.SEEK_CUR)
+            elif not prefix.startswith(_checksum([prefix[_CHECKSUM.size :], file.read(size - _PREFIX)])):
+                return
             left -= size
             yield row, flags, size
 
@@ -292,16 +298,17 @@ class _Appender:
         self.keeps_up()
 
     def _pack_extension(self, value: Any) -> msgpack.ExtType:
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            if not value.dtype.isnative:
+                value = value.astype(value.dtype.newbyteorder("="))
+            is_small = value.nbytes <= _SMALL_ARRAY_BYTES  # A copy then costs less than a view.
+            self._arrays.append(value.tobytes() if is_small else value.ravel().view(np.uint8))
+            return _describe(value.dtype, value.shape)
         if isinstance(value, int):
             return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
         if isinstance(value, RawJson):
             return msgpack.ExtType(_RAW_JSON, value.text.encode())
-        if not isinstance(value, np.ndarray | np.generic):
-            raise TypeError(f"{type(value).__name__} is not a type of JSON")
-        if not value.dtype.isnative:
-            value = value.astype(value.dtype.newbyteorder("="))
-        self._arrays.append(value.ravel().view(np.uint8))
-        return _describe(value.dtype, value.shape)
+        raise TypeError(f"{type(value).__name__} is not a type of JSON")
 
     def _repeat(self, task: Callable[[], None]) -> None:
         while not self._closing.wait(_POLL_SECONDS):

@@ -20,6 +20,7 @@ _SHAPES_TRIED = 4
 # NumPy stops at 64, and time and the batch add theirs.
 _MOST_DIMENSIONS = 32
 _PYTHON_TYPES = ("int64", "float32", "float64", "complex64", "complex128")
+_TOKEN_IDS = np.dtype(np.int64), ()
 
 
 class InputError(ValueError):
@@ -51,6 +52,8 @@ class InputType:
         layout = self.layout
         if type(value) is np.ndarray and value.ndim and (value.dtype, value.shape[1:]) == layout.element:
             return _within_limit(value)
+        if layout.element == _TOKEN_IDS and (ids := _integers(value)) is not None:
+            return _within_limit(ids)
         columns = _columns(value)
         if not layout.is_dict:
             if None not in columns:
@@ -288,13 +291,22 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
+def _integers(value: Any) -> np.ndarray | None:
+    """A list of whole numbers as int64, or else None. Token ids take NumPy nearly three times as long."""
+    try:
+        if isinstance(value, list) and value and type(value[0]) is int:
+            return np.frombuffer(struct.pack(f"{len(value)}q", *value), _TOKEN_IDS[0])
+    except struct.error:
+        pass
+    return None
+
+
 def _column(value: Any) -> _Column:
     if type(value) is _Column:
         return value
     value = leaf = _plain(value)
-    if isinstance(value, list) and value and type(value[0]) is int:
-        with suppress(struct.error):  # Token ids take NumPy nearly three times as long.
-            return _Column(np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64), False)
+    if (ids := _integers(value)) is not None:
+        return _Column(ids, False)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
