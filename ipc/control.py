@@ -341,10 +341,20 @@ class Reply(NamedTuple):
     seconds: float = 0.0
 
 
+class Progress(NamedTuple):
+    """How far a long piece of work is, as in `Downloading gpt2: 120 of 548 MB`."""
+
+    what: str
+    done: int
+    total: int
+    unit: str
+
+
 class Heartbeat(NamedTuple):
     process: str
     stalled_for: float
     usage: dict[str, Usage]
+    progress: list[Progress]
 
 
 class Fatal(NamedTuple):

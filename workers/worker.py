@@ -15,6 +15,7 @@ from stepline.ipc.arrays import any_of
 from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Failure, Fatal, Heartbeat, Reply
 from stepline.ipc.messages import Bundle
 from stepline.ipc.sockets import SPIN_SECONDS, Sockets
+from stepline.workers import progress
 from stepline.workers.codec import Codec
 from stepline.workers.engine.observers import InputRecorder, Profiler
 from stepline.workers.errors import RowsMixError, explain, is_out_of_memory, summary
@@ -147,7 +148,7 @@ class Worker:
             stuck = [stage.engine.stuck_for() for stage in stages.values()]
             stalled_for = max(0.0, time.monotonic() - self._due_at - _HEARTBEAT_SECONDS, *stuck)
             usage = {name: stage.usage() for name, stage in stages.items()}
-            sockets.send(SUPERVISOR, Heartbeat(self._name, stalled_for, usage))
+            sockets.send(SUPERVISOR, Heartbeat(self._name, stalled_for, usage, progress.current()))
             time.sleep(_HEARTBEAT_SECONDS)
 
 

@@ -12,6 +12,7 @@ from stepline.supervisor.gpus import VISIBLE, Survey, survey, torch_lacks_cuda
 from stepline.supervisor.placement import CPU, Placement, place, shares_a_gpu
 from stepline.supervisor.sizing import slots_limit
 from stepline.supervisor.startup import LoadedPipeline
+from stepline.supervisor.status import Status
 from stepline.supervisor.workers import WorkerGroup
 
 _TAKING_TURNS = "so the stages that share a GPU take turns on it; placement: streams overlaps them without MPS"
@@ -32,6 +33,7 @@ class Supervisor:
 
     def load(self, count: int | None) -> LoadedPipeline:
         """Start a new set of workers, in place of any earlier one, to load their models for `count` queries."""
+        status = Status(self._notify)
         self.stop_workers()
         if self._fork_server and not self._fork_server.is_alive:
             self.close()
@@ -40,6 +42,7 @@ class Supervisor:
         mps_environment = self._arrange_mps(fork_server, placement)
         folder = fork_server.wait_until_ready()
         self._workers = WorkerGroup(fork_server, folder / str(next(self._epochs)), self._wake, self._check_interrupt)
+        self._workers.status = status
         loaded = LoadedPipeline(self._config, placement, self._workers, mps_environment)
         on_gpus = [
             info

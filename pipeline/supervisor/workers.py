@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stepline.errors import SetupError, WrongResultsError
-from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Fatal, Heartbeat, Reply, Usage
+from stepline.ipc.control import SUPERVISOR, Command, CommandMessage, Fatal, Heartbeat, Progress, Reply, Usage
 from stepline.ipc.link import Address
 from stepline.ipc.messages import Bundle
 from stepline.ipc.sockets import Sockets
 from stepline.supervisor.fork_server import Crash, ForkServer, MemoryKill, Spawn, WorkerFault
 from stepline.supervisor.gpus import VISIBLE
+from stepline.supervisor.status import Status
 from stepline.workers import cgroups
 from stepline.workers.disk_cache import FOLDER_VARIABLE, cache_folder
 from stepline.workers.file_versions import FileEvent
@@ -34,6 +35,7 @@ class _Process:
     label: str
     timeout: float
     moved_at: float
+    progress: Sequence[Progress] = ()
 
 
 class WorkerGroup:
@@ -54,6 +56,8 @@ class WorkerGroup:
         self.file_events: list[FileEvent] = []
         """What the workers have reported of the models' files, for the runtime to take."""
         self.is_starting = True
+        self.status: Status | None = None
+        """Shows the waits of start-up."""
         self._fork_server, self._socket_folder, self._check_interrupt = fork_server, socket_folder, check_interrupt
         self._processes: dict[str, _Process] = {}
         self._numbers = itertools.count()
@@ -98,7 +102,11 @@ class WorkerGroup:
                         others.append(message)
                 if failed := [reply for reply in found.values() if reply.failure]:
                     return failed[:1]
+                if self.status and self.is_starting:
+                    self.status.show([each for process in self._processes.values() for each in process.progress])
         finally:
+            if self.status:
+                self.status.clear()
             self._unread += others
         return [found[number] for number in numbers]
 
@@ -128,7 +136,8 @@ class WorkerGroup:
         arrived, now = self.sockets.receive(0 if messages else min(timeout, _WATCH_SECONDS)), time.monotonic()
         for message in arrived:
             if isinstance(message, Heartbeat):
-                self._processes[message.process].moved_at = now - message.stalled_for
+                process = self._processes[message.process]
+                process.moved_at, process.progress = now - message.stalled_for, message.progress
                 self.usage.update(message.usage)
             elif isinstance(message, FileEvent):
                 self.file_events.append(message)

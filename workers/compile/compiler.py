@@ -45,6 +45,10 @@ class Compiler:
     def is_running(self) -> bool:
         return any(process.poll() is None for process in self._processes)
 
+    def counts(self) -> tuple[int, int]:
+        """How many pieces the cache has, and how many there are."""
+        return sum(library.exists() for library in self._libraries.values()), len(self._libraries)
+
     def load(self) -> int:
         """Load what the cache has of the missing pieces, and return how many that were."""
         found = [piece for piece in self.missing if self._libraries[piece].exists()]

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stepline.ipc.control import Progress
+from stepline.workers import progress
 from stepline.workers.checks.probe import ProbedSteps
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
 from stepline.workers.checks.tracing import eagerly
@@ -117,8 +119,9 @@ class TracedStep:
         if wait and self._phase == "waiting":
             label = self.model.settings.label
             log.warning("%s is compiling, which can take minutes; later runs load its kernels from the cache", label)
-            self._start(in_background=False)
-            self._finish()
+            with progress.reporting(lambda: Progress(f"Compiling {label}", *self._compiler.counts(), "pieces")):
+                self._start(in_background=False)
+                self._finish()
 
     def poll(self) -> bool:
         """Call for every batch, to compile in the background. Returns True once the step has become faster."""

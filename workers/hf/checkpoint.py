@@ -172,11 +172,14 @@ def _loading(settings: StageSettings) -> Iterator[ModuleType]:
     """Yield transformers, and turn its errors into refusals that name the checkpoint."""
     try:
         import transformers
+
+        from stepline.workers.hf.downloads import reporting_downloads
     except ImportError as error:
         raise ModelError("hf: models need transformers; install it with `pip install transformers`") from error
     transformers.logging.disable_progress_bar()
     try:
-        yield transformers
+        with reporting_downloads(str(settings.hf_name)):
+            yield transformers
     except ModelError:
         raise
     except Exception as error:
