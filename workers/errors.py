@@ -7,7 +7,6 @@ from pathlib import Path
 
 _OWN_FOLDER = str(Path(__file__).parent)
 USE_KV = "A transformer's step can take a parameter kv, which has a position and a growing cache for each row"
-"""The way out for every refusal that a transformer's own cache or position can cause."""
 KEEP_IN_STATE = "Keep it in the state that step returns, or make it a tensor of one row and list it under state:"
 
 
@@ -17,6 +16,11 @@ class ModelError(Exception):
 
 class RowsMixError(ModelError):
     """The model's rows affect each other, so no result that it has given can be trusted."""
+
+
+def kv_advice(applies: bool) -> str:
+    """A further sentence for a refusal, where its cause looks like a transformer's own cache or position."""
+    return f". {USE_KV}" if applies else ""
 
 
 def summary(error: BaseException) -> str:
@@ -48,6 +52,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def is_device_fault(error: BaseException) -> bool:
     """Whether the CUDA context is lost. Only a new process gets another."""
     return not is_out_of_memory(error) and (type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error))
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether memory or the device has failed, so that trying the model in another way would not help."""
+    return is_out_of_memory(error) or is_device_fault(error)
 
 
 @contextmanager

@@ -133,17 +133,15 @@ class BuiltStage:
         self.loaded, self.model, self.config, self.spec = loaded, loaded.model, config, loaded.probed.spec
         self.table = RequestTable(config.input_link.max_requests)
         self.result = BuildResult([], False, loaded.probed.notes)
-        if isinstance(self.model, OwnBatchesModel):
-            with refusing("the model fails in a full batch"):
+        with refusing("the model fails in a full batch"):
+            if isinstance(self.model, OwnBatchesModel):
                 self.scheduler, self.runner = self.model.build(config, self.table)
                 self._capture_ahead(self.runner)
-        elif isinstance(self.model, BatchModel):
-            assert isinstance(loaded.probed, ProbedBatches)
-            with refusing("the model fails in a full batch"):
+            elif isinstance(self.model, BatchModel):
+                assert isinstance(loaded.probed, ProbedBatches)
                 self._build_for_batches(self.model, loaded.probed)
-        else:
-            assert isinstance(self.model, StepModel) and isinstance(loaded.probed, ProbedSteps)
-            with refusing("the model fails in a full batch"):
+            else:
+                assert isinstance(self.model, StepModel) and isinstance(loaded.probed, ProbedSteps)
                 self._build_for_steps(self.model, loaded.probed)
         torch.cuda.empty_cache()  # What loading and the trials needed is of more use to the neighbours.
 

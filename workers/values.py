@@ -6,10 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepline.ipc.layout import DTYPES, Field, Layout, Steps
-from stepline.workers.errors import USE_KV, ModelError
+from stepline.workers.errors import ModelError, kv_advice
 
 Value = Tensor | dict[str, Tensor]
 """A step's input or output."""
@@ -33,6 +33,11 @@ def named(value: Value) -> Mapping[Any, Tensor]:
     return {None: value} if isinstance(value, Tensor) else value
 
 
+def is_plain(value: Any) -> bool:
+    """Whether this is an ordinary dense tensor, and not a subclass, a sparse or a nested one."""
+    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
+
+
 def where_rows(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """Rows are selected, never multiplied by a mask: that would keep a NaN."""
     return torch.where(mask.view(*mask.shape, *[1] * (max(chosen.dim(), other.dim()) - mask.dim())), chosen, other)
@@ -48,8 +53,7 @@ def flatten(nest: Any, path: str = "state") -> State:
         raise ModelError(
             f"{path} is a Python {type(nest).__name__}, which all queries would share; "
             f"keep state in tensors with one row per query, such as torch.zeros(n, dtype=torch.long)"
-            + f". {USE_KV}"
-            * (type(nest) is int or "Cache" in type(nest).__name__)
+            + kv_advice(type(nest) is int or "Cache" in type(nest).__name__)
         )
     leaves: State = {}
     for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):

@@ -99,6 +99,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """The stages of a pipeline in their order, each with the edges that lead to it."""
+
     nodes: tuple[Node, ...]
     carried: dict[str, int]
     """The stages whose values a result carries, by name."""
@@ -107,22 +109,28 @@ class Graph:
     def of(cls, config: Config, members: Sequence[Members]) -> Self:
         """It needs the loaded models, since their members decide what can travel."""
         stages, carried = config.stages, carried_stages(config)
-        inputs = [_inputs(config, members, i) for i in range(len(stages))]
-        on_host = [edge for reads, names, _ in inputs for edge in (*reads, *names) if not edge.in_ring]
+        vias = [_via(config, members, i) for i in range(len(stages))]
+        reads = [_reads(stages, members, i, via) for i, via in enumerate(vias)]
+        names = [_names(config, members, i) for i in range(len(stages))]
+        on_host = [edge for edges in (*reads, *names) for edge in edges if not edge.in_ring]
         valued = {len(stages) - 1, *carried.values(), *(edge.producer for edge in on_host if edge.via == "value")}
         stepped = {edge.producer for edge in on_host if edge.via == "steps"}
-        nodes = [
-            Node(
-                i,
-                stage,
-                *inputs[i],
-                i in valued and members[i].decodes,
-                inputs[i][2] and members[i].joins,
-                i in valued,
-                i in stepped,
+        nodes = []
+        for i, stage in enumerate(stages):
+            encodes = vias[i] == "value" or stage.per == "value"
+            nodes.append(
+                Node(
+                    index=i,
+                    settings=stage,
+                    reads=reads[i],
+                    names=names[i],
+                    encodes=encodes,
+                    decodes=i in valued and members[i].decodes,
+                    joins=encodes and members[i].joins,
+                    gives_value=i in valued,
+                    gives_steps=i in stepped,
+                )
             )
-            for i, stage in enumerate(stages)
-        ]
         return cls(tuple(nodes), carried)
 
     @cached_property
@@ -187,42 +195,45 @@ def may_stream(stages: Sequence[StageSettings]) -> Iterator[tuple[int, int]]:
                 yield producer, i
 
 
-def _inputs(config: Config, members: Sequence[Members], i: int) -> tuple[tuple[Edge, ...], tuple[Edge, ...], bool]:
-    """What a stage reads, what it names, and whether it uses `encode`."""
-    stages, stage, reads = config.stages, config.stages[i], reads_of(config.stages, i)
-    via = _via(config, members, i, [producer for producer in reads.values() if producer is not None])
-
+def _reads(stages: Sequence[StageSettings], members: Sequence[Members], i: int, via: Via) -> tuple[Edge, ...]:
     def edge(name: str, producer: int | None) -> Edge:
         if producer is None or stages[producer].per == "value" or via == "value":
             return Edge(name, producer, "value")
         # Parts end in any order, so the supervisor puts their steps end to end.
         has_parts = stages[producer].split or members[producer].joins
-        return Edge(name, producer, "steps", not (has_parts or stage.per == "value"))
+        return Edge(name, producer, "steps", not (has_parts or stages[i].per == "value"))
 
-    names = tuple(Edge(name, stage_named(stages, name), "value") for name in stage.names)
+    return tuple(edge(*each) for each in reads_of(stages, i).items())
+
+
+def _names(config: Config, members: Sequence[Members], i: int) -> tuple[Edge, ...]:
+    stage = config.stages[i]
+    names = tuple(Edge(name, stage_named(config.stages, name), "value") for name in stage.names)
     for name, producer, _, _ in names:
         if name in stage.prompt_names and producer is not None and not members[producer].decodes:
             raise SetupError(
                 f"{config.locate(i, 'prompt')}{stage.label}: the prompt needs the text of {name}, which gives steps; "
                 "give that model a decode method"
             )
-    return tuple(edge(*each) for each in reads.items()), names, via == "value" or stage.per == "value"
+    return names
 
 
-def _via(config: Config, members: Sequence[Members], i: int, producers: list[int]) -> Via:
+def _via(config: Config, members: Sequence[Members], i: int) -> Via:
+    """What travels to a stage from the stages that it reads."""
     stages, stage, label = config.stages, config.stages[i], config.stages[i].label
-    mute = [stages[producer].label for producer in producers if not members[producer].decodes]
-    lacking = (
-        f"{mute[0]} has no decode method" if mute else "" if members[i].encodes else f"{label} has no encode method"
-    )
+    reads = reads_of(stages, i).values()
+    producers = [producer for producer in reads if producer is not None]
+    missing = [f"{stages[each].label} has no decode method" for each in producers if not members[each].decodes]
+    if not members[i].encodes:
+        missing.append(f"{label} has no encode method")
+    lacking = missing[0] if missing else ""
     if stage.per == "value" and not stage.split:
         return stage.via or "value"
     if stage.via == "value" and lacking:
         raise SetupError(f"{config.locate(i, 'via')}{label}: via is value, but {lacking}; add it, or remove via")
-    is_telling = any(each.hf_name or each.per == "value" for each in (stage, *(stages[p] for p in producers)))
-    if producers and not (
-        lacking or stage.via or is_telling or stage.split or len(producers) < len(reads_of(stages, i))
-    ):
+    ends = stage, *(stages[producer] for producer in producers)
+    implies_value = stage.split or None in reads or any(each.hf_name or each.per == "value" for each in ends)
+    if producers and not (lacking or stage.via or implies_value):
         raise SetupError(
             f"{config.locate(i, 'reads')}{label}: it has encode and {stages[producers[0]].label} has decode, so either "
             "steps or a value could travel between them. Give it via: steps to stream the steps as they are, "
@@ -230,7 +241,8 @@ def _via(config: Config, members: Sequence[Members], i: int, producers: list[int
         )
     via = stage.via or ("steps" if lacking else "value")
     keys = [key for key in ("split", "prompt", "system", "chat") if getattr(stage, key)]
-    keys += ["generate"] * bool(stage.names or (stage.generate and stage.generate.n))
+    if stage.names or (stage.generate and stage.generate.n):
+        keys.append("generate")
     if via == "steps" and keys:
         way_out = f"{lacking}; add one" if lacking else "via is steps; remove that"
         raise SetupError(

@@ -25,7 +25,8 @@ from stepline.job.keys import KeyedInput
 from stepline.job.loop import ERRORS_SHOWN, Backend, BackendFactory, EarlyStop, Shard, Summary, run_queries
 from stepline.job.manifest import InputVersion, Manifest
 from stepline.runtime import Request
-from stepline.runtime.model_files import FilesChanged, describe
+from stepline.runtime.file_guard import FilesChanged
+from stepline.runtime.model_files import describe
 from stepline.runtime.save import folded_name
 from stepline.signals import Signals
 from stepline.workers.file_versions import RecordFile

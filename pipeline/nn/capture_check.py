@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepline.workers.checks.mutation import StateGuard, is_plain
+from stepline.workers.checks.mutation import StateGuard
 from stepline.workers.torch_internals import DispatchMode, tensors_in, written_tensors
+from stepline.workers.values import is_plain
 
 T = TypeVar("T")
 

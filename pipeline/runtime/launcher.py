@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from stepline.config import Config
 from stepline.errors import PipelineError, SetupError
+from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.inputs import InputType
-from stepline.runtime.model_files import FileGuard
 from stepline.runtime.request import Request
 from stepline.runtime.type_search import TypeSearch
 from stepline.supervisor.autotune import Workload
@@ -37,12 +37,12 @@ class Launcher:
         self.count: int | None = None
         """How many queries there will be in all, where that is known."""
         self._lengths: tuple[int, ...] = ()
-        self._deadly: set[Request] = set()
+        self._unfinished: set[Request] = set()
         self._extremes = True
 
     def launch(self, samples: Sequence[Request] | None) -> RunningPipeline | None:
         """None if there are no `samples` yet, and nothing else tells the input's type."""
-        crashes, self._deadly = 0, set()
+        crashes, self._unfinished = 0, set()
         while True:
             try:
                 running = self._attempt(samples)
@@ -94,7 +94,7 @@ class Launcher:
             self.loaded.warm_up(self._extremes)
         loaded, graph = self.loaded, self.loaded.graph
         self.encodes, self.is_plain = any(node.encodes for node in graph.query_readers), graph.is_plain
-        search = TypeSearch(self._config, loaded, samples, self.count, self._deadly)
+        search = TypeSearch(self._config, loaded, samples, self.count, self._unfinished)
         if not search.run(self.input_types, self._extremes):
             return None
         if not self.has_run:

@@ -14,10 +14,11 @@ from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.ipc.control import KeepOrder, Reply
 from stepline.ipc.layout import Steps
 from stepline.runtime import inputs
+from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
 from stepline.runtime.lone_stage import LoneStage
-from stepline.runtime.model_files import FileGuard, ModelFiles
+from stepline.runtime.model_files import ModelFiles
 from stepline.runtime.record import Record
 from stepline.runtime.request import Chunk, Request, Status
 from stepline.runtime.save import Saver

@@ -28,7 +28,7 @@ from stepline.supervisor.links import fed_layout, streamed_fields
 from stepline.supervisor.startup import LoadedPipeline
 from stepline.workers.parts import Part, Parts, mark_tensors
 
-_ENCODED_SAMPLES, _TELLING_SAMPLES = 8, 16
+_ENCODED_SAMPLES, _SAMPLES_FOR_LENGTHS = 8, 16
 _SAMPLE_TEXT = "It was the first day of the week."
 _NO_TYPE = "No query shows the type of an input step; give it as takes: int64, takes: float32[80] or the like"
 
@@ -48,17 +48,19 @@ def _text_in(node: Node, samples: list[Any]) -> str | None:
 
 
 class TypeSearch:
+    """One pass over the loaded stages. After `run`, it has their `specs` and the `types` of their inputs."""
+
     def __init__(
         self,
         config: Config,
         loaded: LoadedPipeline,
         samples: Sequence[Request] | None,
         count: int | None,
-        deadly: set[Request],
+        unfinished: set[Request],
     ) -> None:
-        """`deadly` holds the sample that a codec is working on, so that one which kills it is not tried again."""
-        self._config, self._loaded, self._samples, self._count, self._deadly = config, loaded, samples, count, deadly
-        self._nodes = loaded.graph.nodes
+        """A sample is in `unfinished` while a codec works on it. If it kills the codec, the next search skips it."""
+        self._config, self._loaded, self._nodes = config, loaded, loaded.graph.nodes
+        self._samples, self._count, self._unfinished = samples, count, unfinished
         self.specs: dict[int, ModelSpec] = {}
         self.types: dict[int, InputType] = {}
         """Those of the steps that the supervisor gives."""
@@ -105,7 +107,7 @@ class TypeSearch:
         if stepped:
             given = "; and of ".join(f"{name}, {layout}" for name, layout in stepped)
             first = f"{self._config.locate(node.index, 'reads')}{first}\nIts input is the output of {given}."
-        return "\n".join(filter(None, (first, rest, is_guess and _NO_TYPE)))  # type: ignore[arg-type]
+        return "\n".join(filter(None, (first, rest, _NO_TYPE if is_guess else "")))
 
     def _probe(self, node: Node, candidates: list[Layout], extremes: bool) -> ModelSpec:
         """The stage gets the first type that it accepts."""
@@ -144,7 +146,7 @@ class TypeSearch:
                 "numbers; give it an encode method, or put a per: value stage before it"
             )
         # A few queries say little about the lengths of those to come.
-        if node.index == 0 and len(self._samples or ()) >= min(_TELLING_SAMPLES, self._count or math.inf):
+        if node.index == 0 and len(self._samples or ()) >= min(_SAMPLES_FOR_LENGTHS, self._count or math.inf):
             self.lengths = tuple(lengths)
         if settings.takes:
             streamed = {field.name for field in streamed_fields(node, self.specs)}
@@ -171,14 +173,14 @@ class TypeSearch:
         """Some inputs of the stage, as sequences of steps, and the first reason why there are no more."""
         values, failure = list[Any](), None
         for sample in (self._samples or ()) if self._needs_samples(node) else [Request(None, None)]:
-            if sample in self._deadly:
+            if sample in self._unfinished:
                 continue
-            self._deadly.add(sample)
+            self._unfinished.add(sample)
             try:
                 values += self._steps(node, sample)
             except _Unusable as error:
                 failure = failure or str(error)
-            self._deadly.remove(sample)
+            self._unfinished.remove(sample)
             is_cheap = not node.encodes and all(edge.producer is None for edge in node.fed)
             if not is_cheap and len(values) >= _ENCODED_SAMPLES and inputs.infer(values, None)[0]:
                 break
@@ -190,9 +192,8 @@ class TypeSearch:
             yield inputs.flatten(unpickled(value)) if node.takes_mapping else unpickled(value)
             return
         names = {edge.name: self._value(edge, sample) for edge in node.names}
-        for text in (
-            self._call("encode", node, Split(value)).parts[:_ENCODED_SAMPLES] if node.settings.split else [value]
-        ):
+        texts = self._call("encode", node, Split(value)).parts if node.settings.split else [value]
+        for text in texts[:_ENCODED_SAMPLES]:
             encoded = self._call("encode", node, Encode(text, names))
             for part in encoded.parts if isinstance(encoded, Parts) else [encoded]:
                 yield part.steps if isinstance(part, Part) else part

@@ -94,16 +94,16 @@ class ForkServerProcess:
             self._daemon.stop()
             self._daemon = None
 
-    def spawn(self, order: Spawn) -> None:
+    def spawn(self, spawn: Spawn) -> None:
         fork_server = os.getpid()
         # Held back until the child can handle it.
         signal.pthread_sigmask(signal.SIG_BLOCK, {_STOP})
         if pid := os.fork():
-            self._workers[pid] = order
+            self._workers[pid] = spawn
             return
         die_with(fork_server, signal.SIGKILL)
         self._connection.close()
-        _work(order, self._barrier)
+        _work(spawn, self._barrier)
 
     def stop_workers(self) -> None:
         for pid in self._workers:
@@ -116,9 +116,9 @@ class ForkServerProcess:
         while self._workers and time.monotonic() < deadline:
             time.sleep(0.002)
             self._reap()
-        for pid, order in self._workers.items():
-            if order.may_use_mps:
-                mps.terminate_client(pid, order.environment)
+        for pid, spawn in self._workers.items():
+            if spawn.may_use_mps:
+                mps.terminate_client(pid, spawn.environment)
         for pid in self._workers:
             os.kill(pid, signal.SIGKILL)
         self._reap(block=True)
@@ -159,7 +159,7 @@ def _raise_stop(number: int, frame: FrameType | None) -> None:
     raise _Stop
 
 
-def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
+def _work(spawn: Spawn, barrier: tuple[int, int]) -> NoReturn:
     """Run a worker, in the forked child, until it is told to stop."""
     import torch
 
@@ -167,13 +167,13 @@ def _work(order: Spawn, barrier: tuple[int, int]) -> NoReturn:
 
     try:
         os.setpgid(0, 0)
-        os.environ.update(order.environment)
+        os.environ.update(spawn.environment)
         # A worker never closes its model's pools. The resource tracker cleans up after it, and need not warn of that.
         os.environ["PYTHONWARNINGS"] = f"{os.environ.get('PYTHONWARNINGS', '')},ignore:resource_tracker".lstrip(",")
-        os.chdir(order.working_folder)
-        sys.path[:] = dict.fromkeys((*order.import_path, *sys.path, str(order.working_folder)))
-        torch.set_num_threads(order.threads)
-        worker = Worker(order.socket_folder, order.name)
+        os.chdir(spawn.working_folder)
+        sys.path[:] = dict.fromkeys((*spawn.import_path, *sys.path, str(spawn.working_folder)))
+        torch.set_num_threads(spawn.threads)
+        worker = Worker(spawn.socket_folder, spawn.name)
         signal.signal(_STOP, _raise_stop)
         with suppress(_Stop):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {_STOP})

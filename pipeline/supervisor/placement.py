@@ -152,12 +152,11 @@ def divide_cores(stages: list[StagePlacement], cores: int, work: Mapping[str, fl
     `work` is the core-seconds that each process on the CPU spends on a query. Without it, they count as equal.
     No process gets more than OMP_NUM_THREADS.
     """
-    threads = dict.fromkeys(processes(stages), 1)
-    computing = processes(stages)
-    loads = {name: work[name] if work else 1.0 for name, device in computing.items() if device == CPU}
-    spare = cores - (len(computing) - len(loads))
+    devices = processes(stages)
+    threads = dict.fromkeys(devices, 1)
+    loads = {name: work[name] if work else 1.0 for name, device in devices.items() if device == CPU}
     # Never more threads than cores: those of one step spin while they wait for each other.
-    for _ in range(spare - len(loads) if loads else 0):
+    for _ in range(cores - len(devices) if loads else 0):
         threads[max(loads, key=lambda name: loads[name] / threads[name])] += 1
     return {name: min(count, _most_threads() or count) for name, count in threads.items()}
 

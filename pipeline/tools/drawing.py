@@ -13,7 +13,7 @@ def draw(pipeline: RunningPipeline) -> list[str]:
             return "value"
         return "value, from decode" if graph.nodes[producer].decodes else f"steps of {specs[producer].gives}"
 
-    def cargo(edge: Edge, node: Node) -> str:
+    def travelling(edge: Edge, node: Node) -> str:
         if edge.via == "steps":
             way = "streamed" if edge.in_ring else "whole" if node.is_function or node.takes_mapping else "part by part"
             zipped = ", zipped" if node.takes_mapping and not node.encodes else ""
@@ -30,7 +30,7 @@ def draw(pipeline: RunningPipeline) -> list[str]:
 
     rows = []
     for node in graph.nodes:
-        rows += [(edge.name, node.settings.label, cargo(edge, node)) for edge in node.reads]
+        rows += [(edge.name, node.settings.label, travelling(edge, node)) for edge in node.reads]
         rows += [
             (edge.name, node.settings.label, f"{giving(edge.producer)}, as {{{edge.name}}}") for edge in node.names
         ]

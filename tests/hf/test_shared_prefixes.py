@@ -42,7 +42,7 @@ def test_a_shared_prefix_is_computed_and_stored_once(llama, device, computed):
     assert outputs == generated(llama, queries, device)
     assert sum(computed) == 3 * PAGE + 12 * 6
     if device == "cpu":
-        assert runner.store.cache.capacity - runner.store.cache._unborn == 3 + 4
+        assert runner.store.cache.capacity - runner.store.cache._unallocated == 3 + 4
 
 
 @pytest.mark.parametrize(("model_type", "pages"), [("llama", 200), ("llama", 7), ("mistral", 9)])
@@ -52,7 +52,7 @@ def test_related_prompts_equal_generate_however_small_the_cache(model_type, page
     outputs, runner = run(load(folder, device, kv_bytes=pages * size), queries, 5)
     assert outputs == generated(folder, queries, device)
     cache = runner.store.cache
-    assert len({*cache._free, *cache._prefixes.unused}) + cache._unborn == pages
+    assert len({*cache._free, *cache._prefixes.unused}) + cache._unallocated == pages
 
 
 def test_a_prompt_that_can_never_fit_fails_with_the_way_out(llama):

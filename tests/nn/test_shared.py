@@ -14,8 +14,8 @@ from torch import nn
 from stepline import SetupError, Shared
 from stepline.nn.shared import dispatcher
 from stepline.nn.shared.batcher import Call
-from stepline.workers.checks.compare import CheckTimer
 from stepline.workers.checks.tracing import eagerly
+from stepline.workers.checks.watch import CheckTimer
 
 SETTLED = dispatcher.WARMUP_CALLS + 3
 

@@ -48,7 +48,7 @@ def test_a_request_waits_for_room_unless_the_others_are_idle(monkeypatch):
     expected = step(cache, 0, len(PROMPT))
     assert not cache.start(2, len(other), len(other), other)
 
-    monkeypatch.setattr(residents, "_PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(residents, "_IDLE_SECONDS", -1)
     fill(cache, 2, other)  # It swaps out both, and writes over the pages that they shared.
     assert not torch.equal(step(cache, 2, len(other)), expected)
     for request in (1, 0):

@@ -18,8 +18,9 @@ from stepline.ipc.layout import Layout
 from stepline.workers.checks.compare import EXACT, one_row, skipped_if_it_raises, worst
 from stepline.workers.checks.history import History
 from stepline.workers.checks.mutation import Attributes, changes_state
+from stepline.workers.checks.recording import Recording
 from stepline.workers.checks.rows import ModelComparer, unpadded
-from stepline.workers.checks.structure import Recording, structure_of
+from stepline.workers.checks.structure import structure_of
 from stepline.workers.checks.tolerance import coarsest, tolerance
 from stepline.workers.checks.tracing import in_float32
 from stepline.workers.checks.trial import sample

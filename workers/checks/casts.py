@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.counters import Accumulators, refuse_rounded_counters, stalls
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results
-from stepline.workers.errors import ModelError, is_device_fault, is_out_of_memory
+from stepline.workers.errors import ModelError, is_fatal
 from stepline.workers.models.kinds import Model, StepModel
 from stepline.workers.models.precision import (
     CastOnError,
@@ -46,7 +46,7 @@ def with_casts(model: Model, takes: Layout, attempt: Callable[[], T], wide: Coll
     try:
         return attempt()
     except Exception as error:
-        if isinstance(error, ModelError) or is_out_of_memory(error) or is_device_fault(error):
+        if isinstance(error, ModelError) or is_fatal(error):
             raise
     cast_before_rnns(model.module)
     precision.mode = CastOnError(model.dtype)

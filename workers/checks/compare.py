@@ -5,7 +5,6 @@ shapes, so any difference is proof, however unstable the model. Alone, or in ano
 whose rounding may flip a near tie. Such a difference counts only if added noise cannot reproduce it.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, Protocol, Self, TypeVar
@@ -25,8 +24,6 @@ _UNEXPLAINED_TO_REFUSE = 2
 _MOST_PLACES = 32
 # Large enough to set off a limiter, and still finite in float16.
 _EXTREMES = (3e4, -3e4, 0.0, 1e-4)
-# The first checks of a running model may take this long in all. After that, checks get this share of the time.
-_OPENING_SECONDS, _SHARE = 0.02, 1 / 300
 
 Results = dict[str, Tensor]
 """All that a model gives for a batch, as `[n, ...]` tensors under names that suit a message."""
@@ -93,17 +90,17 @@ class Comparer(Generic[B]):
         if self._device.type == "cuda" and (self._log(batch).makes_indices or self._draws_globally):
             return  # On a GPU, a bad index or probability is no exception, but the end of every process that shares it.
         for number, extreme in enumerate(_EXTREMES):
-            loud, row = batch.rows(range(batch.size)), (0, batch.size - 1)[number % 2]
-            for i, (x, mild) in enumerate(zip(self.inputs(loud), self.inputs(batch), strict=True)):
+            scaled, row = batch.rows(range(batch.size)), (0, batch.size - 1)[number % 2]
+            for i, (x, original) in enumerate(zip(self.inputs(scaled), self.inputs(batch), strict=True)):
                 if x.is_floating_point():
                     x *= extreme
                 elif i in bounds:
                     x.fill_((bounds[i][1] - 1, bounds[i][1] // 2, 0, 2 % bounds[i][1])[number])
-                x[row] = mild[row]
+                x[row] = original[row]
             with skipped_if_it_raises():
-                self.compare(loud, [row])
+                self.compare(scaled, [row])
             with skipped_if_it_raises():
-                self.compare(self._advanced(loud), [row])
+                self.compare(self._advanced(scaled), [row])
 
     def unrepeatable(self, batch: B) -> str | None:
         """The name of a result that differs between two runs of one batch."""
@@ -177,31 +174,6 @@ class Comparer(Generic[B]):
             if tensor.shape[1:] != row[name].shape[1:]:
                 raise self._mixing(f"the shape of {name}", "when a row runs alone")
         return [row[name].expand_as(tensor) for name, tensor in like.items()]
-
-
-class CheckTimer:
-    """When to check a running model on its real batches, since start-up cannot foresee every input."""
-
-    def __init__(self) -> None:
-        self._batches, self._next_batch = 0, 1
-        self._opening_left, self._next_time = _OPENING_SECONDS, 0.0
-
-    def is_due(self, rows: int) -> bool:
-        """Call for every batch. The first, second, fourth and so on are checked, and later ones by the clock."""
-        self._batches += rows > 1
-        return rows > 1 and self._batches >= self._next_batch and time.monotonic() >= self._next_time
-
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        """Charge what happens inside to the checks' share of the time."""
-        began = time.monotonic()
-        yield
-        seconds = time.monotonic() - began
-        self._opening_left -= seconds
-        if self._opening_left > 0:
-            self._next_batch = 2 * self._batches
-        else:
-            self._next_time = began + seconds / _SHARE
 
 
 @contextmanager

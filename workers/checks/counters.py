@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stepline.workers.checks.compare import skipped_if_it_raises
-from stepline.workers.checks.structure import Marks, Recording
+from stepline.workers.checks.recording import Marks, Recording
 from stepline.workers.checks.tracing import in_float32
 from stepline.workers.checks.trial import Trial, concatenate
 from stepline.workers.errors import ModelError

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from stepline.workers.checks.compare import Comparer, Results, one_row, skipped_if_it_raises, worst
 from stepline.workers.checks.mutation import Attributes, Snapshot, changes_state
-from stepline.workers.checks.structure import Marks, Recording
+from stepline.workers.checks.recording import Marks, Recording
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
 from stepline.workers.errors import KEEP_IN_STATE, ModelError, RowsMixError
 from stepline.workers.models.adapters import MEMBERS, has
 from stepline.workers.models.kinds import Call
+from stepline.workers.models.precision import submodules
 
 # A model that changes something at every call, such as a log, is left to the other occasions for a check.
 _MOST_CHANGES = 16
@@ -35,7 +36,7 @@ class History:
         self._roots = [module, *(getattr(module, member) for member in (*MEMBERS, "forward") if has(module, member))]
         self._attributes, self._original = Attributes(module), Snapshot(self._roots)
         self._latest, self._changes = self._original, 0
-        self._references: list[tuple[Call, Results]] = []
+        self._reference: tuple[Call, Results] | None = None
 
     def refuse_changes(self, run: Callable[[Call], Results], calls: list[Call]) -> None:
         """Refuse what the calls so far have changed, unless it is never read, or is the same whichever comes first."""
@@ -63,7 +64,7 @@ class History:
 
     def remember(self, comparer: Comparer[Call], call: Call) -> None:
         """Keep the results of a call at start-up, for `check`."""
-        self._references = [(call, _results(comparer, call))]
+        self._reference = call, _results(comparer, call)
         if self._tables:
             self._refuse_shared_tables(Recording(partial(comparer.results, call.copy()), call.size))
 
@@ -76,8 +77,8 @@ class History:
 
     def check(self, comparer: Comparer[Call], call: Call) -> None:
         """The call from start-up must give what it gave then, and this one what it would have given as the first."""
-        for reference, expected in self._references:
-            self._compare(comparer, reference, expected)
+        if self._reference:
+            self._compare(comparer, *self._reference)
         if not self._original.holds():
             with self._original.restored():
                 expected = _results(comparer, call)
@@ -115,7 +116,7 @@ class History:
 def _apply_max_norm(model: Any) -> dict[str, Tensor]:
     """Shorten at once the rows that an embedding's `max_norm` would shorten at their first lookup."""
     tables: dict[str, Tensor] = {}
-    for name, table in model.named_modules(prefix="self") if isinstance(model, nn.Module) else ():
+    for name, table in submodules(model, "self").items():
         if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.max_norm is not None:
             rows = torch.arange(len(table.weight), device=table.weight.device)
             torch.embedding_renorm_(table.weight.data, rows, table.max_norm, table.norm_type)

@@ -23,8 +23,9 @@ import torch
 from torch import Tensor, nn
 
 from stepline.workers import torch_internals
-from stepline.workers.errors import KEEP_IN_STATE, USE_KV, ModelError
+from stepline.workers.errors import KEEP_IN_STATE, ModelError, kv_advice
 from stepline.workers.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, RNN_WEIGHT_CACHES, has_hooks, version
+from stepline.workers.values import is_plain
 
 _SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
 _SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -65,7 +66,7 @@ def changes_state(path: str) -> ModelError:
     advice = f"{KEEP_IN_STATE}. If it is a constant, compute it in the constructor"
     return ModelError(
         f"the model changes {path} as it runs. Queries would share it, and a CUDA graph would freeze it. {advice}"
-        + f". {USE_KV}" * bool(_LIKE_A_CACHE.search(path))
+        + kv_advice(bool(_LIKE_A_CACHE.search(path)))
     )
 
 
@@ -304,11 +305,6 @@ def _refill(container: Any, contents: Any) -> None:
 def _set(read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
     if read() is not value:
         write(value)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether this is an ordinary dense tensor, and not a subclass, a sparse or a nested one."""
-    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
 
 
 def _may_hold_state(value: Any) -> bool:

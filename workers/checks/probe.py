@@ -28,8 +28,8 @@ from stepline.workers.values import layout_of, tensors
 
 _NEEDS_ONE_VALUE = re.compile("cannot be converted to Scalar|one element tensors|a single element|more than one value")
 _QUERY_LENGTHS = (16, 256, 4096)
-_GLOBAL_DRAWS = "draws from torch's global generator, so its results will not repeat; take rng instead"
 _RANDOM = "draws from torch's global generator, so its results will not repeat"
+_GLOBAL_DRAWS = f"{_RANDOM}; take rng instead"
 _NO_PADDING = "is changed by padding, so only inputs of equal length run together"
 # The steps in a batch that are enough for full-speed matrix products, where a step's activations are of the usual size.
 # A larger batch would only mix more lengths.
@@ -98,7 +98,7 @@ class Prober:
         if (first.gives, first.burst) != (trial.gives, trial.burst):
             raise ModelError(f"the output's type depends on the batch size: {first.gives}, then {trial.gives}")
 
-        rows, notes = RowCheck(model, draws_globally, self._history), [_GLOBAL_DRAWS] * draws_globally
+        rows, notes = RowCheck(model, draws_globally, self._history), [_GLOBAL_DRAWS] if draws_globally else []
         if not model.is_trusted:
             rows.at_start(trial, trial.bounds, extremes)
             if fuser and not _try_fusing(model, trial, rows, fuser):
@@ -129,7 +129,7 @@ class Prober:
         draws_globally = not torch.equal(before, model.device.rng_state())
         if not model.takes_batches:
             comparer = self._probe_queries(model, takes, length, draws_globally)
-            return ProbedBatches(spec, [_GLOBAL_DRAWS] * draws_globally, draws_globally, None, comparer)
+            return ProbedBatches(spec, [_GLOBAL_DRAWS] if draws_globally else [], draws_globally, None, comparer)
 
         check = BatchCheck(model, takes, length, draws_globally, self._history)
         check.at_start(spec.bounds, extremes)
@@ -138,7 +138,9 @@ class Prober:
         # A model with smaller activations needs more steps to keep the device as busy.
         factor = 2 ** int(math.log2(min(max(_USUAL_ACTIVATION / check.widest_activation, 1), _MOST_FACTOR)))
         steps = factor * (_GPU_BATCH_STEPS if model.device.stream else _CPU_BATCH_STEPS)
-        notes = [_RANDOM] * check.is_random + [_NO_PADDING] * (model.settings.pad == "auto" and not check.pads)
+        notes = [_RANDOM] if check.is_random else []
+        if model.settings.pad == "auto" and not check.pads:
+            notes.append(_NO_PADDING)
         return ProbedBatches(
             replace(spec, batch_steps=steps, is_random=check.is_random), notes, draws_globally, check, check
         )

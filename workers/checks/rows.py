@@ -10,7 +10,6 @@ from torch import Tensor
 
 from stepline.workers.checks.compare import (
     EXACT,
-    CheckTimer,
     Comparer,
     Results,
     one_row,
@@ -18,12 +17,13 @@ from stepline.workers.checks.compare import (
     worst,
 )
 from stepline.workers.checks.history import History
-from stepline.workers.checks.structure import Recording, Structure, structure_of
+from stepline.workers.checks.recording import Recording
+from stepline.workers.checks.structure import Structure, structure_of
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
 from stepline.workers.checks.tracing import eagerly
 from stepline.workers.checks.trial import BATCH_SIZES, Trial, all_results, concatenate, named_results, sample_context
-from stepline.workers.checks.watch import OutcomeWatch
-from stepline.workers.errors import USE_KV, ModelError, RowsMixError
+from stepline.workers.checks.watch import CheckTimer, OutcomeWatch
+from stepline.workers.errors import ModelError, RowsMixError, kv_advice
 from stepline.workers.models.kinds import Call, Model, StepModel, StepResult
 from stepline.workers.values import each, tensors
 
@@ -115,8 +115,7 @@ class RowCheck(ModelComparer):
     def at_start(self, trial: Trial, bounds: dict[int, tuple[int, int]], extremes: bool) -> None:
         """Compare rows of different ages, in each place in the batch, and beside neighbours with `extremes`."""
         mixed, everyone = trial.of_mixed_ages(), range(trial.n)
-        if any(leaf.numel() == trial.n for leaf in mixed.state.values()):  # It may be a position.
-            self.advice += f". {USE_KV}"
+        self.advice += kv_advice(any(leaf.numel() == trial.n for leaf in mixed.state.values()))  # As a position is.
         with self._scope():
             self._check_initial_state(trial.n)
             if name := self.unrepeatable(mixed):
@@ -175,10 +174,10 @@ class RowMonitor(CheckTimer):
     def __init__(self, model: StepModel, check: RowCheck, trial: Trial, slots: int) -> None:
         super().__init__()
         self._model, self._check, self._slots = model, check, slots
-        self._mild, self._changes_arguments = trial.calls[-1].rows([0]), bool(trial.changed)
+        self._sample, self._changes_arguments = trial.calls[-1].rows([0]), bool(trial.changed)
         self._watch = OutcomeWatch()
         self._random = random.Random(0)
-        self.most_rows = min(slots, most_rows(self._mild))
+        self.most_rows = min(slots, most_rows(self._sample))
         self.needs_watching = not (check.structure.is_row_wise and check.prefill_structure.is_row_wise)
         """Where the model runs eagerly, every call goes through `watch`."""
 
@@ -188,9 +187,9 @@ class RowMonitor(CheckTimer):
         self._check.check_history(call)
         self._check.while_running(call, [row, n - 1] if live < n else [row])
         if live == n and call.lengths is None:
-            # Rows that are all alike hide a fault, so one of them gives way to a mild one from start-up.
+            # Rows that are all alike hide a fault, so one of them is replaced by a sample from start-up.
             place = self._random.randrange(1, max(2, n - 1))
-            self._check.while_running(self._with_mild(call).rows([*range(place), n, *range(place + 1, n)]), [place])
+            self._check.while_running(self._with_sample(call).rows([*range(place), n, *range(place + 1, n)]), [place])
 
     def watch(self, call: Call) -> StepResult:
         """Run a step or a prefill, and check it if it has a new outcome, or has changed the model's Python state."""
@@ -215,12 +214,12 @@ class RowMonitor(CheckTimer):
         if call.size > 1 and (call.lengths or is_full):
             check.check_all_rows(saved)
         if call.size > 1 and not call.lengths:
-            # A model never gets more rows than its slots, so in a full batch the first row gives way.
-            check.check_all_rows(self._with_mild(saved).rows(range(is_full, call.size + 1)))
+            # A model never gets more rows than its slots, so in a full batch the sample replaces the first row.
+            check.check_all_rows(self._with_sample(saved).rows(range(is_full, call.size + 1)))
         return result
 
-    def _with_mild(self, call: Call) -> Call:
-        return concatenate([call, self._mild if call.cursor else self._mild._replace(cursor=None)])
+    def _with_sample(self, call: Call) -> Call:
+        return concatenate([call, self._sample if call.cursor else self._sample._replace(cursor=None)])
 
 
 def unpadded(call: Call, *rows: int) -> Call:

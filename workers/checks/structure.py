@@ -5,27 +5,19 @@ runs at two batch sizes, which shows the dimensions that count rows, and each op
 one. That proves nothing against a model, since `h - h.max()` may cancel out. It says which models need watching.
 """
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import count
+from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from stepline.workers.torch_internals import DispatchMode, is_mutating, named_arguments
+from stepline.workers.checks.recording import Marks, Operation, RecordedTensor, Recording, tags_of
 
-LEAVES_TORCH = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__cuda_array_interface__"}
 # They take a dimension only to rearrange or cut it. A cut that drops some rows shows in the result's size.
 _REARRANGE = {"cat", "stack", "slice", "split", "split_with_sizes", "unsafe_split", "permute", "squeeze", "unsqueeze"}
 _READ_AS_FLAT = {"masked_scatter", "take", "put"}
 # The operations with these words in their names work along so many last dimensions.
 _LAST_DIMENSIONS = {"attention": 2, "convolution": 2, "pool": 2, "tril": 2, "triu": 2, "layer_norm": 1, "rms_norm": 1}
-_INDEX_ARGUMENTS = ("index", "indices", "offsets")
 
 
 class Structure(NamedTuple):
@@ -42,107 +34,6 @@ class Structure(NamedTuple):
     def against_graphs(self) -> str | None:
         """Why the model needs watching, which a CUDA graph does not allow. One that reads values has none anyway."""
         return self.combines and f"it combines the rows of its batch ({self.combines}), so every batch is watched"
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor in a `Recording`, which does not keep it alive."""
-
-    tensor: weakref.ref[Tensor]
-    shape: torch.Size
-    dtype: torch.dtype
-    memory: int
-    """A number that it shares with its views."""
-    is_given: bool
-    """Its memory comes from no operation of the call: it is an argument, a weight, or made from a list."""
-    contents: Tensor | None = None
-    """Kept only for an index."""
-
-
-class Operation(NamedTuple):
-    op: Any
-    name: str
-    """Without the underscore of a variant that works in place."""
-    arguments: dict[str, Any]
-    operands: list[Value]
-    results: list[Value]
-
-    @property
-    def reads_only_shapes(self) -> bool:
-        return self.name.startswith("new_") or self.name.endswith("_like")
-
-
-class Recording(DispatchMode):
-    """The operations of one call on `rows` rows."""
-
-    def __init__(self, run: Callable[[], Any], rows: int) -> None:
-        super().__init__()
-        self.rows, self.operations = rows, list[Operation]()
-        self._values: dict[int, Value] = {}
-        self._memories = count()
-        with _Exits() as exits, self:
-            self.results = run()
-        self.leaves_torch = exits.found
-        self.lasting = [
-            result
-            for each in self.operations
-            for result in each.results
-            if result.tensor() is not None or (result.is_given and is_mutating(each.op))
-        ]
-        """The values that outlive the call."""
-
-    def value_of(self, tensor: Tensor) -> Value:
-        known = self._values.get(id(tensor))
-        return known if known and known.tensor() is tensor else self._add(tensor, next(self._memories), is_given=True)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands: list[Value] = []
-
-        def described(argument: Any, is_index: bool) -> Any:
-            if isinstance(argument, list | tuple):
-                return [described(each, is_index) for each in argument]
-            if not isinstance(argument, Tensor):
-                return argument
-            operands.append(value := self.value_of(argument))
-            value.contents = argument.clone() if is_index else value.contents
-            return value
-
-        given = named_arguments(func, args, kwargs or {})
-        arguments = {name: described(each, name in _INDEX_ARGUMENTS) for name, each in given.items()}
-        result = func(*args, **(kwargs or {}))
-        made = [y for y in (result if isinstance(result, list | tuple) else [result]) if isinstance(y, Tensor)]
-        if is_mutating(func) and "inplace_view" not in _tags(func):
-            results = list(map(self.value_of, made))
-        elif func.is_view or is_mutating(func):
-            results = [self._add(y, operands[0].memory, operands[0].is_given) for y in made]
-        else:
-            results = [self._add(y, next(self._memories), is_given=False) for y in made]
-        name = func.overloadpacket.__name__.removesuffix("_")
-        self.operations.append(Operation(func, name, arguments, operands, results))
-        return result
-
-    def _add(self, tensor: Tensor, memory: int, is_given: bool) -> Value:
-        shape = torch.Size([tensor.size(0)]) if tensor.is_nested else tensor.shape
-        self._values[id(tensor)] = value = Value(weakref.ref(tensor), shape, tensor.dtype, memory, is_given)
-        return value
-
-
-class _Exits(TorchFunctionMode):
-    found = False
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.found |= getattr(func, "__name__", "") in LEAVES_TORCH
-        return func(*args, **(kwargs or {}))
-
-
-class Marks(dict[Value | int, str]):
-    """Labels on values. A write labels the memory, and so all of its views."""
-
-    def of(self, values: Iterable[Value]) -> str | None:
-        return next((found for value in values if (found := self.get(value) or self.get(value.memory))), None)
-
-    def put(self, operation: Operation, result: Value, label: str) -> None:
-        self[result.memory if is_mutating(operation.op) else result] = label
 
 
 def structure_of(first: Recording, second: Recording) -> Structure:
@@ -170,13 +61,8 @@ def structure_of(first: Recording, second: Recording) -> Structure:
     return Structure(mixed.of(first.lasting), reads_values or len(first.operations) != len(second.operations))
 
 
-@cache
-def _tags(op: Any) -> frozenset[str]:
-    return frozenset(tag.name for tag in op.tags)
-
-
 def _reads_values(operation: Operation) -> bool:
-    tags, name = _tags(operation.op), operation.name
+    tags, name = tags_of(operation.op), operation.name
     if name == "index":
         return _takes_mask(operation)
     is_read = "data_dependent_output" in tags or name in ("is_nonzero", "_pack_padded_sequence")
@@ -192,8 +78,8 @@ class _Rows:
 
     def __init__(self, rows: int, other_rows: int) -> None:
         self._rows, self._other_rows = rows, other_rows
-        self.dims: dict[Value, list[int]] = {}
-        self._uneven: set[Value] = set()
+        self.dims: dict[RecordedTensor, list[int]] = {}
+        self._uneven: set[RecordedTensor] = set()
 
     def learn(self, one: Operation, other: Operation) -> bool:
         """Returns whether the two are the same operation."""
@@ -206,14 +92,14 @@ class _Rows:
                 self._uneven.add(value)
         return True
 
-    def keeps(self, result: Value) -> bool:
+    def keeps(self, result: RecordedTensor) -> bool:
         """Whether a result has each row once, unlike those of `x.max()`, `x[0]`, `x[1:]` and `x @ x.T`."""
         return len(self.dims[result]) == 1 and result not in self._uneven
 
-    def crosses(self, one: Operation, other: Operation, own_indices: Sequence[Value]) -> bool:
+    def crosses(self, one: Operation, other: Operation, own_indices: Sequence[RecordedTensor]) -> bool:
         """Whether an operation works along the rows, whatever the shape of its result."""
         name, arguments, x = one.name, one.arguments, one.operands[0]
-        if "pointwise" in _tags(one.op):  # As in `x / len(x)`.
+        if "pointwise" in tags_of(one.op):  # As in `x / len(x)`.
             numbers = [key for key, each in arguments.items() if isinstance(each, int | float)]
             return any(repr(arguments[key]) != repr(other.arguments[key]) for key in numbers)
         if not self.dims[x] or name in _REARRANGE:
@@ -235,7 +121,7 @@ class _Rows:
             or bool("batch_norm" in name and arguments.get("training") and dim != 1)
         )
 
-    def own_indices(self, operation: Operation, varying: Marks) -> list[Value]:
+    def own_indices(self, operation: Operation, varying: Marks) -> list[RecordedTensor]:
         """The indices with which each row picks itself, as `arange(n)` in `keys[arange(n), position]`."""
         if offsets := operation.arguments.get("offsets"):  # Those of an embedding bag.
             return [offsets]
@@ -250,11 +136,11 @@ class _Rows:
         return [index] if (picked == torch.arange(self._rows, device="cpu")[:, None]).all() else []
 
 
-def _indices(operation: Operation) -> dict[int, Value]:
+def _indices(operation: Operation) -> dict[int, RecordedTensor]:
     """The integer indices into an operation's first operand, by the dimension that each indexes."""
     arguments = operation.arguments
     if isinstance(arguments.get("indices"), list):
         return {} if _takes_mask(operation) else {dim: index for dim, index in enumerate(arguments["indices"]) if index}
-    if isinstance(arguments.get("index"), Value) and "dim" in arguments:
+    if isinstance(arguments.get("index"), RecordedTensor) and "dim" in arguments:
         return {arguments["dim"] % max(1, len(operation.operands[0].shape)): arguments["index"]}
     return {}

@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from stepline.ipc.layout import Layout
 from stepline.workers.checks.tracing import Tracer
-from stepline.workers.errors import USE_KV, ModelError
+from stepline.workers.errors import ModelError, kv_advice
 from stepline.workers.models.adapters import BIDIRECTIONAL
 from stepline.workers.models.kinds import Call, Cursor, GenerateModel, StepModel, StepResult
+from stepline.workers.models.precision import submodules
 from stepline.workers.torch_internals import version
 from stepline.workers.values import State, Value, assemble, each, layout_of, tensors
 
@@ -158,7 +159,8 @@ class Trial:
         self.has_scalars |= tracer.has_scalars
         if not self.results:
             self.most_steps = tracer.bounds.pop(len(tensors(given.x)), (0, None))[1]
-            self.position_table = _name_of(tracer.tables.get(len(tensors(given.x))), self._model.module)
+            if (table := tracer.tables.get(len(tensors(given.x)))) is not None:
+                self.position_table = _name_of(table, self._model.module)
             self.bounds = tracer.bounds
         self._output_type(result)
         self._check_state(result.state)
@@ -170,8 +172,7 @@ class Trial:
                 raise ModelError(
                     f"initial_state({self.n}) gives {path} the shape {list(leaf.shape)}, but its first dimension must "
                     "be the batch. Keep it as [n, ...], and transpose it inside step if a layer wants another order"
-                    + f". {USE_KV}"
-                    * (leaf.numel() == 1 or leaf.dim() > 3)
+                    + kv_advice(leaf.numel() == 1 or leaf.dim() > 3)
                 )
         return state
 
@@ -180,16 +181,14 @@ class Trial:
             raise ModelError(
                 f"the state's structure changes at {odd[0]}; step must return what initial_state does. "
                 "In place of None, start from a tensor, such as torch.zeros(n, width)"
-                + f". {USE_KV}"
-                * any(state[path].dim() > 2 for path in odd if path in state)
+                + kv_advice(any(state[path].dim() > 2 for path in odd if path in state))
             )
         for path, leaf in state.items():
             if leaf.shape != self.fresh[path].shape:
                 raise ModelError(
                     f"{path} goes from shape {list(self.fresh[path].shape)} to {list(leaf.shape)}, but state must keep "
                     "its shape. Allocate its full size in initial_state, and keep a position for each row to write at"
-                    + f". {USE_KV}"
-                    * (leaf.dim() == self.fresh[path].dim())
+                    + kv_advice(leaf.dim() == self.fresh[path].dim())
                 )
 
     def _output_type(self, result: StepResult) -> tuple[Layout, int]:
@@ -231,8 +230,8 @@ def concatenate(calls: list[Call]) -> Call:
     )
 
 
-def _name_of(tensor: Tensor | None, model: Any) -> str:
-    for prefix, module in model.named_modules() if tensor is not None and isinstance(model, nn.Module) else ():
+def _name_of(tensor: Tensor, model: Any) -> str:
+    for prefix, module in submodules(model).items():
         own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
         if name := next((name for name, value in own if value is tensor), None):
             return f"{prefix}.{name}".lstrip(".")
@@ -265,7 +264,7 @@ def _no_bidirectional_steps(model: Any) -> Iterator[None]:
             raise ModelError(BIDIRECTIONAL)
 
     with ExitStack() as hooks:
-        for module in model.modules() if isinstance(model, nn.Module) else ():
+        for module in submodules(model).values():
             if isinstance(module, nn.RNNBase) and module.bidirectional:
                 hooks.callback(module.register_forward_pre_hook(refuse).remove)
         yield

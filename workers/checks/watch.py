@@ -1,8 +1,10 @@
-"""Noticing the batches in which something happens for the first time, since those are the ones worth checking."""
+"""Which batches of a running model to check: some by the clock, and those in which something new happens."""
 
 import math
+import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,33 @@ _TIMES_NEW = 3
 # Between a few rows, a fault is more often harmless by chance.
 _FEW_ROWS = 8
 _MOST_REPEATS = 32
+# The first checks of a running model may take this long in all. After that, checks get this share of the time.
+_OPENING_SECONDS, _SHARE = 0.02, 1 / 300
+
+
+class CheckTimer:
+    """When to check a running model on its real batches, since start-up cannot foresee every input."""
+
+    def __init__(self) -> None:
+        self._batches, self._next_batch = 0, 1
+        self._opening_left, self._next_time = _OPENING_SECONDS, 0.0
+
+    def is_due(self, rows: int) -> bool:
+        """Call for every batch. The first, second, fourth and so on are checked, and later ones by the clock."""
+        self._batches += rows > 1
+        return rows > 1 and self._batches >= self._next_batch and time.monotonic() >= self._next_time
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Charge what happens inside to the checks' share of the time."""
+        began = time.monotonic()
+        yield
+        seconds = time.monotonic() - began
+        self._opening_left -= seconds
+        if self._opening_left > 0:
+            self._next_batch = 2 * self._batches
+        else:
+            self._next_time = began + seconds / _SHARE
 
 
 class OutcomeWatch(TorchFunctionMode):

@@ -29,6 +29,8 @@ class CompileError(Exception):
 
 
 class Compiler:
+    """Loads the libraries of some pieces, and starts and stops the processes that build the missing ones."""
+
     def __init__(self, pieces: Iterable[Piece], device: Device) -> None:
         self._device, folder = device.torch_device, cache_folder() / "kernels"
         machine = f"{torch.__version__} {device.architecture()}"

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from stepline.workers.compile.kernels.calls import as_recurrence
 from stepline.workers.compile.kernels.cpu import CpuLayers
-from stepline.workers.compile.kernels.layer import Kind, Weights, is_ordinary
+from stepline.workers.compile.kernels.layer import Kind, Weights
 from stepline.workers.compile.kernels.overlap import Overlap
 from stepline.workers.compile.kernels.tiles import Card
+from stepline.workers.values import is_plain
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Fuser(TorchFunctionMode):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         # The kernels take rows. Only an input that flattens without a copy is worth offering to them.
-        if x.dim() == 3 and is_ordinary(x) and (1 in x.shape[:2] or x.is_contiguous()):
+        if x.dim() == 3 and is_plain(x) and (1 in x.shape[:2] or x.is_contiguous()):
             y = self.linear(x.flatten(0, 1), weight, bias)
             return None if y is None else y.unflatten(0, x.shape[:2])
         outputs = self._run("linear", x, (), Weights(weight, None, bias))

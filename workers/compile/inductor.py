@@ -128,13 +128,10 @@ def _sample(piece: Piece, rows: int, device: torch.device) -> list[Tensor]:
             steps * (each.per_row * rows + each.fixed) if isinstance(each, Size) else each for each in node.shape or ()
         ]
         noise = torch.rand(shape, device=device)
-        scaled = (
-            noise < 0.5
-            if node.dtype == torch.bool
-            else noise * 0.8 + 0.1
-            if node.dtype.is_floating_point
-            else noise * 4 + 1
-        )
+        if node.dtype == torch.bool:
+            scaled = noise < 0.5
+        else:
+            scaled = noise * 0.8 + 0.1 if node.dtype.is_floating_point else noise * 4 + 1
         values.append(scaled.to(node.dtype))
     return values
 

@@ -82,7 +82,7 @@ class Program:
         """Gather fusible operations into pieces. Each grows until something else needs one of its values."""
         cut: list[Node | Call] = []
         pending: dict[Node, None] = {}
-        present = set(filter(_is_node, parts))
+        present = {part for part in parts if isinstance(part, Node)}
 
         def end_piece() -> None:
             nodes = list(pending)
@@ -180,10 +180,6 @@ def _is_lone_cell(body: Body, states: list[Node]) -> bool:
     _, x, state, weights = cell.args
     is_fixed = all(each is None or each.constant is not None for each in weights)
     return is_fixed and [*state, x] == body.inputs and state == states and set(body.outputs) == set(parts)
-
-
-def _is_node(part: Node | Call) -> bool:
-    return isinstance(part, Node)
 
 
 def _is_operation(node: Any) -> bool:

@@ -24,7 +24,7 @@ from stepline.workers.compile.kernels.calls import run_cell
 from stepline.workers.compile.kernels.layer import Kind, Weights
 from stepline.workers.compile.program import Program
 from stepline.workers.compile.trace import TraceError
-from stepline.workers.errors import is_device_fault, is_out_of_memory
+from stepline.workers.errors import is_fatal
 from stepline.workers.models.kinds import Call, Cursor, StepModel, StepResult, parked
 from stepline.workers.models.kv import Attend
 from stepline.workers.torch_internals import is_dynamo_imported
@@ -62,7 +62,7 @@ class TracedStep:
                 raise TraceError(f"it combines the rows of its batch ({combines})")
             self._check()
         except Exception as error:
-            if isinstance(error, TraceError) or is_out_of_memory(error) or is_device_fault(error):
+            if isinstance(error, TraceError) or is_fatal(error):
                 raise
             # torch explains its failures at length, and in terms of its own internals.
             line = tracing.users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
@@ -263,7 +263,6 @@ class _Layers:
         return [*outputs, outputs[0] + residual]
 
     def cell_steps(self, kind: Kind, xs: Tensor, state: Sequence[Tensor], weights: Sequence[Any]) -> Any:
-        is_worth_it = self._fuser and len(state[0]) <= _WIDEST_AHEAD and len(xs) > len(state[0])
-        return (
-            self._fuser.cell_steps(kind, xs, tuple(state), Weights(*weights)) if self._fuser and is_worth_it else None
-        )
+        if self._fuser and len(state[0]) <= _WIDEST_AHEAD and len(xs) > len(state[0]):
+            return self._fuser.cell_steps(kind, xs, tuple(state), Weights(*weights))
+        return None

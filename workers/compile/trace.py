@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stepline.workers.checks.structure import LEAVES_TORCH
+from stepline.workers.checks.recording import LEAVES_TORCH
 from stepline.workers.compile.graph import ROWS, Node, Size
 from stepline.workers.compile.kernels.calls import as_recurrence, run_cell
 from stepline.workers.compile.kernels.layer import Weights

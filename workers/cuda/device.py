@@ -37,6 +37,8 @@ class _Passed:
 
 
 class Cpu:
+    """The host, where all work is done by the time its call returns."""
+
     torch_device = torch.device("cpu")
     stream: torch.cuda.Stream | None = None
 
@@ -69,26 +71,22 @@ class Cpu:
 
     def free_bytes(self, sharers: int) -> int:
         """This stage's share of the memory that is left."""
-        with open("/proc/meminfo") as lines:  # noqa: PTH123
-            kilobytes = next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable"))
+        kilobytes = int(_line("/proc/meminfo", "MemAvailable").split()[1])
         return int(min(kilobytes * 1024, cgroups.memory_left())) // (2 * sharers)
 
     def held_bytes(self) -> int:
-        with open("/proc/self/status") as lines:  # noqa: PTH123
-            return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("VmRSS"))
+        return 1024 * sum(map(int, _line("/proc/self/status", "VmRSS").split()[1:2]))
 
     def under_mps(self) -> bool:
         return False
 
     def architecture(self) -> str:
         """What compiled code depends on. That for a GPU has a part for the host."""
-        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
-            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        return _line("/proc/cpuinfo", "flags", "Features")
 
     def describe(self) -> str:
         """What sets this device's speed apart from another's."""
-        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
-            name = next((line for line in lines if line.startswith(("model name", "CPU part"))), "")
+        name = _line("/proc/cpuinfo", "model name", "CPU part")
         return f"{name} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
@@ -151,3 +149,9 @@ class Gpu(Cpu):
 
 
 Device = Cpu
+"""Either kind, in annotations. `Gpu` has all the same methods."""
+
+
+def _line(file: str, *starts: str) -> str:
+    with open(file) as lines:  # noqa: PTH123
+        return next((line for line in lines if line.startswith(starts)), "")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepline.workers.cuda.graphs import GraphCache
 from stepline.workers.errors import summary
+from stepline.workers.models.precision import submodules
 
 # A batch of less than this share of a full one's steps is hardly quicker, so it needs no graph of its own.
 _THINNEST = 1 / 8
@@ -105,7 +106,7 @@ class BatchGraphs:
         own_lengths.copy_(lengths)
         self._graphs.capture(shape, work, self._share("input", padded).copy_(padded))
         # A model may replace a table that it has cached, as for a longer input. This graph still reads the old one.
-        for module in self._module.modules() if isinstance(self._module, nn.Module) else ():
+        for module in submodules(self._module).values():
             values = (*vars(module).values(), *module.buffers(recurse=False))
             self._attributes |= {id(value): value for value in values if isinstance(value, Tensor)}
 

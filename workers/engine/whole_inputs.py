@@ -15,10 +15,9 @@ from torch import Tensor
 from stepline.ipc.control import EngineConfig
 from stepline.ipc.fan_out import Outlet
 from stepline.ipc.send_queue import SendQueue
-from stepline.workers.checks.compare import CheckTimer
 from stepline.workers.checks.probe import ProbedBatches
 from stepline.workers.checks.tolerance import coarsest, row_distances, tolerance
-from stepline.workers.checks.watch import OutcomeWatch
+from stepline.workers.checks.watch import CheckTimer, OutcomeWatch
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.engine.batch_shapes import BatchGraphs, BatchShapes, Shape
 from stepline.workers.engine.input_buffer import WholeBuffer

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.kinds import Model
-from stepline.workers.values import Value, each, tensors
+from stepline.workers.values import Value, each, tensors, where_rows
 
 BATCH_RESULTS = "return [n, ...], which is one value for each query, or (ys, lengths) with ys as [n, T, ...]"
 
@@ -71,7 +72,7 @@ def is_real(lengths: Tensor, width: int) -> Tensor:
 def mix(chosen: Tensor, first: Value, second: Value | None = None) -> Value:
     """The steps of `first` where `chosen`, `bool[n, T]`, is true. Elsewhere those of `second`, or zeros."""
     second = each(torch.zeros_like, first) if second is None else second
-    return each(lambda a, b: torch.where(chosen.view(*chosen.shape, *[1] * (a.dim() - 2)), a, b), first, second)
+    return each(partial(where_rows, chosen), first, second)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError
 from stepline.workers.models.adapters import MEMBERS, adapt, has, ignored_by, parameters_of, takes_kv
 from stepline.workers.models.kv import Attend, AttentionLayer, PromptKV, StepKV, attend_without_past
-from stepline.workers.models.precision import Precision, place, weights
+from stepline.workers.models.precision import Precision, place, submodules, weights
 from stepline.workers.models.rng import Rng
 from stepline.workers.values import State, Value, dtype_name, each, flatten, unflatten, where_rows
 
@@ -278,7 +278,7 @@ def is_counter(row: Tensor) -> bool:
 
 def _guess_takes(module: Any) -> Layout | None:
     """What the model's first layer takes. It is used where neither the config nor the input says."""
-    for layer in module.modules() if isinstance(module, nn.Module) else ():
+    for layer in submodules(module).values():
         if isinstance(layer, nn.Embedding):
             return Layout.parse("int64")
         if isinstance(layer, nn.Linear | nn.RNNBase | nn.RNNCellBase):

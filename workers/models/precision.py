@@ -46,6 +46,11 @@ def weights(model: Any, state: Collection[str] = ()) -> list[Tensor]:
     return floats[0] or floats[1]
 
 
+def submodules(model: Any, prefix: str = "") -> dict[str, nn.Module]:
+    """A model's modules by name, its own first. A function has none."""
+    return dict(model.named_modules(prefix=prefix)) if isinstance(model, nn.Module) else {}
+
+
 def holds(wide: torch.dtype | None, narrow: torch.dtype) -> bool:
     """Whether both are float types, and every value of `narrow` fits `wide` exactly."""
     return wide is not None and narrow.is_floating_point and torch.promote_types(wide, narrow) == wide
@@ -151,7 +156,7 @@ def cast_before_rnns(model: Any) -> None:
         dtype = next(rnn.parameters()).dtype
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
 
-    for module in model.modules() if isinstance(model, nn.Module) else ():
+    for module in submodules(model).values():
         if isinstance(module, nn.RNNBase):
             module.register_forward_pre_hook(cast)
 

@@ -44,7 +44,7 @@ class PagedCache:
         self.pages = pages_for(layers, device, self.capacity)
         self._reach = max(layer.window or 2**62 for layer in layers)
         """Pages further back than this many steps are freed."""
-        self._residents, self._free, self._unborn = Residents(max_requests), list[int](), self.capacity
+        self._residents, self._free, self._unallocated = Residents(max_requests), list[int](), self.capacity
         self._owned: dict[int, deque[int]] = {}
         """Each resident request's pages. They are in the order in which the requests first came in."""
         self._first, self._end = np.zeros((2, max_requests), np.int64)
@@ -94,7 +94,7 @@ class PagedCache:
         promised = (self._last - self._end).clip(0, most_growth)[holds].sum()
         unused = self._prefixes.unused
         needed = end + min(last - end, most_growth) - sum(page not in unused for page in shared)
-        is_short = needed + promised > len(self._free) + len(unused) + self._unborn
+        is_short = needed + promised > len(self._free) + len(unused) + self._unallocated
         if is_short and (holds & ~self._residents.idle()).any():
             return False
         self._prefixes.hold(shared)
@@ -214,9 +214,9 @@ class PagedCache:
             if self._prefixes.unused:  # Prompts that may never come again are not worth more memory.
                 self._free.append(self._prefixes.evict())
                 continue
-            if self._unborn:
-                new = self.pages.grow(self._unborn)
-                self._free[:0], self._unborn = new, self._unborn - len(new)
+            if self._unallocated:
+                new = self.pages.grow(self._unallocated)
+                self._free[:0], self._unallocated = new, self._unallocated - len(new)
                 continue
             victims = self._residents.idle() if len(served) else self._residents.holds.copy()
             victims[served] = victims[request] = False

@@ -6,7 +6,7 @@ import numpy as np
 
 # A request that has had nothing to do for this long gives way to those that wait. It may be a live stream, one that
 # nobody reads, or one that waits for a request that waits for it.
-_PATIENCE_SECONDS = 0.5
+_IDLE_SECONDS = 0.5
 
 
 class Residents:
@@ -21,4 +21,4 @@ class Residents:
 
     def idle(self) -> np.ndarray:
         """Whether each request holds state that it may be asked to give up."""
-        return self.holds & (self._ready_at < time.monotonic() - _PATIENCE_SECONDS)
+        return self.holds & (self._ready_at < time.monotonic() - _IDLE_SECONDS)

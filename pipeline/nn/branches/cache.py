@@ -22,10 +22,11 @@ from stepline.nn.branches.context import CaptureContext, join, run_loop
 from stepline.nn.branches.graphs import BranchGraphs
 from stepline.nn.branches.rewrite import find_rewrites
 from stepline.nn.capture_check import CaptureCheck, address
-from stepline.workers.checks.mutation import StateGuard, Unguarded, is_plain
+from stepline.workers.checks.mutation import StateGuard, Unguarded
 from stepline.workers.checks.tolerance import agree_in_norm
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.torch_internals import backward_pass_id, operations_are_intercepted, tree_leaves
+from stepline.workers.values import dtype_name, is_plain
 
 _log = logging.getLogger(__name__)
 
@@ -158,7 +159,7 @@ class Planner:
         outputs = [check.run(module, inputs[branch % len(inputs)]) for branch, module in enumerate(self._modules)]
         result = join(outputs, self._dim)
 
-        shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in inputs)
+        shapes = ", ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in inputs)
         title = f"{shapes} {'with' if torch.is_grad_enabled() else 'without'} gradients"
         guard = None if check.changes_state else check.guard
         size = check.bytes * (2 if torch.is_grad_enabled() else 1) + sum(x.nbytes for x in inputs)

@@ -20,6 +20,7 @@ from stepline.nn.shared.rows import SharedRowCheck
 from stepline.nn.shared.signature import Arguments, Forward, refuse_training
 from stepline.workers.cuda.graphs import CaptureError
 from stepline.workers.torch_internals import is_any_autocast_enabled
+from stepline.workers.values import dtype_name
 
 _log = logging.getLogger(__name__)
 
@@ -40,9 +41,7 @@ class CallSignature:
 
     def __init__(self, forward: Forward, tensors: Sequence[Tensor]) -> None:
         self.forward = forward
-        self.title = ", ".join(
-            f"{str(x.dtype).removeprefix('torch.')}[{', '.join(['n', *map(str, x.shape[1:])])}]" for x in tensors
-        )
+        self.title = ", ".join(f"{dtype_name(x.dtype)}[{', '.join(['n', *map(str, x.shape[1:])])}]" for x in tensors)
         self.row_check: SharedRowCheck | None = None
         self.reset()
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from stepline.errors import SetupError
 from stepline.nn import gpu
 from stepline.nn.shared.signature import Forward
-from stepline.workers.checks.compare import CheckTimer, Comparer, Results, skipped_if_it_raises
-from stepline.workers.checks.mutation import Attributes, is_plain
+from stepline.workers.checks.compare import Comparer, Results, skipped_if_it_raises
+from stepline.workers.checks.mutation import Attributes
 from stepline.workers.checks.tracing import Tracer, eagerly
-from stepline.workers.checks.watch import OutcomeWatch
-from stepline.workers.errors import ModelError, RowsMixError, is_device_fault, is_out_of_memory
+from stepline.workers.checks.watch import CheckTimer, OutcomeWatch
+from stepline.workers.errors import ModelError, RowsMixError, is_fatal
 from stepline.workers.torch_internals import tree_leaves
+from stepline.workers.values import is_plain
 
 
 class Rows(NamedTuple):
@@ -79,7 +80,8 @@ class SharedRowCheck(Comparer[Rows]):
         except ModelError as error:
             raise SetupError(self._message(error)) from None
         except Exception as error:
-            _raise_if_fatal(error)
+            if is_fatal(error):
+                raise
             return False  # It takes no batches, or returns something that callers cannot share.
         self._widest, self._known_rows = batch.size, batch.rows([0, 1])
         return True
@@ -134,7 +136,8 @@ class SharedRowCheck(Comparer[Rows]):
         try:
             self._forward([x.clone() for x in tensors])
         except Exception as error:
-            _raise_if_fatal(error)
+            if is_fatal(error):
+                raise
             return False
         return True
 
@@ -162,8 +165,3 @@ def _rescaled(row: Tensor) -> Tensor:
 
 def _joined(batches: Sequence[Sequence[Tensor]]) -> Rows:
     return Rows([torch.cat(column) for column in zip(*batches, strict=True)])
-
-
-def _raise_if_fatal(error: Exception) -> None:
-    if is_out_of_memory(error) or is_device_fault(error):
-        raise error

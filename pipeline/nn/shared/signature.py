@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stepline.errors import SetupError
 from stepline.nn import gpu
-from stepline.workers.checks.mutation import is_plain
 from stepline.workers.checks.tolerance import coarsest
 from stepline.workers.torch_internals import tree_flatten
+from stepline.workers.values import is_plain
 
 _CONSTANTS = (type(None), bool, int, float, str)
 

@@ -77,9 +77,9 @@ def _diagnose(profile: Profile) -> tuple[str, list[str]]:
     changes = list(_advice_for_the_pipeline(profile))
     engaged = max(profile.stages, key=lambda stage: stage.share(Activity.BUSY) + stage.share(Activity.OVERHEAD))
     name, busy, overhead = engaged.report.name, engaged.share(Activity.BUSY), engaged.share(Activity.OVERHEAD)
-    for function, seconds in sorted(profile.functions.items(), key=lambda each: -each[1])[:1]:
-        if (share := seconds / profile.seconds) > max(busy + overhead, _SATURATED / 2):
-            return f"the function {function}, busy {share:.0%} of the time", [_MORE_REPLICAS.format("calls it")]
+    function, seconds = max(profile.functions.items(), key=lambda each: each[1], default=("", 0.0))
+    if (share := seconds / profile.seconds) > max(busy + overhead, _SATURATED / 2):
+        return f"the function {function}, busy {share:.0%} of the time", [_MORE_REPLICAS.format("calls it")]
     if busy + overhead < _SATURATED:
         cause, change = _outside_the_stages(profile)
         return cause, [*changes, change]

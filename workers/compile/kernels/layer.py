@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepline.workers.torch_internals import version
+from stepline.workers.values import is_plain
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Weights(NamedTuple):
 def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> bool:
     """Whether the call is well formed and of one type. Any other is left to torch, which broadcasts or explains."""
     tensors = x, *weights, *state
-    if not all(tensor is None or is_ordinary(tensor) for tensor in tensors):
+    if not all(tensor is None or is_plain(tensor) for tensor in tensors):
         return False
     if x.dim() != 2 or weights.w_ih.dim() != 2 or len(state) != {"linear": 0, "lstm_cell": 2}.get(kind, 1):
         return False
@@ -46,11 +47,6 @@ def fits(kind: Kind, x: Tensor, state: tuple[Tensor, ...], weights: Weights) -> 
         tensor is None or (tensor.shape == shape and tensor.dtype == dtype and tensor.device == device)
         for tensor, shape in zip(tensors, shapes, strict=False)
     )
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether this is a dense tensor, and not of a subclass that could give operations another meaning."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
 
 @dataclass
