@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 from stepline.supervisor import fork_server
 from stepline.supervisor.fork_server import ForkServer
+from stepline.workers.disk_cache import FOLDER_VARIABLE
 
 # A compiler in the background would only take a core from other tests.
 _NO_BACKGROUND_COMPILER = "stepline.workers.compile import step; step._SECONDS_BEFORE_COMPILING = 1e9; from "
@@ -53,4 +54,5 @@ def close_idle():
 
 
 def _environment():
-    return frozenset(item for item in os.environ.items() if item[0] != "PYTEST_CURRENT_TEST")
+    """Without the cache's folder, which each worker is told as it starts."""
+    return frozenset(item for item in os.environ.items() if item[0] not in ("PYTEST_CURRENT_TEST", FOLDER_VARIABLE))
