@@ -56,6 +56,7 @@ def test_the_manual_shows_the_template_as_it_is(template):
 
 
 @pytest.mark.sweep(first=0)
+@pytest.mark.timeout(1200)  # It may download its models.
 @pytest.mark.parametrize("template", PAGES)
 def test_real_models_give_what_the_manual_shows_and_what_transformers_gives(run, stepline, tmp_path, template):
     records = [json.loads(line) for line in shown(template, "json").splitlines()]
