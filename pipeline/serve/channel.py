@@ -7,13 +7,16 @@ HTTP process gives them. Admission limits and read-ahead bound what is in transi
 import pickle
 import socket
 import struct
+from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from stepline.ipc.layout import Steps
 
 _LENGTH = struct.Struct("Q")
-_BUFFER_BYTES = 2**20
+_BUFFER_BYTES, _PARTS_AT_ONCE = 2**20, 1024
 
 
 class Query(NamedTuple):
@@ -50,7 +53,7 @@ class Channel:
     """One end of a socket pair. No call waits, so the owner polls `socket`. Both raise EOFError if the peer is gone."""
 
     def __init__(self, end: socket.socket) -> None:
-        self.socket, self._unsent, self._unread = end, bytearray(), bytearray()
+        self.socket, self._unsent, self._unread = end, deque[bytes | memoryview](), bytearray()
         self._block = memoryview(bytearray(_BUFFER_BYTES))
         end.setblocking(False)
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
@@ -60,18 +63,24 @@ class Channel:
         return bool(self._unsent)
 
     def put(self, *message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._unsent += _LENGTH.pack(len(data))
-        self._unsent += data
+        """Large arrays are not copied, so they must stay as they are."""
+        written: list[Any] = []
+        pickle.dump(message, SimpleNamespace(write=written.append), pickle.HIGHEST_PROTOCOL)
+        parts = [part.raw() if type(part) is pickle.PickleBuffer else part for part in written]
+        self._unsent += _LENGTH.pack(sum(map(len, parts))), *parts
 
     def flush(self) -> None:
         """Send as much as the socket has room for."""
         try:
-            del self._unsent[: self.socket.send(self._unsent)]
+            sent = self.socket.sendmsg(islice(self._unsent, _PARTS_AT_ONCE))
         except BlockingIOError:
-            pass
+            return
         except ConnectionError:
             raise EOFError from None
+        while sent > 0:
+            sent -= len(part := self._unsent.popleft())
+        if sent:
+            self._unsent.appendleft(memoryview(part)[sent:])
 
     def receive(self) -> Iterator[tuple[Any, ...]]:
         """The messages that one read completes."""

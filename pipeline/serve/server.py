@@ -1,5 +1,6 @@
 """Runs the server: it listens, loads the models, answers queries, and drains after a signal."""
 
+import ctypes
 import os
 import resource
 import threading
@@ -24,6 +25,7 @@ from stepline.supervisor.placement import usable_cores
 _DRAIN_SECONDS = 20
 # More than this would outrun the supervisor, through which every query passes.
 _MOST_PROCESSES = 8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 2**24
 
 
 class Server:
@@ -41,6 +43,9 @@ class Server:
         # The usual limit of 1024 open files is less than one GPU's batch of clients.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        # glibc would give each answer's memory back at once, and the page faults cost as much as the copies do.
+        for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, _KEPT_BYTES)
         frontends, grace = Frontends(self._config, Access(host, self._token), self._counters, self._max_streams), 0
         try:
             self._notify(f"Listening on {frontends.start(self._processes, host, port)}, and loading the models.")
