@@ -4,8 +4,9 @@ A stage is brought up by `Load`, `Probe`, `Measure`, `Build`, `Connect` and `Acc
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -24,6 +25,30 @@ MAX_QUERY_BYTES = 2**30
 """The limit on one query's input, and on its output."""
 IN_PLACE_BYTES = 2**19
 """From this many bytes of state a query, a stage keeps it in place, and only for as many queries as it has slots."""
+
+
+class Kind(Enum):
+    """Of an `hf:` stage."""
+
+    CAUSAL = auto()
+    SEQ2SEQ = auto()
+    WHISPER = auto()
+    ENCODER = auto()
+
+    @property
+    def generates(self) -> bool:
+        return self is not Kind.ENCODER
+
+
+class Traits(NamedTuple):
+    """What an `hf:` stage does with a query, as a server must know it to answer a client's options."""
+
+    kind: Kind | None = None
+    max_steps: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    languages: Mapping[str, int] = {}
+    """Whisper's token for each language's code."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,7 @@ class ModelInfo:
     """What `chunk: auto` is, where the model knows best."""
     joins: bool = False
     """Its `encode` may return `Parts`."""
+    traits: Traits = Traits()  # noqa: RUF009  (it is a tuple)
 
 
 @dataclass(frozen=True)
@@ -294,6 +320,8 @@ class Apply(Encode):
 class Decode(CodecCommand):
     steps: Steps
     note: Any = None
+    is_open: bool = False
+    """More steps may follow, and must not change this much of the value."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
@@ -93,6 +93,12 @@ class Generate(Section):
         return {key: value[1:-1] for key in keys if isinstance(value := getattr(self, key), str)}
 
     @property
+    def sampling(self) -> dict[str, float]:
+        """The `temperature` and `top_p` that its keys amount to. One from a column counts as 1."""
+        usual = {"temperature": float(bool(self.top_k or self.top_p or self.temperature)), "top_p": 1.0}
+        return {key: given if isinstance(given := getattr(self, key), float) else usual[key] for key in usual}
+
+    @property
     def _stops(self) -> list[int | str]:
         return self.stop if isinstance(self.stop, list) else [] if self.stop is None else [self.stop]
 
@@ -141,6 +147,8 @@ class StageSettings(Section):
     keep: Literal["all", "last"] = "all"
     max_input: Count | None = None
     timeout: Annotated[float, Field(gt=0)] = 300
+
+    is_served: ClassVar[bool] = False
 
     @property
     def hf_name(self) -> str | None:
@@ -219,6 +227,12 @@ class StageSettings(Section):
             given["device"] = self.device not in ("auto", "cpu")
             _refuse(given, "does not apply to per: value, which is a plain function on the CPU; remove it")
         return self
+
+
+class ServedStageSettings(StageSettings):
+    """Of a server's last model. If it is a causal one, each request may have its own `temperature` and `top_p`."""
+
+    is_served: ClassVar[bool] = True
 
 
 def _refuse(given: dict[str, bool], reason: str) -> None:

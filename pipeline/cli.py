@@ -239,7 +239,7 @@ def serve(
     max_streams: int,
     processes: int | None,
 ) -> None:
-    """Answer queries over HTTP: /run, /stream, /health and /metrics.
+    """Answer queries over HTTP: /run, /stream, OpenAI's endpoints under /v1, /health and /metrics.
 
     If STEPLINE_TOKEN is set, requests must bear it. A signal stops the server once its open requests are answered.
     """

@@ -20,18 +20,18 @@ class AudioError(ValueError):
     """A file cannot be read as audio."""
 
 
-def read_audio(source: str | os.PathLike[str] | IO[bytes]) -> tuple[np.ndarray, int]:
+def read_audio(source: str | os.PathLike[str] | IO[bytes], most: int | None = None) -> tuple[np.ndarray, int]:
     """The float32 samples of a file, with its channels averaged, and their rate. It takes a path or an open file."""
-    av = _library("av")
+    av, most = _library("av"), most or MAX_SAMPLES
     name = source if isinstance(source, str | os.PathLike) else "the file"
     try:
         if not isinstance(source, str | os.PathLike):
-            return _decode(av, source)
+            return _decode(av, source, most)
         if not stat.S_ISREG(os.stat(source).st_mode):  # noqa: PTH116
             raise AudioError("it is not a regular file")
         # Opened here, so that a name is never taken for a URL, and a job sees which file was read.
         with open(source, "rb") as file:  # noqa: PTH123
-            return _decode(av, file)
+            return _decode(av, file, most)
     except av.FFmpegError as error:
         reason = f"it is damaged, or is not WAV, FLAC, MP3, Ogg or M4A ({error.strerror})"
     except OSError as error:
@@ -47,7 +47,7 @@ def resample(samples: np.ndarray, rate: int, to: int) -> np.ndarray:
     return samples if rate == to else _library("soxr").resample(samples, rate, to)
 
 
-def _decode(av: Any, file: IO[bytes]) -> tuple[np.ndarray, int]:
+def _decode(av: Any, file: IO[bytes], most: int) -> tuple[np.ndarray, int]:
     head, size = file.read(8), file.seek(0, os.SEEK_END)
     if not size:
         raise AudioError("it is empty")
@@ -69,8 +69,8 @@ def _decode(av: Any, file: IO[bytes]) -> tuple[np.ndarray, int]:
 
         for frame in container.decode(stream):
             rate, count = frame.rate, count + frame.samples
-            if count > MAX_SAMPLES:
-                raise AudioError(f"it has over {MAX_SAMPLES:,} samples; split it")
+            if count > most:
+                raise AudioError(f"it has over {most:,} samples; split it")
             keep(frame)
         if not rate:
             raise AudioError("it is damaged, and has no sound that can be decoded")

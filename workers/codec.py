@@ -51,7 +51,9 @@ class Codec:
             return replace(encoded, parts=list(map(_part_on_host, encoded.parts)))
         return _part_on_host(encoded) if isinstance(encoded, Part) else _own_copy(encoded)
 
-    def decode(self, steps: Steps, note: Any = None) -> Any:
+    def decode(self, steps: Steps, note: Any = None, is_open: bool = False) -> Any:
+        if is_open and self._settings.hf_name and hasattr(self._model, "settled"):
+            steps = self._model.settled(steps)
         # This copy of the model has its own dtype, whatever the stage computes in.
         widened = each(
             lambda x: x.to(torch.promote_types(x.dtype, self._dtype)) if x.is_floating_point() else x, to_tensors(steps)

@@ -32,6 +32,8 @@ class Parts:
     """Steps, or a `Part`, for each row."""
     note: Any = None
     """Unless None, `join` gets it as a second argument."""
+    length: int | None = None
+    """The steps in the value, where that is not the sum of the parts'. A server reports it as usage."""
 
 
 class TensorArray(np.ndarray):

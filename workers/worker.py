@@ -110,8 +110,8 @@ class Worker:
                 return hosted.apply(value, key)
             case Codec(), control.Encode(value, names, is_remote):
                 return hosted.encode(value, names, is_remote)
-            case Codec(), control.Decode(steps, note):
-                return hosted.decode(steps, note)
+            case Codec(), control.Decode(steps, note, is_open):
+                return hosted.decode(steps, note, is_open)
             case Codec(), control.Join(values, note):
                 return hosted.join(values, note)
             case Codec(), control.Split(value):

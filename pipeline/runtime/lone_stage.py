@@ -9,6 +9,7 @@ from typing import Any
 from stepline.ipc.control import Decode, Encode, Reply
 from stepline.runtime.record import Record
 from stepline.runtime.request import Request, Status
+from stepline.runtime.scheduler import length_of
 from stepline.runtime.services import Services
 from stepline.runtime.tasks import QueryFailure
 from stepline.workers.parts import Part, Parts
@@ -34,7 +35,7 @@ class LoneStage:
         ended: list[Any] = self.router.ended
         for steps in (each for each in ended if each.status is Status.RUNNING):
             if steps.error is None:
-                steps.awaits = Decode
+                steps.awaits, steps.request.output_steps = Decode, 1 if self._gives_one else length_of(steps.output)
                 self.services.post(0, Decode(steps.output[None] if self._gives_one else steps.output), steps)
             else:
                 self._end(steps.request.fail(steps.error, steps.refused))
@@ -54,7 +55,7 @@ class LoneStage:
             del self.running[request]
             Record(self.services, request, self._on_end)
         else:
-            steps.input = value
+            steps.input, request.input_steps = value, length_of(value)
             self.router.add([steps])
 
     def _end(self, request: Request) -> None:
@@ -70,7 +71,7 @@ class _Steps(Request):
 
     def __init__(self, stage: LoneStage, request: Request) -> None:
         super().__init__(None, request.id, request.fields)
-        self._stage, self.request = stage, request
+        self._stage, self.request, self.overrides = stage, request, request.overrides
 
     def set(self, reply: Reply) -> None:
         if self.status is Status.RUNNING:

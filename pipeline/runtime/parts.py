@@ -39,6 +39,8 @@ class Draft(Signal):
     is_final = False
     only_grows = False
     """It is known that each version begins with the one before."""
+    is_streamed = False
+    """What it has held cannot be taken back."""
     _size = 0
 
     def is_due(self, size: int) -> bool:
@@ -46,6 +48,9 @@ class Draft(Signal):
         if is_due := size > self._size * (1 + _DRAFT_SPACING):
             self._size = size
         return is_due
+
+    def skip(self) -> None:
+        """The version that was due cannot be made."""
 
     def publish(self, value: Any, is_final: bool = False) -> None:
         self.value, self.is_final, self.version = value, is_final, self.version + 1

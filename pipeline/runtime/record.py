@@ -19,6 +19,7 @@ from stepline.runtime.segment import Row, SegmentRouter
 from stepline.runtime.services import Services
 from stepline.runtime.stage_run import StageRun, unpickled
 from stepline.runtime.tasks import Growing, Promise, QueryFailure
+from stepline.runtime.text_stream import TextStream
 from stepline.workers.parts import Parts, map_arrays
 
 _LIVE_STEPS_AHEAD = 256
@@ -31,6 +32,7 @@ class Record:
 
     _gathered: Growing[Any] | None = None
     """A live query's pieces, if some stage needs all of them. They make `_query`."""
+    _text: TextStream | None = None
 
     def __init__(self, services: Services, request: Request, on_end: Callable[[Request], None]) -> None:
         self._services, self._request, self._nodes, self._on_end = services, request, services.graph.nodes, on_end
@@ -89,10 +91,14 @@ class Record:
                     self._rows[router] = router.new_row(self._key, request)
             if self._gathered:
                 self._query = services.loop.spawn(self._gather(self._gathered))
+            # Text needs all the steps so far. Those of a live query have a limit only in an hf: stage.
+            has_text = request.wants_text and last.decodes and bool(services.last_kind or not request.live)
+            if has_text:
+                self._text = self._drafts[last.index] = TextStream(last, services.last_kind, self._stream_out)
             if request.stream and not (
                 last.is_function or last.settings.save or last.index in services.graph.carried.values()
             ):
-                self._runs[-1].keeps = last.decodes and not request.live
+                self._runs[-1].keeps = last.decodes and (has_text or not request.live)
             tasks = [services.loop.spawn(self._run_stage(node)) for node in self._nodes[:-1]]
             output = await self._run_stage(last)
             values = [*[await task for task in tasks], output]
@@ -126,6 +132,8 @@ class Record:
             outcome = await run.whole(await self._input(node), self._key, listener, draft)
 
         self._outcomes[i].set(outcome)
+        if outcome.steps is not None:
+            self._request.output_steps = length_of(outcome.steps)
         if draft:
             draft.publish(outcome.value, is_final=True)
         for reader in readers:
@@ -194,13 +202,13 @@ class Record:
     def _listener(self, node: Node, readers: list[Growing[Any]]) -> Listener | None:
         """What takes the stage's steps as they come."""
         if self._request.stream and node is self._nodes[-1]:
-            return self._stream_out
+            return self._text.add if self._text else self._stream_out
         return partial(_add_to_all, readers) if readers else None
 
-    def _stream_out(self, steps: Steps) -> None:
+    def _stream_out(self, steps: Steps, text: str | None = None) -> None:
         request, last = self._request, self._nodes[-1]
         size = _CHUNK_BYTES + (sum(each.nbytes for each in steps.values()) if isinstance(steps, dict) else steps.nbytes)
-        self._services.chunks.append(Chunk(request, steps, size))
+        self._services.chunks.append(Chunk(request, steps, size, text))
         request.sent_bytes += size
         unread = request.sent_bytes - request.read_bytes
         if unread > MAX_QUERY_BYTES:

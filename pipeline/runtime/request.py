@@ -45,6 +45,14 @@ class Ragged(Sequence[Any]):
         return self.steps[ends - lengths : ends]
 
 
+class Override(NamedTuple):
+    """A request's own settings for one stage."""
+
+    context: Mapping[str, bytes] = {}
+    max_steps: int | None = None
+    """It holds for all the stages of that one's segment."""
+
+
 class Request:
     """A batch of queries that are admitted together, and succeed or fail together. Most hold one.
 
@@ -90,6 +98,10 @@ class Request:
     """A record that this runtime does not see has an id that gives the same name to a saved file."""
     is_remote = False
     """It comes from a server's client, who may not name the server's files."""
+    wants_text = False
+    """A stream's chunks also have the text that they add, if the last stage gives text."""
+    overrides: Mapping[int, Override] = {}
+    """By the number of the stage."""
     read_ahead = math.inf
     """A stream pauses while this many bytes of its output are unread."""
 
@@ -97,6 +109,8 @@ class Request:
     values: dict[str, Any] = {}  # noqa: RUF012  (it is replaced, never changed)
     """The values of the carried stages, by name. Each has one of the forms of `output`."""
     truncated = False
+    input_steps = output_steps = 0
+    """What `encode` made of the query, and what the last model gave. They are not counted in a plain pipeline."""
     error: str | None = None
     """`stage: reason`"""
     refused = False
@@ -158,6 +172,7 @@ class Chunk(NamedTuple):
     steps: Steps
     size: int
     """About the bytes that it takes."""
+    text: str | None = None
 
     @property
     def listener(self) -> Listener | None:

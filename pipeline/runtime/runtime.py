@@ -9,9 +9,10 @@ from functools import cache, partial
 from typing import Any, Self
 
 from stepline.config import Config
+from stepline.config.graph import Node
 from stepline.config.names import check_names
 from stepline.errors import Interrupted, PipelineError, SetupError
-from stepline.ipc.control import KeepOrder, Reply
+from stepline.ipc.control import KeepOrder, Reply, Traits
 from stepline.ipc.layout import Steps
 from stepline.runtime import inputs
 from stepline.runtime.file_guard import FileGuard
@@ -99,6 +100,13 @@ class Runtime:
     def encodes(self) -> bool:
         """Whether some stage takes the query as a value, such as text."""
         return self._launcher.encodes
+
+    @property
+    def stages(self) -> list[tuple[Node, Traits]]:
+        """What each stage is. It is known from `start` on, but not while the workers are being replaced."""
+        loaded = self._launcher.loaded
+        nodes = zip(loaded.graph.nodes, loaded.infos, strict=True) if loaded else ()
+        return [(node, infos[0].traits if infos else Traits()) for node, infos in nodes]
 
     @property
     def takes_batches(self) -> bool:

@@ -114,7 +114,7 @@ class Scheduler:
         self._suspects.clear()
         self._urgent.extendleft(reversed(requests))
         for request in requests:
-            request.truncated, request.indices = False, ()
+            request.truncated, request.indices, request.input_steps = False, (), 0
             self._wait(request)
         return requests
 

@@ -258,6 +258,9 @@ class SegmentRouter:
             max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
         except InputError as error:
             raise QueryFailure(f"{error.stage or self._first.settings.label}: {error}", refused=True) from None
+        for stage, own in request.overrides.items():
+            if stage in self.plans:
+                context[stage], max_steps = {**context.get(stage, {}), **own.context}, own.max_steps or max_steps
         return RequestParams(0, max_steps, request.live, context, streamed=request.stream and self._generates)
 
     def _enqueue(self, indices: list[int], values: list[Any]) -> None:

@@ -46,6 +46,7 @@ class Services:
     ) -> None:
         self.graph, self.seed, self.savers, self.split = pipeline.graph, seed, savers, split
         self.routers = {stage: router for router in routers for stage in router.plans}
+        self.last_kind = pipeline.infos[-1][0].traits.kind if pipeline.infos[-1] else None
         self.loop = Loop()
         self.chunks: list[Chunk] = []
         self.records: dict[Request, Any] = {}

@@ -76,11 +76,14 @@ class StageRun:
         return self._joined(outcomes)._replace(value=await join(outcomes)) if joins else self._joined(outcomes)
 
     async def encode(self, value: Any) -> Part | Parts:
-        if self._node.encodes:
-            is_remote = self._request.is_remote and any(edge.producer is None for edge in self._node.reads)
-            encoded = await self._call(Encode(value, self.names, is_remote))
-            return encoded if isinstance(encoded, Part | Parts) else Part(encoded)
-        return Part(value)
+        if not self._node.encodes:
+            return Part(value)
+        takes_input = any(edge.producer is None for edge in (*self._node.reads, *self._node.names))
+        is_remote = self._request.is_remote and any(edge.producer is None for edge in self._node.reads)
+        encoded = await self._call(Encode(value, self.names, is_remote))
+        encoded = encoded if isinstance(encoded, Part | Parts) else Part(encoded)
+        self._request.input_steps += takes_input and _length(encoded)
+        return encoded
 
     def send(self, row: Row, part: Part | Parts) -> None:
         """Give a row its whole input."""
@@ -154,8 +157,13 @@ class StageRun:
             size += sum(map(length_of, taken))
             if draft.is_due(size):
                 so_far = [concatenate(so_far)]
-                with suppress(QueryFailure):  # An unfinished output need not make sense.
-                    draft.publish(await self._call(Decode(so_far[0], note)))
+                try:
+                    value = await self._call(Decode(so_far[0], note, draft.is_streamed))
+                except QueryFailure:  # An unfinished output need not make sense.
+                    draft.skip()
+                else:
+                    if not draft.is_final:
+                        draft.publish(value)
 
     def _joined(self, outcomes: list[Outcome]) -> Outcome:
         """The parts' steps end to end. Where each gives one value, the stage's value is the list of those."""
@@ -174,6 +182,12 @@ class StageRun:
 
     def _call(self, command: CodecCommand) -> Any:
         return self._services.call(self._stage, command, self._request)
+
+
+def _length(encoded: Part | Parts) -> int:
+    if isinstance(encoded, Part):
+        return length_of(encoded.steps)
+    return encoded.length or sum(map(_length, encoded.parts))
 
 
 def unpickled(value: Any) -> Any:

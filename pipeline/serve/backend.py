@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stepline.config.graph import Node
 from stepline.errors import PipelineError
+from stepline.ipc.control import Traits
 from stepline.runtime import Chunk, Report, Request, Runtime
 from stepline.runtime.inputs import InputType
 from stepline.serve.channel import Answer, Channel, Piece, Query
@@ -25,6 +27,7 @@ class Facts(NamedTuple):
     capacity: int
     encodes: bool
     input_type: InputType | None
+    stages: Sequence[tuple[Node, Traits]]
 
 
 class Remote(Request):
@@ -56,7 +59,7 @@ class Backend:
 
     def run(self, runtime: Runtime, on_ready: Callable[[], None]) -> None:
         """Returns once it is draining, and no request is open."""
-        self._runtime = runtime
+        self._runtime, self._stages = runtime, runtime.stages
         try:
             self._publish()
             on_ready()
@@ -87,6 +90,7 @@ class Backend:
         request = Remote(query.input, query.ids[0] if query.ids else next(self._ids), query.fields)
         request.stream, request.live, request.in_turn = query.stream, query.live, not query.live
         request.channel, request.number, request.read_ahead = channel, number, READ_AHEAD[query.live]
+        request.wants_text, request.overrides = query.stream, query.overrides
         self._requests[channel, number] = request
         self._new.append(request)
 
@@ -136,7 +140,7 @@ class Backend:
                 self._forget(request)
                 found: Piece | Answer = Answer(*(getattr(request, name) for name in Answer._fields))
             else:
-                found = Piece(*event[1:])
+                found = Piece(event.steps, event.size, event.text, request.input_steps)
             outgoing[request.channel].append((request.number, found))
         for channel, its_events in outgoing.items():
             channel.put("deliver", its_events)
@@ -151,10 +155,8 @@ class Backend:
         is_news = status != self._counters.status and not self.is_draining
         if is_news or time.monotonic() > self._report_at:
             self._report_at = time.monotonic() + _REPORT_SECONDS
-            facts, report = (
-                Facts(runtime.scheduler.capacity, runtime.encodes, runtime.input_type),
-                runtime.report(False),
-            )
+            facts = Facts(runtime.scheduler.capacity, runtime.encodes, runtime.input_type, self._stages)
+            report = runtime.report(exact=False)
             for channel in self._channels.values() if (facts, report) != (self._facts, self._report) else ():
                 channel.put("learn", facts, report)
             self._facts, self._report = facts, report

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from stepline.ipc.layout import Steps
+from stepline.runtime.request import Override
 
 _LENGTH = struct.Struct("Q")
 _BUFFER_BYTES, _PARTS_AT_ONCE = 2**20, 1024
@@ -28,6 +29,7 @@ class Query(NamedTuple):
     fields: Mapping[str, Any] | None = None
     stream: bool = False
     live: bool = False
+    overrides: Mapping[int, Override] = {}
 
 
 class Piece(NamedTuple):
@@ -36,6 +38,8 @@ class Piece(NamedTuple):
     steps: Steps
     size: int
     """What it counts against the stream's read-ahead."""
+    text: str | None
+    input_steps: int
 
 
 class Answer(NamedTuple):
@@ -47,6 +51,8 @@ class Answer(NamedTuple):
     truncated: bool = False
     error: str | None = None
     refused: bool = False
+    input_steps: int = 0
+    output_steps: int = 0
 
 
 class Channel:

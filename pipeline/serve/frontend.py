@@ -19,6 +19,7 @@ from stepline.errors import SetupError
 from stepline.serve.access import Access
 from stepline.serve.channel import Channel
 from stepline.serve.metrics import Counters
+from stepline.serve.openai import OpenAIRoutes
 from stepline.serve.routes import Routes
 from stepline.serve.tracker import RequestTracker
 from stepline.serve.wire import Records, explain_refusals
@@ -73,12 +74,14 @@ class Frontends:
         die_with(parent, signal.SIGKILL)
         gc.freeze()  # A collection would copy the pages that it shares with the others, and stall its clients.
         self._counters.use_row(row)
-        asyncio.run(self._serve(Channel(end), listeners))
+        asyncio.run(self.serve(Channel(end), listeners))
 
-    async def _serve(self, channel: Channel, listeners: Sequence[socket.socket]) -> None:
+    async def serve(self, channel: Channel, listeners: Sequence[socket.socket]) -> None:
+        """What each process does, until the supervisor says `stop`."""
         tracker = RequestTracker(channel, self._counters, self._max_streams)
         app = web.Application(middlewares=[explain_refusals, self._access.guard])
-        app.add_routes((routes := Routes(tracker, Records(self._config))).table())
+        routes = Routes(tracker, records := Records(self._config))
+        app.add_routes([*routes.table(), *OpenAIRoutes(tracker, records.fields).table()])
         app.on_response_prepare.append(routes.count_response)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=CLOSE_SECONDS)
         await runner.setup()

@@ -152,7 +152,8 @@ def _steps(value: object, encodes: bool) -> list[Any]:
 def _line(event: Piece | Answer, record: Mapping[str, Any]) -> bytes:
     if isinstance(event, Answer):
         return b"".join(answer_json(event, record.get(CARRIED, {}), is_stream=True))
-    return b'{"steps":%b}' % to_json(event.steps)
+    text = b"" if event.text is None else b',"text":%b' % to_json(event.text)
+    return b'{"steps":%b%b}' % (to_json(event.steps), text)
 
 
 async def _relay(

@@ -18,6 +18,7 @@ from stepline.serve.access import TOKEN_VARIABLE, Access
 from stepline.serve.backend import Backend
 from stepline.serve.frontend import CLOSE_SECONDS, Frontends
 from stepline.serve.metrics import Counters
+from stepline.serve.openai import with_request_options
 from stepline.signals import Signals
 from stepline.supervisor.placement import usable_cores
 
@@ -32,7 +33,7 @@ class Server:
     """`stepline serve`. It listens before the models load, so that `/health` can say that it is starting."""
 
     def __init__(self, config: Config, notify: Callable[[str], None], max_streams: int, processes: int | None) -> None:
-        self._config, self._notify, self._max_streams = config, notify, max_streams
+        self._config, self._notify, self._max_streams = with_request_options(config), notify, max_streams
         self._processes = processes or max(1, min(usable_cores() // 2, _MOST_PROCESSES))
         self._counters = Counters(self._processes)
         # Taken out of the environment, which the models inherit.

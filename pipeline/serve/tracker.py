@@ -220,6 +220,12 @@ class RequestContext:
             self._counters.observe("first_output_seconds", time.monotonic() - self._began)
         return number, event
 
+    def end_early(self, number: int) -> None:
+        """Cancel a query whose client has all that it asked for."""
+        self._events = deque(event for event in self._events if event[0] != number)
+        self._post("cancel", number)
+        self._end(number, "succeeded")
+
     async def send(self, sending: Awaitable[object]) -> None:
         """Wait until the client has room for some output."""
         self._sending_since = time.monotonic()

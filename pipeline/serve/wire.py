@@ -21,6 +21,11 @@ CARRIED = "<carried>"
 """The role of the columns that a record's answer carries."""
 _LONGEST_ID = 1024
 _PIECE_BYTES = 2**20
+_ERROR_TYPES = {HTTPStatus.UNAUTHORIZED: "authentication_error", HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error"}
+_ENDPOINTS = (
+    "this server has POST /run, POST /stream, GET /health and GET /metrics, and under /v1, GET /models and "
+    "POST /completions, /chat/completions, /embeddings and /audio/transcriptions"
+)
 _HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
@@ -31,9 +36,15 @@ _HEADERS = {
 class Refusal(Exception):
     """An error response. Its message names the cause and the way out."""
 
-    def __init__(self, status: HTTPStatus, message: str) -> None:
+    def __init__(self, status: HTTPStatus, message: str, param: str | None = None) -> None:
+        """`param` is the option at fault, in a request to one of OpenAI's endpoints."""
         super().__init__(message)
-        self.status = status
+        self.status, self.param = status, param
+
+
+def openai_error(refusal: Refusal) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "server_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": None}}
 
 
 def json_response(body: bytes, status: HTTPStatus) -> web.Response:
@@ -43,13 +54,17 @@ def json_response(body: bytes, status: HTTPStatus) -> web.Response:
 @web.middleware
 async def explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Answer every error with a JSON body."""
+
+    def body(refusal: Refusal) -> bytes:
+        return to_json(openai_error(refusal) if request.path.startswith("/v1/") else {"error": str(refusal)})
+
     try:
         return await handler(request)
     except Refusal as refusal:
-        return json_response(to_json({"error": str(refusal)}), refusal.status)
+        return json_response(body(refusal), refusal.status)
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
         error.content_type = "application/json"
-        error.body = to_json({"error": "this server has POST /run, POST /stream, GET /health and GET /metrics"})
+        error.body = body(Refusal(HTTPStatus(error.status), _ENDPOINTS))
         raise
     except (ConnectionError, TimeoutError):
         # The client has left, or stopped reading. aiohttp logs any other way out as a fault of the server.
@@ -63,6 +78,8 @@ class Records:
 
     def __init__(self, config: Config) -> None:
         self._wanted = InputColumns(config)
+        self.fields = [role for role in self._wanted.names if role not in (ID, INPUT)]
+        """What the stages take from a record, beside its input."""
         self._wanted.names[END] = "end"
 
     def parse(self, data: bytes | bytearray | str) -> dict[str, Any]:

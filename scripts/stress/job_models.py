@@ -62,3 +62,13 @@ class Rejoined(Checksum):
 
     def step(self, x: dict[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         return super().step(x["whole"] - x["stepwise"], state)
+
+
+class Spelled(Checksum):
+    """Takes numbers, also as text. Its text has several bytes to a character, and many characters to a step."""
+
+    def encode(self, value: str | list[int]) -> Tensor:
+        return torch.tensor(list(map(int, value.split())) if isinstance(value, str) else value, dtype=torch.int64)
+
+    def decode(self, steps: Tensor) -> str:
+        return "".join(chr(0x4E00 + step) * 8 for step in steps.tolist())

@@ -16,6 +16,7 @@ CASES = [
     (torch.float32, 20, 0.7),
     (torch.float16, 5, None),
     (torch.float32, None, None),
+    (torch.bfloat16, None, 1.0),
 ]
 
 

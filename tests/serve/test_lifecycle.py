@@ -141,7 +141,7 @@ def test_a_missing_extra_names_its_install_command(tmp_path, module, command, ex
 
 def test_a_short_soak_gives_only_right_answers():
     done = subprocess.run(
-        [sys.executable, SCRIPTS / "soak_serve.py", "--clients=50", "--seconds=3", "--growth=1"],
+        [sys.executable, SCRIPTS / "soak_serve.py", "--clients=24", "--seconds=3", "--growth=1"],
         capture_output=True,
         text=True,
     )

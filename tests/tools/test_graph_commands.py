@@ -93,6 +93,7 @@ def test_a_server_s_answers_carry_the_columns(tmp_path):
     with Served(tmp_path, CONFIG) as server:
         server.wait_for("Ready")
         assert ask(server, "/run", RECORDS[0]) == (200, expected(RECORDS[0]))
-        assert ask(server, "/stream", RECORDS[1]) == (200, [{**expected(RECORDS[1]), "done": True}])
+        last = {**expected(RECORDS[1]), "done": True}
+        assert ask(server, "/stream", RECORDS[1]) == (200, [{"steps": [], "text": last["output"]}, last])
         status, answer = ask(server, "/run", {"id": 1, "text": "odd!", "topic": "z"})
         assert (status, answer) == (422, {"id": 1, "error": "codes: encode: ValueError: no shouting", "topic": "z"})

@@ -41,7 +41,7 @@ def sample_context(model: StepModel, n: int) -> dict[str, Tensor]:
     if not model.settings.context:
         return model.row_context(np.arange(n))
     values: Any = sample(Layout.parse(model.settings.context), n, 1, model.device.torch_device)
-    return {name: value[:, 0] for name, value in values.items()}
+    return model.row_context(np.arange(n)) | {name: value[:, 0] for name, value in values.items()}
 
 
 def all_results(model: StepModel, call: Call) -> State:

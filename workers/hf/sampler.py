@@ -19,14 +19,20 @@ class Sampler:
     """A row's state has only what the rules need.
 
     That is its tokens so far as `history`, the position of its prompt's last token as `prompt_end`, its row of the
-    table of stop strings as `stop`, and each setting that comes from a column under its own name.
+    table of stop strings as `stop`, and under its own name each of the `own_keys`, in which queries differ.
     """
 
     def __init__(
-        self, rules: Rules, capacity: int, stop_table: np.ndarray | None, device: torch.device, fused: bool
+        self,
+        rules: Rules,
+        own_keys: list[str],
+        capacity: int,
+        stop_table: np.ndarray | None,
+        device: torch.device,
+        fused: bool,
     ) -> None:
         self._generate, self._capacity, self._device, self.fused = rules.generate, capacity, device, fused
-        self._stop_tokens, self._own_keys = rules.stop_tokens, list(rules.generate.columns)
+        self._stop_tokens, self._own_keys = rules.stop_tokens, own_keys
         self._stop_table = None if stop_table is None else torch.from_numpy(stop_table).to(device)
         self._penalizes = self._generate.repetition_penalty not in (None, 1)
 

@@ -1,4 +1,4 @@
-"""Choosing the next token from the logits. Nothing here reads a value on the host, so a CUDA graph can hold it."""
+"""Choosing the next token from the logits. On a GPU nothing here waits for a value, so a CUDA graph can hold it."""
 
 import math
 
@@ -41,7 +41,12 @@ def choose(logits: Tensor, generate: Generate, rng: Rng, fused: bool = False, **
     their draws. `own` has the settings that each row has for itself, as `[n]`.
     """
     temperature, top_k, top_p = settings = [own.get(key, getattr(generate, key)) for key in KEYS]
-    if all(each is None for each in settings) or (not isinstance(temperature, Tensor) and temperature == 0):
+    if isinstance(top_p, Tensor) and top_p.is_cpu and (top_p >= 1).all():
+        top_p = None
+    is_greedy = (
+        temperature.is_cpu and not (temperature > 0).any() if isinstance(temperature, Tensor) else temperature == 0
+    )
+    if is_greedy or all(each is None for each in settings):
         return logits.argmax(-1)
     temperatures = _for_each_row(1.0 if temperature is None else temperature, logits).clamp(min=_TINY)
     top_ks, top_ps = (None if each is None else _for_each_row(each, logits) for each in (top_k, top_p))
@@ -66,7 +71,7 @@ def _truncated(logits: Tensor, temperatures: Tensor, top_ks: Tensor | None, top_
     if top_ks is not None:
         scaled.masked_fill_(~_highest(logits, scaled.new_ones(1).expand_as(scaled), top_ks), -math.inf)
     if top_ps is not None:
-        scaled.masked_fill_(~_highest(logits, scaled.softmax(-1), top_ps), -math.inf)
+        scaled.masked_fill_(~_highest(logits, scaled.softmax(-1), top_ps) & (top_ps < 1)[:, None], -math.inf)
     return scaled
 
 

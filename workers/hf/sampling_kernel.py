@@ -44,8 +44,10 @@ def _draw(
     if top_ks is not None:
         lowest = _search(logits, best, scale, tl.load(top_ks + row), True, SIZE, BITS, BLOCK)
     if top_ps is not None:
-        budget = tl.load(top_ps + row) * _total(logits, best, scale, lowest, SIZE, BLOCK)
-        lowest = tl.maximum(lowest, _search(logits, best, scale, budget, False, SIZE, BITS, BLOCK))
+        share = tl.load(top_ps + row)
+        if share < 1.0:
+            budget = share * _total(logits, best, scale, lowest, SIZE, BLOCK)
+            lowest = tl.maximum(lowest, _search(logits, best, scale, budget, False, SIZE, BITS, BLOCK))
 
     # Take the last block, and then its last token, that has a weight and starts short of the target. However the sums
     # round, that is a token which was kept.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stepline.ipc.control import ModelInfo
+from stepline.ipc.control import Kind, ModelInfo, Traits
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.compile.fuse import describe_card
@@ -32,7 +32,10 @@ class CausalModel(GenerateModel):
     def __init__(self, settings: StageSettings, device: Device, original: Any) -> None:
         """`original` is transformers' model, which stays where it is. Its methods take the place of an adapter."""
         self._generate = settings.generate or Generate()
-        Model.__init__(self, None, settings.model_copy(update={"context": context_types(self._generate)}), device)
+        usual = self._generate.sampling if settings.is_served else {}
+        context = context_types(self._generate) | dict.fromkeys(usual, "float32")
+        Model.__init__(self, None, settings.model_copy(update={"context": context}), device)
+        self.usual_context = {key: np.float32(value).tobytes() for key, value in usual.items()}
         self.dtype, self.has_weights, self.attention = original.dtype, True, None
         self.limits, self.vocabulary = limits(settings, original.config), text_config(original.config).vocab_size
         rules, table = Rules.of(settings, original.generation_config, self.vocabulary), None
@@ -40,7 +43,7 @@ class CausalModel(GenerateModel):
         if self.has_done:
             table = stops.transitions(rules.generate.stop_strings, Text(settings).token_bytes())
         fused = settings.fuse == "auto" and bool(describe_card(device.torch_device) and find_spec("triton"))
-        self._sampler = Sampler(rules, self.limits.capacity, table, device.torch_device, fused)
+        self._sampler = Sampler(rules, list(context), self.limits.capacity, table, device.torch_device, fused)
 
     def fresh_state(self, n: int, context: dict[str, Tensor]) -> State:
         raise NotImplementedError
@@ -77,6 +80,7 @@ class CausalModel(GenerateModel):
         return y["token"] if isinstance(y, dict) else y
 
     def describe(self, sharers: int) -> ModelInfo:
+        sampling = self._generate.sampling
         return replace(
             super().describe(sharers),
             takes_guess=Layout.parse("int64"),
@@ -85,6 +89,7 @@ class CausalModel(GenerateModel):
             decodes=True,
             joins=bool(self._generate.n),
             max_input=self.limits.max_input,
+            traits=Traits(Kind.CAUSAL, self.settings.max_steps, sampling["temperature"], sampling["top_p"]),
         )
 
     def prefill_steps(self, lengths: np.ndarray) -> np.ndarray:

@@ -22,6 +22,15 @@ def first_stop(text: str, stops: Sequence[str]) -> int | None:
     return min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
 
 
+def open_stop(text: str, stops: Sequence[str]) -> int:
+    """How many of the text's last characters may be the start of a stop string."""
+    return max((size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])), default=0)
+
+
+def is_byte(tokenizer: Any, token: int) -> bool:
+    return bool(_BYTE_TOKEN.fullmatch(tokenizer.convert_ids_to_tokens(token)))
+
+
 def token_bytes(tokenizer: Any, texts: list[str]) -> list[bytes]:
     """The UTF-8 of each token, given its decoded text. That text has lost any part of a character."""
 

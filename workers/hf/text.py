@@ -87,6 +87,19 @@ class Text:
         at = stops.first_stop(whole, self._stops)
         return text if at is None else text[: max(0, len(text) - len(whole) + at)]
 
+    def settled(self, output: Any) -> Any:
+        """The start of an unfinished output whose text is final.
+
+        SentencePiece decodes a run of byte tokens together, and one byte too few would spoil all its characters.
+        """
+        if isinstance(output, dict):
+            end = len(self.settled(output["token"]))
+            return {name: steps[:end] for name, steps in output.items()}
+        end = len(output)
+        while end and self._may_join_bytes(int(output[end - 1])):
+            end -= 1
+        return output[:end]
+
     def continuation(self, ids: list[int]) -> str:
         """The text that tokens add to others.
 
@@ -103,10 +116,13 @@ class Text:
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def _may_join_bytes(self, token: int) -> bool:
+        return not self.continuation([token]) or stops.is_byte(self._tokenizer, token)
+
     def _any_word(self) -> list[int]:
         """One token whose text no later token changes. A byte would be decoded together with the bytes after it."""
         for token in chain(self._tokenizer.encode("a", add_special_tokens=False), range(len(self._tokenizer))):
-            if self._decode([token]).isalnum() and not self._tokenizer.convert_ids_to_tokens(token).startswith("<0x"):
+            if self._decode([token]).isalnum() and not stops.is_byte(self._tokenizer, token):
                 return [token]
         return []
 

@@ -1,8 +1,9 @@
 """Two of the three kinds of model: one that steps, and one that generates. `batch.py` has that of whole inputs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,6 +161,9 @@ class StepModel(Model):
         if not isinstance(result, tuple | list) or len(result) != 2 or result[1] is None:
             raise ModelError("flush should return (y, emit), where emit is bool[n] or bool[n, K]")
         return StepResult(result[0], state, result[1])
+
+    usual_context: Mapping[str, bytes] = MappingProxyType({})
+    """For requests that bring none of their own."""
 
     def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
         """Keywords for `initial_state` that follow from which rows of the state store the requests hold."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepline.ipc.control import Load, ModelInfo
+from stepline.ipc.control import Kind, Load, ModelInfo, Traits
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
@@ -100,7 +100,7 @@ class EncoderModel(BatchModel):
         super().__init__(module, settings.model_copy(update=batched), device)
 
     def describe(self, sharers: int) -> ModelInfo:
-        info = super().describe(sharers)
+        info = replace(super().describe(sharers), traits=Traits(Kind.ENCODER))
         return replace(info, takes_guess=self.module.takes, takes_is_certain=True, encodes=True, decodes=True)
 
 

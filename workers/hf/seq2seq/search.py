@@ -21,6 +21,7 @@ SOURCE = 1  # the positions that the encoder gave
 LIMIT = 2  # the most tokens that it may reach
 KEY = 3  # the seed of its random draws
 RETRY = 4  # how often it has been tried before
+LANGUAGE = 5  # for Whisper, the token of the language that the query asks for, or 0
 
 LOGPROBS = 2
 FREE = -1
@@ -61,7 +62,7 @@ class Search:
         beams, size, tensor = options.beams, options.capacity + 1, self._tensor
         prompt = [options.prompt[0], *[0] * options.capacity]  # The rest of it is forced, step by step.
         self._fresh = Rows(
-            plan=tensor([[0] * (RETRY + 1)]),
+            plan=tensor([[0] * (LANGUAGE + 1)]),
             length=tensor([1]),
             is_done=tensor([False], torch.bool),
             tokens=tensor([[prompt] * beams]),

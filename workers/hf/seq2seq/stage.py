@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.ipc.control import EngineConfig, Load, ModelInfo, ModelSpec
+from stepline.ipc.control import EngineConfig, Kind, Load, ModelInfo, ModelSpec, Traits
 from stepline.ipc.layout import Layout
-from stepline.ipc.settings import StageSettings
+from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.cuda.device import Device
 from stepline.workers.engine.own_batches import OwnBatchesModel
 from stepline.workers.engine.requests import RequestTable
@@ -59,6 +59,7 @@ class Seq2SeqModel(OwnBatchesModel):
         self._allocate(load)
 
     def describe(self, sharers: int) -> ModelInfo:
+        sampling = (self._options.sampling or Generate()).sampling
         return replace(
             super().describe(sharers),
             dtype=dtype_name(self._network.dtype),
@@ -71,6 +72,7 @@ class Seq2SeqModel(OwnBatchesModel):
             slots=self._slots,
             chunk=_CHUNK,
             joins=bool(self.settings.generate and self.settings.generate.n),
+            traits=Traits(Kind.SEQ2SEQ, self._options.max_steps, sampling["temperature"], sampling["top_p"]),
         )
 
     def spec(self, takes: Layout) -> ModelSpec:

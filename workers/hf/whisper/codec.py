@@ -1,5 +1,6 @@
 """Cuts audio into windows at its pauses, and joins their transcripts."""
 
+import io
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,13 +18,15 @@ from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION, RATE
 from stepline.workers.parts import Part, Parts
 
 _RATES = range(1000, 768001)
+# A file's bytes may come from a server's client, and a few of them can hold hours of silence.
+_MOST_UPLOADED_SAMPLES = 2**28
 # A window that never gets louder than this, 80 dB below full scale, is not given to the model.
 _SILENT_POWER = 1e-8
 # In speech, some band is at times this much louder than usual, over so many frames.
 _BANDS, _SWELL, _SYLLABLE = 8, 2.2, 10
 # A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
 _PAUSE_FRAMES, _AS_QUIET = 30, 1.5
-_TAKES = "Whisper takes an audio file's path, (samples, rate), or samples at 16 kHz"
+_TAKES = "Whisper takes an audio file's path or bytes, (samples, rate), or samples at 16 kHz"
 
 
 class SpeechCodec:
@@ -48,7 +51,7 @@ class SpeechCodec:
             is_heard = _may_be_speech(frames[start:end], power[start:end])
             seconds = start * FRAME / RATE, min(end * FRAME, len(samples)) / RATE
             parts.append(Part(frames[start : end if is_heard else start], note=seconds))
-        return Parts(parts)
+        return Parts(parts, length=len(frames))
 
     def decode(self, steps: Tensor, seconds: tuple[float, float] = (0.0, 30.0)) -> Any:
         """One window's value. `seconds` says where it lies in the audio."""
@@ -122,7 +125,10 @@ def _may_be_speech(frames: np.ndarray, power: np.ndarray) -> bool:
 
 def _samples(value: Any) -> np.ndarray:
     """Mono float32 at `RATE`."""
-    rate = RATE
+    rate, most = RATE, MAX_SAMPLES
+    if isinstance(value, bytes):
+        most = _MOST_UPLOADED_SAMPLES
+        value = read_audio(io.BytesIO(value), most)
     if isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys():  # As a dataset has it.
         value = value["array"], value["sampling_rate"]
     if isinstance(value, str | os.PathLike):
@@ -143,6 +149,6 @@ def _samples(value: Any) -> np.ndarray:
     if samples.ndim != 1 or not is_scaled:
         found = f"{samples.dtype}{list(samples.shape)}" if samples.ndim else type(value).__name__
         raise ValueError(f"{_TAKES}, as floats or int16, and it got {found}")
-    if len(samples) * RATE > MAX_SAMPLES * rate:
-        raise ValueError(f"the audio is over {MAX_SAMPLES // RATE // 3600} hours long; split it")
+    if len(samples) * RATE > most * rate:
+        raise ValueError(f"the audio is over {most // RATE // 3600} hours long; split it")
     return resample(samples, int(rate), RATE)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.seq2seq.options import Options
-from stepline.workers.hf.seq2seq.search import FREE, RETRY, Rows, Search
+from stepline.workers.hf.seq2seq.search import FREE, LANGUAGE, RETRY, Rows, Search
 from stepline.workers.hf.whisper.options import DETECT, Speech
 from stepline.workers.models.rng import Rng
 
@@ -31,6 +31,8 @@ class SpeechSearch(Search):
         forced, beams = super()._forced(rows, logits, totals), self._options.beams
         no_speech = (logits[::beams, self._speech.no_timestamps - 1] - totals[::beams]).exp()
         rows.notes[:, 1] = no_speech.where(rows.length == 1, rows.notes[:, 1])
+        asked = rows.plan[:, LANGUAGE]
+        forced = asked.where((asked > 0) & (rows.length == 1), forced)
         if DETECT not in self._options.prompt:
             return forced
         return forced.where(forced != DETECT, self._languages[logits[::beams, self._languages].argmax(1)])

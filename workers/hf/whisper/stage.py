@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepline.ipc.control import Load, ModelInfo
+from stepline.ipc.control import Kind, Load, ModelInfo
 from stepline.ipc.layout import Layout
 from stepline.ipc.settings import StageSettings
 from stepline.workers.cuda.device import Device
@@ -40,7 +40,9 @@ class WhisperModel(Seq2SeqModel):
             self._network.warm_up()
 
     def describe(self, sharers: int) -> ModelInfo:
-        return replace(super().describe(sharers), joins=True)
+        info = super().describe(sharers)
+        traits = info.traits._replace(kind=Kind.WHISPER, languages=self._speech.languages)
+        return replace(info, joins=True, traits=traits)
 
     def _configure(self, settings: StageSettings, original: Any) -> tuple[Options, int]:
         options, self._speech, _ = speech_options(settings, original)
