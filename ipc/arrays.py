@@ -9,11 +9,11 @@ _SHORT = 32
 
 
 def any_of(values: np.ndarray) -> bool:
-    return bool(np.count_nonzero(values))
+    return any(values.tolist()) if len(values) < _SHORT else bool(np.count_nonzero(values))
 
 
 def all_of(values: np.ndarray) -> bool:
-    return bool(np.count_nonzero(values) == len(values))
+    return all(values.tolist()) if len(values) < _SHORT else bool(np.count_nonzero(values) == len(values))
 
 
 def total(counts: np.ndarray) -> int:
@@ -21,4 +21,10 @@ def total(counts: np.ndarray) -> int:
 
 
 def largest(counts: np.ndarray) -> int:
-    return counts.item(counts.argmax())
+    return max(counts.tolist()) if len(counts) < _SHORT else counts.item(counts.argmax())
+
+
+def span(flags: np.ndarray) -> slice:
+    """From the first of the flags that is set to the last."""
+    data = flags.tobytes()
+    return slice(max(0, data.find(1)), data.rfind(1) + 1)

@@ -17,7 +17,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +61,7 @@ class UnfencedReader:
             "data": (self._address.value, False),
             "version": 2,
         }
-        self._memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+        self._block = shape.blocks(torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface)))
 
     def offer(self) -> CudaOffer:
         handle = driver.fetch(driver.MemoryHandle, "cuIpcGetMemHandle", self._address)
@@ -73,7 +72,7 @@ class UnfencedReader:
         return torch.equal(self.read(0, len(pattern)).cpu(), pattern)
 
     def read(self, entry: int, size: int) -> Tensor:
-        return self._shape.block(self._memory, entry, size)
+        return self._block(entry, size)
 
     def release(self, entry: int) -> None:
         pass
@@ -161,12 +160,13 @@ class StagedWriter(HostWriter):
     def __init__(self, offer: HostOffer) -> None:
         super().__init__(offer)
         self._stream = torch.cuda.current_stream()
-        self._pinned = torch.empty(offer.shape.total_bytes, dtype=torch.uint8, pin_memory=True).numpy()
-        self._staged: dict[int, np.ndarray] = {}
+        pinned = torch.empty(offer.shape.total_bytes, dtype=torch.uint8, pin_memory=True)
+        self._pinned, self._address = offer.shape.blocks(pinned.numpy()), pinned.data_ptr()
+        self._entry_bytes, self._sizes = offer.shape.entry_bytes, dict[int, int]()
 
     def write(self, entry: int, block: Tensor) -> None:
-        staged = self._staged[entry] = self._shape.block(self._pinned, entry, block.shape[0])
-        _copy(staged.ctypes.data, block, self._stream)
+        _copy(self._address + entry * self._entry_bytes, block, self._stream)
+        self._sizes[entry] = block.shape[0]
 
     def publish(self, entry: int) -> None:
-        super().write(entry, self._staged.pop(entry))
+        super().write(entry, self._pinned(entry, self._sizes.pop(entry)))

@@ -33,7 +33,7 @@ class HostReader:
         weakref.finalize(self, os.close, self._file).atexit = False
         os.fchmod(self._file, 0o600)
         os.ftruncate(self._file, shape.total_bytes)
-        self._memory = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
+        self._block = shape.blocks(np.frombuffer(mmap.mmap(self._file, 0), np.uint8))
         self._gaps = np.empty(shape.entry_bytes, np.uint8).ctypes  # It keeps its array alive.
 
     def offer(self) -> HostOffer:
@@ -54,7 +54,7 @@ class HostReader:
         )
 
     def read(self, entry: int, size: int) -> np.ndarray:
-        return self._shape.block(self._memory, entry, size)
+        return self._block(entry, size)
 
     def release(self, entry: int) -> None:
         pass
@@ -79,14 +79,13 @@ class HostWriter:
     fenced = False
 
     def __init__(self, offer: HostOffer) -> None:
-        self._shape = offer.shape
-        self._memory = np.asarray(np.memmap(offer.path, np.uint8, "r+"))
+        self._block = offer.shape.blocks(np.asarray(np.memmap(offer.path, np.uint8, "r+")))
 
     def answer(self) -> None:
         pass
 
     def write(self, entry: int, block: Any) -> None:
-        self._shape.block(self._memory, entry, len(block))[:] = np.asarray(block)
+        self._block(entry, block.shape[0])[:] = np.asarray(block)
 
     def publish(self, entry: int) -> None:
         pass

@@ -216,8 +216,9 @@ class Receiver:
         producer, steps = self.config.producers[channel], np.array([-_UNBOUNDED if paused else _UNBOUNDED])
         self._sockets.send(producer.process, CreditMessage(producer.name, self._replica, 0, np.array([request]), steps))
 
-    def flush(self) -> None:
-        if not self._has_consumed and 4 * max(self._owed_entries) < self.config.ring.depth:
+    def flush(self, in_a_hurry: bool = False) -> None:
+        """`in_a_hurry` leaves entries for a later call, unless they are half the ring."""
+        if not self._has_consumed and (2 if in_a_hurry else 4) * max(self._owed_entries) < self.config.ring.depth:
             return
         is_due = self._has_consumed and largest(self._owed_steps) >= self.config.least_credit
         requests = self._owed_steps.nonzero()[0] if is_due else NO_ROWS

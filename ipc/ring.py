@@ -4,14 +4,16 @@ A ring is `depth` entries of `rows` rows, allocated once by its reader and used 
 offer, the writer attaches to it and gives an answer, and the reader accepts that.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 _ALIGNMENT = 256
 _PATTERN_ROWS = 4096
+_KEPT_VIEWS = 256
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,15 @@ class RingShape:
     def total_bytes(self) -> int:
         return self.depth * self.entry_bytes
 
-    def block(self, memory: Any, entry: int, size: int) -> Any:
-        """The first `size` rows of an entry, as a view of flat `uint8` memory."""
-        start = entry * self.entry_bytes
-        return memory[start : start + size * self.row_bytes].reshape(size, self.row_bytes)
+    def blocks(self, memory: Any) -> Callable[[int, int], Any]:
+        """From an entry and a number of rows to a view of flat `uint8` memory. Making one is slow, so some are kept."""
+
+        @lru_cache(_KEPT_VIEWS)
+        def block(entry: int, size: int) -> Any:
+            start = entry * self.entry_bytes
+            return memory[start : start + size * self.row_bytes].reshape(size, self.row_bytes)
+
+        return block
 
     def pattern(self) -> np.ndarray:
         """Rows that a broken copy would not reproduce."""

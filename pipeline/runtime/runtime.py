@@ -287,7 +287,7 @@ class Runtime:
             if router
             else (self.scheduler.most_running + self._max_streams, 0)
         )
-        if admitted := self.scheduler.schedule(*room):
+        if self.scheduler.waiting and (admitted := self.scheduler.schedule(*room)):
             if router:
                 router.add([request for request in admitted if not request.stream])
             for request in admitted:
@@ -303,7 +303,7 @@ class Runtime:
         assert self.services is not None
         self.services.run()
         for router in self.routers:
-            router.send()
+            router.send(in_a_hurry=bool(self._events and self.scheduler.live))
         self._route()
 
     def _route(self) -> None:
@@ -313,10 +313,14 @@ class Runtime:
             self.services.chunks.clear()
         if self._lone_stage:
             self._lone_stage.decode_ended()
-        for ended in (self._ended, *(router.ended for router in self.routers)):
-            if ended:
-                self._finish([request for request in ended if request.status is Status.RUNNING])
-                ended.clear()
+        self._finish_ended(self._ended)
+        for router in self.routers:
+            self._finish_ended(router.ended)
+
+    def _finish_ended(self, ended: list[Request]) -> None:
+        if ended:
+            self._finish([request for request in ended if request.status is Status.RUNNING])
+            ended.clear()
 
     def _finish(self, requests: list[Request]) -> None:
         if self._fruitless_restarts and any(request.error is None for request in requests):

@@ -165,14 +165,17 @@ class SegmentRouter:
             if self._by_index[index] is request:
                 self._cancel(index)
 
-    def send(self) -> None:
-        """Start the queries that have an index to go to, and give the stages all that they have room for."""
+    def send(self, in_a_hurry: bool) -> None:
+        """Start the queries that have an index to go to, and give the stages all that they have room for.
+
+        `in_a_hurry` says that a live stream's output is waiting for this call to return.
+        """
         if self._waiting and self.free:
             self._start()
         for source in self.sources.values():
             source.send()
         for sink in self.sinks.values():
-            sink.receiver.flush()
+            sink.receiver.flush(in_a_hurry)
 
     def collect(self) -> None:
         """End the queries whose rows have all arrived."""

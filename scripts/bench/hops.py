@@ -28,7 +28,7 @@ WORKER = (
     "workers.engine.engine:Engine._schedule",
     "workers.engine.runner:StepRunner.run",
     "workers.engine.runner:StepRunner.execute",
-    "workers.cuda.graphs:Graph.replay",
+    "workers.engine.runner:StepRunner._plan",
     "workers.cuda.device:Gpu.copy",
     "workers.cuda.device:Gpu.fence",
     "ipc.cuda:CudaReader.read",

@@ -1,6 +1,7 @@
 """Where a stage computes. The engine is the same on both kinds; only these calls and the ring memory differ."""
 
 from contextlib import AbstractContextManager, nullcontext
+from ctypes import c_size_t, c_uint64, c_void_p, memmove
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from stepline.workers import cgroups
 _INLINE_BYTES = 2**16
 
 
-def sendable(array: np.ndarray) -> Tensor:
+def _sendable(array: np.ndarray) -> Tensor:
     """`array`, ready for a non-blocking copy to a GPU, after which it may be changed.
 
     A larger copy from pageable memory may wait for the stream. torch reuses pinned memory only once its copy has run.
@@ -53,8 +54,13 @@ class Cpu:
         """`data` on the device. It may share memory with `data`."""
         return torch.as_tensor(data)
 
-    def copy(self, target: Tensor, data: np.ndarray | Tensor) -> None:
-        target.copy_(torch.as_tensor(data))
+    def copy(self, target: Tensor, data: np.ndarray | Tensor, offset: int = 0) -> None:
+        """Copy bytes to `offset` bytes into `target`. Tensors must be contiguous, and on the device.
+
+        For a live step's few bytes, torch's slicing and copying would take several times as long.
+        """
+        source = np.ascontiguousarray(data)
+        memmove(target.data_ptr() + offset, source.__array_interface__["data"][0], source.nbytes)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         """An array that holds the values once the next fence has passed."""
@@ -100,6 +106,7 @@ class Gpu(Cpu):
         self._index, self.torch_device = index, torch.device("cuda", index)
         torch.cuda.set_device(index)
         self.stream = torch.cuda.Stream(self.torch_device)
+        self._handle = c_void_p(self.stream.cuda_stream)
 
     def activate(self) -> None:
         if Gpu._active is not self:
@@ -112,10 +119,17 @@ class Gpu(Cpu):
     def upload(self, data: np.ndarray | Tensor) -> Tensor:
         if isinstance(data, Tensor):
             return data
-        return sendable(data).to(self.torch_device, non_blocking=True)
+        return _sendable(data).to(self.torch_device, non_blocking=True)
 
-    def copy(self, target: Tensor, data: np.ndarray | Tensor) -> None:
-        target.copy_(data if isinstance(data, Tensor) else sendable(data), non_blocking=True)
+    def copy(self, target: Tensor, data: np.ndarray | Tensor, offset: int = 0) -> None:
+        place, size = c_uint64(target.data_ptr() + offset), c_size_t(data.nbytes)
+        if not isinstance(data, np.ndarray):
+            driver.call("cuMemcpyDtoDAsync_v2", place, c_uint64(data.data_ptr()), size, self._handle)
+        elif size.value <= _INLINE_BYTES:
+            driver.call("cuMemcpyHtoDAsync_v2", place, data.tobytes(), size, self._handle)
+        else:
+            part = target.view(-1).view(torch.uint8)[offset : offset + size.value]
+            part.copy_(_sendable(data.ravel().view(np.uint8)), non_blocking=True)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         return tensor.to("cpu", non_blocking=True).numpy()

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from stepline.ipc import driver
 from stepline.workers import torch_internals
-from stepline.workers.cuda.device import sendable
 
 T = TypeVar("T")
 
@@ -70,9 +68,9 @@ class Graph(Generic[T]):
     input: Any
     output: T
 
-    def replay(self, data: np.ndarray | Tensor) -> T:
+    def replay(self, data: Tensor) -> T:
         """Run a function of one tensor. The output is valid until the next replay of any graph in the same cache."""
-        self.input.copy_(data if isinstance(data, Tensor) else sendable(data), non_blocking=True)
+        self.input.copy_(data)
         self.graph.replay()
         return self.output
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepline.ipc.arrays import all_of, total
+from stepline.ipc.arrays import all_of, any_of, total
 from stepline.ipc.fan_out import Outlet
 from stepline.ipc.link import Receiver
 from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome
@@ -23,6 +23,7 @@ from stepline.workers.errors import RowsMixError, is_device_fault, is_out_of_mem
 
 # One batch runs while the next waits behind it, so the device never waits for the host.
 _QUEUED_BATCHES = 2
+_UNTIMED = nullcontext()
 
 
 class InputLimit(NamedTuple):
@@ -109,7 +110,7 @@ class Engine:
 
     def _schedule(self) -> Batch | None:
         # Only batches of steps count. Others may be too short to keep the device busy until the next launch.
-        queued = [each.batch.phase for each in self.in_flight].count(Phase.STEP)
+        queued = sum(each.batch.phase is Phase.STEP for each in self.in_flight) if self.in_flight else 0
         can_launch = queued < _QUEUED_BATCHES and self.sender.has_entry
         batch = self.scheduler.schedule(self.sender, busy=bool(self.in_flight)) if can_launch else None
         if self.profiler and batch is None:
@@ -118,21 +119,27 @@ class Engine:
 
     def _run(self, batch: Batch) -> None:
         try:
-            with self.profiler.timing(batch) if self.profiler else nullcontext():
+            with self.profiler.timing(batch) if self.profiler else _UNTIMED:
                 output = self.runner.run(batch)
         except Exception as error:
             self._blame(batch, error)
             return
+        if output is not None:
+            self._hand_on(batch, output)
+            self.sender.spend(batch.requests, output.counts)
         self.scheduler.advance(batch)
         if batch.phase is Phase.STEP:
             self.receiver.consumed(batch.requests, batch.counts)
-        if output is not None:
-            self.sender.spend(batch.requests, output.counts)
-            if output.block is not None:
-                self.sender.load(output.block, batch.requests)
-            if not self.in_flight:
-                self._moved_at = time.monotonic()
-            self.in_flight.append(InFlightBatch(batch, output, self.table.serial[batch.requests], self.device.fence()))
+
+    def _hand_on(self, batch: Batch, output: Output) -> None:
+        if output.block is not None:
+            self.sender.load(output.block, batch.requests)
+        if not self.in_flight:
+            self._moved_at = time.monotonic()
+        self.in_flight.append(InFlightBatch(batch, output, self.table.serial[batch.requests], self.device.fence()))
+        # Live steps go ahead of the bookkeeping. Other rows wait for it, so that their end markers travel with them.
+        if len(self.in_flight) == 1 and output.report is None and any_of(self.table.live[batch.requests]):
+            self._record()
 
     def _record(self) -> None:
         """Announce the outputs of the batches in flight, in order, as each becomes known."""

@@ -42,17 +42,16 @@ class WindowBuffer(InputBuffer):
         self._trash = int(self._base[-1]) + self._window
         self.idle_index = self._trash + 1
         # Gathering bytes one by one would be several times slower than the widest integers that tile a row.
-        row_bytes = link.ring.row_bytes
+        row_bytes = self._row_bytes = link.ring.row_bytes
         word = next(
             word for word in (torch.int64, torch.int32, torch.int16, torch.uint8) if not row_bytes % word.itemsize
         )
         self._rows = idle_row.new_empty(self.idle_index + 1, row_bytes // word.itemsize, dtype=word)
-        self._bytes = self._rows.view(torch.uint8)
-        self._bytes[self.idle_index] = idle_row[0]
+        self._rows.view(torch.uint8)[self.idle_index] = idle_row[0]
 
     def accept(self, message: DataMessage, block: np.ndarray | Tensor, wanted: np.ndarray) -> None:
         requests, counts = message.requests, message.counts
-        if len(requests) == 1 and message.positions is None and wanted[0] and self._append(int(requests[0]), block):
+        if len(requests) == 1 and message.positions is None and wanted[0] and self._append(requests.item(), block):
             return
         first_rows = counts.cumsum() - counts
         tails = self._head[requests] + self.available[requests]
@@ -71,8 +70,7 @@ class WindowBuffer(InputBuffer):
         start, count = (self._head.item(request) + self.available.item(request)) % self._window, block.shape[0]
         if start + count > self._window:
             return False
-        start += self._base.item(request)
-        self._device.copy(self._bytes[start : start + count], block)
+        self._device.copy(self._rows, block, (self._base.item(request) + start) * self._row_bytes)
         self.available[request] += count
         return True
 

@@ -131,13 +131,15 @@ class StepRunner:
         n = plan.shape[1]
         width = self._width_for(n)
         if graph := self._graphs.get(key := (width, len(plan) - INPUTS, mode)):
-            block, report = graph.replay(self._padded(plan, width))
+            self._device.copy(graph.input, self._padded(plan, width))
+            graph.graph.replay()
+            block, report = graph.output
         else:
             # A graph's first batch runs eagerly, which also compiles and loads its kernels. Capturing runs nothing.
             work = partial(self._loop.run, inputs=self._window, mode=mode, step=self._model.run)
             block, report = work(given := self._device.upload(self._padded(plan, width)))
             try:
-                self._graphs.capture(key, work, given.clone())
+                self._graphs.capture(key, work, given.clone(memory_format=torch.contiguous_format))
             except CaptureError:
                 if self._is_starting:  # Later, the batch has run, and must not fail.
                     raise
@@ -222,8 +224,11 @@ class StepRunner:
         return self._widths[bisect_left(self._widths, rows)]
 
     def _padded(self, plan: np.ndarray, width: int) -> np.ndarray:
-        spare = width - plan.shape[1]
-        return np.concatenate([plan, self.idle_plan(spare, len(plan) - INPUTS)], 1) if spare else plan
+        if plan.shape[1] == width:
+            return plan
+        padded = self.idle_plan(width, len(plan) - INPUTS)
+        padded[:, : plan.shape[1]] = plan
+        return padded
 
     def _plan(self, batch: Batch) -> np.ndarray:
         table, requests = self._table, batch.requests

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepline.ipc.arrays import any_of, largest, total
+from stepline.ipc.arrays import any_of, largest, span, total
 from stepline.ipc.control import EngineConfig, ModelSpec
 from stepline.ipc.fan_out import Outlet
 from stepline.workers.engine.input_buffer import InputBuffer
@@ -149,16 +149,18 @@ class StepScheduler(Scheduler):
     def keep_order(self) -> None:
         self._table.oldest_first = not self._store.is_scarce  # Scarce state is shared by taking turns.
 
-    def _has_work(self) -> np.ndarray:
+    def _has_work(self, part: slice) -> np.ndarray:
         """A request waits for a full chunk of input, unless no more is coming or someone is waiting for its step."""
-        table, available = self._table, self._inputs.available
-        return (available >= self._chunk) | ((table.ended | table.urgent) & (available > 0))
+        table, available = self._table, self._inputs.available[part]
+        return (available >= self._chunk) | ((table.ended[part] | table.urgent[part]) & (available > 0))
 
     def _exhausted(self) -> np.ndarray:
         return self._table.running & self._table.ended & (self._inputs.available == 0)
 
     def _batch(self, requests: np.ndarray, most_steps: int) -> Batch:
-        counts = np.minimum(self._inputs.available[requests], most_steps)
+        if largest(counts := self._inputs.available[requests]) == 1:
+            return Batch(Phase.STEP, requests, counts, 1)
+        counts = np.minimum(counts, most_steps)
         steps = min(self._steps_for(counts), most_steps)
         short = counts < steps
         masked = any_of(short) and (self._model.has_flush or not self._table.ended[requests[short]].all())
@@ -213,8 +215,9 @@ class StepScheduler(Scheduler):
         return most_steps
 
     def _ready(self, sender: Outlet) -> np.ndarray:
-        requests = (self._table.running & self._has_work()).nonzero()[0]
-        return requests[sender.room[requests] >= self._room_to_step]
+        part = span(self._table.running)  # A few live streams must not pay for the whole table.
+        is_ready = self._table.running[part] & self._has_work(part) & (sender.room[part] >= self._room_to_step)
+        return is_ready.nonzero()[0] + part.start
 
     def _due(self, ready: np.ndarray, sender: Outlet, busy: bool) -> tuple[np.ndarray, int]:
         """Those of the ready requests that should not wait, and the most steps to take with them."""
@@ -293,13 +296,13 @@ class GenerateScheduler(StepScheduler):
         super().release(requests)
         self._stopped[requests] = False
 
-    def _has_work(self) -> np.ndarray:
+    def _has_work(self, part: slice) -> np.ndarray:
         table = self._table
         within_limit = (table.position < table.received + table.max_steps) | (table.position == 0)
         generating = table.ended & within_limit & ~self._stopped
         if self._model.reads_whole_input:
-            return generating & (table.position > 0)
-        return (self._inputs.available >= self._chunk) | (generating & (table.received > 0))
+            return (generating & (table.position > 0))[part]
+        return ((self._inputs.available >= self._chunk) | (generating & (table.received > 0)))[part]
 
     def _exhausted(self) -> np.ndarray:
         return self._table.running & self._stopped

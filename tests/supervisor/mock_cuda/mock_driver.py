@@ -136,6 +136,12 @@ class RuntimeThread:
         ctypes.memmove(target.value, source.value, size.value // 2 if fault == "corrupts" else size.value)
         return 0
 
+    def cuMemcpyHtoDAsync_v2(self, target, data, size, stream):
+        ctypes.memmove(target.value, data, size.value)
+
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
+        ctypes.memmove(target.value, source.value, size.value)
+
     def _map(self, file, size, gpu):
         memory = mmap.mmap(file, size)
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
