@@ -55,7 +55,7 @@ class Cpu:
         return torch.as_tensor(data)
 
     def copy(self, target: Tensor, data: np.ndarray | Tensor, offset: int = 0) -> None:
-        """Copy bytes to `offset` bytes into `target`. Tensors must be contiguous, and on the device.
+        """Copy to `offset` bytes into `target`, on this stage's stream. Tensors must be contiguous, and on the device.
 
         For a live step's few bytes, torch's slicing and copying would take several times as long.
         """

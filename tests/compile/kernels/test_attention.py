@@ -85,7 +85,8 @@ def test_reading_shared_pages_once_changes_no_result(monkeypatch):
     monkeypatch.setattr(paged, "pages_for", lambda layers, device, capacity: pages.TritonPages(layers, device))
     monkeypatch.setattr(pages, "_LEAST_SAVED_PAGES", 1)
     monkeypatch.setattr(pages, "_SLAB_BYTES", 99 * page_bytes(layers))
-    cache = paged.PagedCache(layers, device := Cpu() if INTERPRETED else Gpu(), 2**26, max_requests=count)
+    (device := Cpu() if INTERPRETED else Gpu()).activate()
+    cache = paged.PagedCache(layers, device, 2**26, max_requests=count)
     for request in range(count):  # The last shares nothing, and every third only one page.
         prompt = np.concatenate([np.full(32, request == count - 1), np.full(35, request % 3 == 0)]).astype(np.int64)
         assert cache.start(request, 68, 68, prompt)
