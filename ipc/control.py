@@ -341,8 +341,15 @@ class SplitText(NamedTuple):
     parts: list[str]
     separators: list[str]
     """What stands before each part, and after the last."""
-    nothing: Any
-    """The stage's value if there are no parts."""
+
+
+@dataclass(frozen=True)
+class Blank(CodecCommand):
+    """Asks for the stage's value for a text without parts."""
+
+    text: str
+    steps: Steps | None
+    """Made-up outputs of the stage's model, for its `decode` to show its type on."""
 
 
 class CommandMessage(NamedTuple):
@@ -358,6 +365,8 @@ class Failure(NamedTuple):
     text: str
     out_of_memory: bool = False
     mixes_rows: bool = False
+    key: str = ""
+    """The stage's setting that is at fault, if one is."""
 
 
 class Reply(NamedTuple):

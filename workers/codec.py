@@ -7,7 +7,6 @@ import copy
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch import Tensor
 from stepline.ipc.control import SplitText
 from stepline.ipc.layout import Steps
 from stepline.ipc.settings import Pickled, StageSettings
-from stepline.workers.errors import ModelError, refusing
+from stepline.workers.errors import ModelError, blaming, refusing
 from stepline.workers.models.load import load_model, seed_host_generators
 from stepline.workers.models.precision import place
 from stepline.workers.parts import Part, Parts, TensorArray, map_arrays
@@ -32,10 +31,11 @@ class Codec:
         self._settings, self._seed = settings, seed
         self._model = _load_text(settings) if settings.hf_name else load_model(settings, seed)
         self._dtype = place(self._model, torch.device("cpu"), None) or torch.float32
+        self._gives_text = getattr(self._model, "gives_text", True) if settings.hf_name else None
         self._keeps_arrays = bool(settings.hf_name or settings.save or settings.per == "value")
         if settings.per == "value" and not callable(self._model):
             raise ModelError(f"per: value needs a function, and a {type(self._model).__name__} cannot be called")
-        with refusing("the function of split failed to load"):
+        with blaming("split"), refusing("the function of split failed to load"):
             self._splitter = load_splitter(settings.split) if settings.split else None
 
     def encode(self, value: Any, names: Mapping[str, Any] | None = None, is_remote: bool = False) -> Any:
@@ -72,18 +72,21 @@ class Codec:
         assert self._splitter is not None
         if not isinstance(text := _text_of(_as_given(value)), str):
             raise ModelError(f"it takes text, or a mapping with the key text, and it got a {type(text).__name__}")
-        found = split_text(self._splitter, text, text)
-        return found if found.parts or self._gives_text else found._replace(nothing=[])
+        return split_text(self._splitter, text)
 
-    @cached_property
-    def _gives_text(self) -> bool:
-        """A text without parts must give the same type as any other. A function shows its type on a sample."""
-        if self._settings.per != "value":
-            return getattr(self._model, "gives_text", True)
-        try:
-            return isinstance(self._model("Hello."), str)
-        except Exception:
-            return False
+    def blank(self, text: str, steps: Steps | None) -> Any:
+        """A text without parts must give the same type as any other: text, or else a list."""
+        if self._gives_text is None:
+            try:
+                self._gives_text = isinstance(self._sample_value(steps), str)
+            except Exception:
+                self._gives_text = steps is not None
+        return text if self._gives_text else []
+
+    def _sample_value(self, steps: Steps | None) -> Any:
+        if steps is None:
+            return self._model("Hello.")
+        return self.join([self.decode(steps)]) if hasattr(self._model, "join") else self.decode(steps)
 
     def _input(self, value: Any) -> Any:
         if isinstance(self._settings.reads, list):
@@ -107,7 +110,7 @@ class Codec:
 
 
 def _load_text(settings: StageSettings) -> Any:
-    with refusing("the tokenizer failed to load"):
+    with blaming("model"), refusing("the tokenizer failed to load"):
         from stepline.workers.hf.kinds import kind_of
 
         return kind_of(settings).codec(settings)

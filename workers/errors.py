@@ -13,6 +13,9 @@ KEEP_IN_STATE = "Keep it in the state that step returns, or make it a tensor of 
 class ModelError(Exception):
     """The model is refused. The message gives the cause and the fix; `__cause__` keeps the user's traceback."""
 
+    key = ""
+    """The stage's setting that is at fault, if one is."""
+
 
 class RowsMixError(ModelError):
     """The model's rows affect each other, so no result that it has given can be trusted."""
@@ -68,3 +71,13 @@ def refusing(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise ModelError(f"{what}: {summary(error)}") from error
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Put a refusal down to one of the stage's settings, so that its message gets that line of the config."""
+    try:
+        yield
+    except ModelError as error:
+        error.key = error.key or key
+        raise

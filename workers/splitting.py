@@ -47,8 +47,8 @@ def load_splitter(name: str | Pickled) -> Callable[[str], list[str]]:
         return found
 
 
-def split_text(splitter: Callable[[str], list[str]], text: str, nothing: object) -> SplitText:
-    """The parts, with what lies around them. `nothing` is the value of a text that has none."""
+def split_text(splitter: Callable[[str], list[str]], text: str) -> SplitText:
+    """The parts, with what lies around them."""
     parts, separators, end = splitter(text), [], 0
     if isinstance(parts, str):
         raise ModelError("the function should return a list of strings, and it gave one string")
@@ -57,7 +57,7 @@ def split_text(splitter: Callable[[str], list[str]], text: str, nothing: object)
             raise ModelError(f"the function should return pieces of the text, in order, and it gave {part!r:.60}")
         separators.append(text[end:start])
         end = start + len(part)
-    return SplitText(parts, [*separators, text[end:]], nothing)
+    return SplitText(parts, [*separators, text[end:]])
 
 
 def _sentence_ends(text: str) -> Iterator[int]:

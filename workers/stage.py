@@ -32,7 +32,7 @@ from stepline.workers.engine.scheduler import GenerateScheduler, Scheduler, Step
 from stepline.workers.engine.timing import Stopwatch, TimingCache, search
 from stepline.workers.engine.whole_inputs import WholeInputRunner, WholeInputScheduler
 from stepline.workers.engine.zip import Zip
-from stepline.workers.errors import ModelError, refusing
+from stepline.workers.errors import ModelError, blaming, refusing
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.kinds import GenerateModel, Model, StepModel
 from stepline.workers.models.load import as_model, load_model
@@ -53,7 +53,7 @@ class LoadedStage:
         device = Cpu() if load.gpu is None else Gpu(load.gpu)
         device.activate()
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = load.tf32
-        with refusing("the model failed to load"):
+        with blaming("model"), refusing("the model failed to load"):
             self.model = _load(load, device)
         self.info = self.model.describe(load.sharers)
         self._prober = Prober(self.model)

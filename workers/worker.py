@@ -18,7 +18,7 @@ from stepline.ipc.sockets import SPIN_SECONDS, Sockets
 from stepline.workers import progress
 from stepline.workers.codec import Codec
 from stepline.workers.engine.observers import InputRecorder, Profiler
-from stepline.workers.errors import RowsMixError, explain, is_out_of_memory, summary
+from stepline.workers.errors import ModelError, RowsMixError, explain, is_out_of_memory, summary
 from stepline.workers.file_watcher import FileWatcher
 from stepline.workers.stage import BuiltStage, LoadedStage, RunningStage
 
@@ -116,6 +116,8 @@ class Worker:
                 return hosted.join(values, note)
             case Codec(), control.Split(value):
                 return hosted.split(value)
+            case Codec(), control.Blank(text, steps):
+                return hosted.blank(text, steps)
             case Codec(), control.ReturnRecordFiles():
                 self._files.returns_record_files = True
             case None, control.LoadCodec(settings, seed):
@@ -176,4 +178,5 @@ def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
 
 
 def _failure(error: BaseException, text: str) -> Failure:
-    return Failure(text, is_out_of_memory(error), isinstance(error, RowsMixError))
+    key = error.key if isinstance(error, ModelError) else ""
+    return Failure(text, is_out_of_memory(error), isinstance(error, RowsMixError), key)

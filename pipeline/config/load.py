@@ -48,7 +48,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
     folder = Path(path).absolute().parent
     try:
-        config = Config.model_validate({**document.data, "folder": folder, "origins": document.stage_origins()})
+        config = Config.model_validate({**document.data, "folder": folder, "origins": document.origins()})
     except ValidationError as error:
         _refuse(_describe(error, document))
         raise
@@ -73,8 +73,8 @@ class Document:
         """The line or `--set` that gave this value, or else the nearest one around it."""
         return self._origins.get(keys) or self.origin(keys[:-1])
 
-    def stage_origins(self) -> dict[str, str]:
-        return {dotted(keys[1:]): at for keys, at in self._origins.items() if keys[:1] == ("stages",) and len(keys) < 4}
+    def origins(self) -> dict[str, str]:
+        return {dotted(keys): at for keys, at in self._origins.items() if 0 < len(keys) < 4}
 
     def set(self, override: str) -> None:
         """Apply `stages.0.slots=64`."""

@@ -48,6 +48,9 @@ def carried_stages(config: Config) -> dict[str, int]:
 def check_names(config: Config) -> None:
     """Refuse a name that means two stages, or one that does not come earlier. Any other may be a column."""
     labels = [stage.label for stage in config.stages]
+    for i, stage in reversed(list(enumerate(config.stages))):
+        if stage.name and labels.count(stage.name) > 1:
+            raise SetupError(f"{config.locate(i, 'name')}two stages are called {stage.name}; give each its own name")
     for i, key, name in uses(config):
         where = f"{config.locate(i, key)}{labels[i]}: {key} names {name}"
         if labels.count(name) + (name == QUERY) > 1:

@@ -51,13 +51,18 @@ class Config(Section):
     tf32: bool = False
     # Where the workers run. The loader sets it to the config file's folder; it is not a key of the file.
     folder: Path = Field(default_factory=Path.cwd)
-    # Where the file or `--set` gave each stage and each of its keys, as `0` and `0.reads`. The loader sets it too.
+    # Where the file or `--set` gave each value, as `columns.1` or `stages.0.reads`. The loader sets it too.
     origins: dict[str, str] = Field(default={}, exclude=True, repr=False)
 
     def locate(self, stage: int, key: str) -> str:
         """The start of a message about a stage's key, such as `job.yaml, line 7: `."""
-        origin = self.origins.get(f"{stage}.{key}") or self.origins.get(str(stage))
-        return f"{origin}: " if origin else ""
+        return self.locate_key("stages", stage, key)
+
+    def locate_key(self, *keys: str | int) -> str:
+        """The same for any value, such as `"columns", 1`, or for the nearest one around it."""
+        if origin := self.origins.get(".".join(map(str, keys))):
+            return f"{origin}: "
+        return self.locate_key(*keys[:-1]) if keys else ""
 
     @property
     def inputs(self) -> list[Path]:

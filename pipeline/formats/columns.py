@@ -120,6 +120,9 @@ class InputColumns:
         by_name = self._by_name(by_role)
         return {**by_role, **{name: by_name[name] for name in self.read if name in by_name}}
 
+    def has_input(self, header: Iterable[str]) -> bool:
+        return bool(_matches(self.names[INPUT], tuple(header)))
+
     def require(self, header: Sequence[str]) -> dict[str, int]:
         """Like `find`, but raises if a required column is absent, since no row of such a table could be read."""
         places = self.find(tuple(header))
@@ -160,14 +163,20 @@ class InputColumns:
         for name in sorted(self._not_columns & self._seen.keys()):
             if name == QUERY:
                 raise SetupError(
-                    f"query is a record's own input, and {source} also has a column of that name; "
+                    f"{self._locate(name)}query is a record's own input, and {source} also has a column of that name; "
                     "rename the column, or make it the input with `fields: {input: query}`"
                 )
-            raise SetupError(f"{name} is both a stage and a column of {source}; give the stage another name")
+            raise SetupError(
+                f"{self._locate(name)}{name} is both a stage and a column of {source}; give the stage another name"
+            )
         for name in self.unseen() if self._seen else ():
-            close = difflib.get_close_matches(name, self._seen, n=1)
+            close = difflib.get_close_matches(name, [*self._seen, *(each.label for each in self._config.stages)], n=1)
             advice = f"did you mean {close[0]}?" if close else f"its columns are {_listed(self._seen)}"
-            raise SetupError(f"{name} is neither an earlier stage nor a column of {source}; {advice}")
+            raise SetupError(f"{self._locate(name)}{name} is neither a stage nor a column of {source}; {advice}")
+
+    def _locate(self, name: str) -> str:
+        """Where `columns` has the name. `check_columns` has refused any other use of it."""
+        return self._config.locate_key("columns", self._config.columns.index(name))
 
 
 def normalize_name(name: str) -> str:

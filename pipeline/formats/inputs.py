@@ -127,7 +127,7 @@ class InputFiles:
         """A path that stays the same when the config's folder is moved."""
         return path.removeprefix(f"{self._config.folder}/")
 
-    def queries(self) -> Iterator[Record]:
+    def queries(self, on_malformed: Callable[[Record], object] = id) -> Iterator[Record]:
         """Yields the well-formed records. Raises SetupError if there are only malformed ones."""
         first_error, found = None, False
         for row, entry in enumerate(self.entries()):
@@ -136,6 +136,7 @@ class InputFiles:
                 found = True
                 yield parsed
             else:
+                on_malformed(parsed)
                 first_error = first_error or str(parsed.error).removeprefix("input: ")
         if first_error and not found:
             raise SetupError(f"no record of {self} can be read; {first_error}")
@@ -193,7 +194,21 @@ def _kept_lines(pipe: Path) -> Iterator[tuple[int, str]]:
     return tee(numbered_lines(pipe), 1)[0]
 
 
-def read_queries(config: Config, limit: int | None = SAMPLES) -> list[Request]:
-    """Returns the input's first well-formed queries; by default, as many as `Runtime.start` needs as samples."""
-    (source := InputFiles(config)).check_names()
-    return list(islice(source.queries(), limit))
+def read_queries(
+    config: Config, limit: int | None = SAMPLES, notify: Callable[[str], None] = lambda note: None
+) -> list[Request]:
+    """Returns the input's first well-formed queries; by default, as many as `Runtime.start` needs as samples.
+
+    `notify` hears of the files and records that were passed over.
+    """
+    count, first = 0, ""
+
+    def pass_over(record: Record) -> None:
+        nonlocal count, first
+        count, first = count + 1, first or str(record.error).removeprefix("input: ")
+
+    (source := InputFiles(config, find_inputs(config, notify))).check_names()
+    queries: list[Request] = list(islice(source.queries(pass_over), limit))
+    if count:
+        notify(f"{count:,} records cannot be read, and are left out. A job would fail them. The first: {first:.500}")
+    return queries

@@ -6,8 +6,8 @@ Each result is one frame:
 
 All are little-endian, and the CRC-32 covers everything after itself. The flags are 1 for a failure and 2 for a
 truncated output. The fields are a msgpack list: id, output, truncated, error, the carried stages' values, the record's
-key, and a `RecordFile` for each file that the record names. Format 1 ends after the error. In the list, an array is
-only its dtype and shape. The arrays' own bytes follow in the same order, so they are written without a copy.
+key, and its files. Format 1 ends after the error. In the list, an array is only its dtype and shape. The arrays' own
+bytes follow in the same order, so they are written without a copy.
 
 The input's carried columns are not here. They are read from the input when the output is written.
 """
@@ -62,7 +62,7 @@ class Saved(NamedTuple):
     result: Result
     key: bytes
     files: Sequence[Any]
-    """The fields of a `RecordFile` for each file that the record names."""
+    """The fields of a `RecordFile` for each file that the record names, and the path of each that `save` wrote."""
 
 
 class Journal:

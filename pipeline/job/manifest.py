@@ -74,7 +74,7 @@ class Manifest(BaseModel):
     """`InputFiles.damage`. If a file system fails only for a while, the same files give other rows."""
     model_files: ModelFiles
     records_name_files: bool = False
-    """Whether any result lists files that `encode` read for it. If none does, none has to be checked."""
+    """Whether any result lists files that `encode` read or `save` wrote. If none does, none has to be checked."""
     uses_ids: bool = True
     """Whether a result may depend on its record's id, through random draws or a saved file. A finished run tells."""
     outputs: list[str] = []

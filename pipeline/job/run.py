@@ -3,12 +3,12 @@
 import os
 import time
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import filterfalse, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepline.config import Config
 from stepline.config.names import carried_stages
@@ -41,6 +41,13 @@ class _Retry(PipelineError):
     def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.changes = changes
+
+
+class _StaleRows(NamedTuple):
+    changed: MutableSequence[int]
+    """They name a file which is not the one that was read."""
+    unsaved: MutableSequence[int]
+    """A file that `save` wrote for them is gone."""
 
 
 class Job:
@@ -152,7 +159,9 @@ class Job:
             return False
         if manifest.format == 1 and self._source.first_renumbered_row() is not None:
             return False
-        return not (manifest.records_name_files and self._changed_rows(range(total), self._folder.row_notes()))
+        if not manifest.records_name_files:
+            return True
+        return not any(self._stale_rows(range(total), self._folder.row_notes()))
 
     def _gather_results(self, manifest: Manifest, has_input: bool, prune: bool) -> None:
         earlier = EarlierResults(self._folder, manifest, self._source, self._shard.rows(0), self._note_once)
@@ -163,33 +172,32 @@ class Job:
         if not has_input:
             earlier.follow_input(self._input_version(), self._limit, prune)
 
-    def _changed_rows(self, rows: Iterable[int], notes: Iterable[tuple[bytes, Sequence[Any]]]) -> Sequence[int]:
-        """The rows that name a file which is not the one that was read.
-
-        A row whose file is gone keeps its result: no other version exists, and running it again could only lose it.
-        """
-        folder, changed, gone = os.path.realpath(self._config.folder), array("q"), 0
+    def _stale_rows(self, rows: Iterable[int], notes: Iterable[tuple[bytes, Sequence[Any]]]) -> _StaleRows:
+        """A row whose own file is gone keeps its result: no other version exists, and a new run could only lose it."""
+        folder, stale, gone = os.path.realpath(self._config.folder), _StaleRows(array("q"), array("q")), 0
         for row, (_, files) in zip(rows, notes, strict=False):
-            states = [RecordFile(*file).compare(folder) for file in files]
+            states = [RecordFile(*file).compare(folder) for file in files if not isinstance(file, str)]
             if "changed" in states:
-                changed.append(row)
-            else:
-                gone += "gone" in states
+                stale.changed.append(row)
+            elif "gone" in states:
+                gone += 1
+            elif any(isinstance(file, str) and not (self._config.folder / file).exists() for file in files):
+                stale.unsaved.append(row)
         if gone:
             self._note_once(f"{gone:,} records name files that are not found now. They keep their results.")
-        return changed
+        return stale
 
-    def _changed_in(self, manifest: Manifest, journal: Journal) -> Sequence[int]:
-        if not manifest.records_name_files:
-            return ()
-        saved = array("q", filterfalse(journal.lacks, journal.rows))
-        return self._changed_rows(saved, journal.notes(saved))
+    def _stale_in(self, manifest: Manifest, journal: Journal) -> _StaleRows:
+        saved = array("q", filterfalse(journal.lacks, journal.rows) if manifest.records_name_files else ())
+        return self._stale_rows(saved, journal.notes(saved))
 
     def _choose_rows(self, manifest: Manifest, journal: Journal, retry_failed: bool) -> None:
         """Have the journal forget the results that must be made again, and say how many are left."""
-        if rows := self._changed_in(manifest, journal):
-            self._console.note(f"{len(rows):,} records name files that have changed, so they run again.")
-            journal.forget(rows)
+        reasons = "name files that have changed", "have lost a file that save wrote"
+        for rows, reason in zip(self._stale_in(manifest, journal), reasons, strict=True):
+            if rows:
+                self._console.note(f"{len(rows):,} records {reason}, so they run again.")
+                journal.forget(rows)
         if retry_failed:
             journal.forget(journal.failed_rows())
         summary = self._summary
@@ -240,6 +248,9 @@ class Job:
     ) -> None:
         def before_saving(results: Sequence[Request]) -> None:
             """The manifest must say what results were made from before they are in the journal."""
+            for result in results if self._saves_values else ():
+                if result.error is None:
+                    result.files = (*result.files, *self._saved_paths(result))
             if not manifest.records_name_files and any(result.files for result in results):
                 manifest.records_name_files = True
                 self._save(manifest)
@@ -258,6 +269,10 @@ class Job:
                 queries = map(mark_shared_name, queries)
             run_queries(queries, journal.remaining, backend, journal, early_stop, before_saving)
 
+    def _saved_paths(self, result: Request) -> list[str]:
+        *earlier, last = self._config.stages
+        return [result.values[stage.label] for stage in earlier if stage.save] + [result.output] * bool(last.save)
+
     def _save(self, manifest: Manifest) -> None:
         began = time.monotonic()
         self._folder.save(manifest)
@@ -267,7 +282,8 @@ class Job:
 
     def _finish(self, manifest: Manifest, journal: Journal, io: IOProcesses) -> None:
         started = time.monotonic()
-        if rows := self._changed_in(manifest, journal):
+        # Saved files may be moved away as they appear, or lie on other nodes, and the job must still finish.
+        if rows := self._stale_in(manifest, journal).changed:
             raise _Retry(
                 f"files that {len(rows):,} records name keep changing while the job runs; "
                 "once they have stopped, the same command runs those records again"

@@ -100,7 +100,7 @@ class SplitRun:
         self, text: Draft, split: Callable[[Any], Awaitable[SplitText]], draft: Draft | None
     ) -> tuple[list[Outcome], SplitText]:
         """`draft` gets this stage's own text, as the first parts finish."""
-        version, is_final, found = 0, False, SplitText([], [""], None)
+        version, is_final, found = 0, False, SplitText([], [""])
         while True:
             if text.version != version:
                 version, is_final = text.version, text.is_final

@@ -105,13 +105,17 @@ class Record:
         finally:
             for router, row in self._rows.items():
                 router.drop(row)
+        if services.savers:  # Only now, so that a record which fails leaves no file.
+            saved = {i: map_arrays(np.asarray, values[i]) for i in services.savers}
+            for i, path in (await services.save(saved, request)).items():
+                values[i] = path
         request.truncated = any(outcome.is_set and outcome.value.truncated for outcome in self._outcomes)
         request.output = services.for_client(values[-1]) if self._runs[-1].keeps else None
         if services.graph.carried:
             request.values = {name: services.for_client(values[i]) for name, i in services.graph.carried.items()}
 
     async def _run_stage(self, node: Node) -> Any:
-        """Returns what the result holds of the stage."""
+        """Returns the stage's value, if anything needs it."""
         i, run, draft = node.index, self._runs[node.index], self._drafts.get(node.index)
         readers = [each for reader, each in self._pieces.items() if self._nodes[reader].fed[0].producer == i]
         row = None if node.is_function else self._rows.get(self._services.routers[i])
@@ -138,8 +142,6 @@ class Record:
             draft.publish(outcome.value, is_final=True)
         for reader in readers:
             reader.complete()
-        if i in self._services.savers:
-            return await self._services.save(i, map_arrays(np.asarray, outcome.value), self._request)
         return outcome.value
 
     async def _send(self, node: Node, row: Row) -> Any:

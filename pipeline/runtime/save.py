@@ -12,6 +12,7 @@ import struct
 import threading
 import unicodedata
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,10 @@ class Saver:
         path = self._template.replace(_ID, file_name(query_id) + suffix)
         _write_whole(self._folder / path, data)
         return path
+
+    def remove(self, path: str) -> None:
+        with suppress(OSError):
+            (self._folder / path).unlink()
 
 
 class FileNames:

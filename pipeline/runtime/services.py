@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Failure, Join, Reply, Split
+from stepline.ipc.control import Apply, Blank, CodecCommand, Decode, Encode, Failure, Join, Reply, Split
 from stepline.ipc.layout import Steps
 from stepline.ipc.link import Address
 from stepline.runtime import sink
@@ -20,6 +20,7 @@ from stepline.workers.parts import map_arrays
 # For each command: the process that does it, its name in a message, and whether a failure is the input's fault.
 _COMMANDS: dict[type[CodecCommand], tuple[str, str, bool]] = {
     Split: ("encode", "split: ", True),
+    Blank: ("encode", "split: ", False),
     Encode: ("encode", "encode: ", True),
     Apply: ("encode", "", False),
     Decode: ("decode", "decode: ", False),
@@ -87,15 +88,23 @@ class Services:
     def for_client(self, value: Any) -> Any:
         return map_arrays(lambda array: self.split(array[None], [1])[0][0, ...], value)
 
-    async def save(self, stage: int, value: Any, request: Request) -> str:
-        """Write the value in another thread, and return the file's path."""
-        future = self._threads.start(lambda: self.savers[stage].write(value, request.id, request.shares_id))
-        self._saving.append((future, done := Promise[None]()))
+    async def save(self, values: Mapping[int, Any], request: Request) -> dict[int, str]:
+        """Write each stage's value in another thread, and return the files' paths. If one fails, none is left."""
+
+        def write() -> dict[int, str]:
+            paths: dict[int, str] = {}
+            for stage, value in values.items():
+                try:
+                    paths[stage] = self.savers[stage].write(value, request.id, request.shares_id)
+                except (ValueError, OSError) as error:
+                    for earlier, path in paths.items():
+                        self.savers[earlier].remove(path)
+                    raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: save: {error}") from None
+            return paths
+
+        self._saving.append((future := self._threads.start(write), done := Promise[None]()))
         await done
-        try:
-            return future.result()
-        except (ValueError, OSError) as error:
-            raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: save: {error}") from None
+        return future.result()
 
     def receive(self, reply: Reply) -> None:
         if reply.number in self._calls:

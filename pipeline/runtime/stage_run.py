@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from stepline.config.graph import Node
-from stepline.ipc.control import Apply, CodecCommand, Decode, Encode, Join, Split
+from stepline.ipc.control import Apply, Blank, CodecCommand, Decode, Encode, Join, ModelSpec, Split
 from stepline.ipc.layout import Steps
-from stepline.ipc.settings import Pickled
+from stepline.ipc.settings import Pickled, StageSettings
 from stepline.runtime.inputs import InputError, part_key
 from stepline.runtime.parts import Draft, Gate, Listener, Outcome, SplitRun, concatenate, join_values, run_parts
 from stepline.runtime.request import Request
@@ -47,10 +47,15 @@ class StageRun:
 
         run = SplitRun(self._services.loop, self._label, run_part, listener, self._request.stream)
         outcomes, found = await run.run(text, lambda value: self._call(Split(value)), draft)
-        if self._node.is_function or self._node.decodes:
-            value = join_values([each.value for each in outcomes], found.separators) if outcomes else found.nothing
-            return self._joined(outcomes)._replace(value=value)
-        return self._joined(outcomes)
+        if not (self._node.is_function or self._node.decodes):
+            return self._joined(outcomes)
+        if outcomes:
+            value = join_values([each.value for each in outcomes], found.separators)
+        else:
+            node = self._node
+            steps = None if node.is_function else made_up_steps(self._router.plans[node.index].spec, node.settings)
+            value = await self._call(Blank(found.separators[0], steps))
+        return self._joined(outcomes)._replace(value=value)
 
     async def whole(self, value: Any, key: int, listener: Listener | None, draft: Draft | None) -> Outcome:
         """The outcome for a whole value, of a stage that no ring leads to or from."""
@@ -188,6 +193,13 @@ def _length(encoded: Part | Parts) -> int:
     if isinstance(encoded, Part):
         return length_of(encoded.steps)
     return encoded.length or sum(map(_length, encoded.parts))
+
+
+def made_up_steps(spec: ModelSpec, settings: StageSettings) -> Steps:
+    """Steps that a stage could give, on which `decode` shows the type of its value."""
+    dtype, shape = spec.gives.element
+    count = 1 if spec.gives_one or settings.keep == "last" else 4
+    return spec.gives.unpack(spec.gives.pack(np.ones((count, *shape), dtype)))
 
 
 def unpickled(value: Any) -> Any:

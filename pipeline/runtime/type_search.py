@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from stepline.config import Config
 from stepline.config.graph import Edge, Node
 from stepline.config.names import QUERY
@@ -23,7 +21,7 @@ from stepline.runtime.inputs import InputType
 from stepline.runtime.parts import join_values
 from stepline.runtime.request import Request
 from stepline.runtime.segment import last_step
-from stepline.runtime.stage_run import unpickled
+from stepline.runtime.stage_run import made_up_steps, unpickled
 from stepline.supervisor.links import fed_layout, streamed_fields
 from stepline.supervisor.startup import LoadedPipeline
 from stepline.workers.parts import Part, Parts, mark_tensors
@@ -213,9 +211,8 @@ class TypeSearch:
             found = self._call("encode", node, Split(value))
             return join_values([self._call("encode", node, Apply(part)) for part in found.parts[:2]], found.separators)
         spec, is_decoded = self.specs[node.index], node.decodes and edge.via == "value"
-        dtype, shape = spec.gives.element
         gives_one = spec.gives_one or node.settings.keep == "last"
-        steps: Any = spec.gives.unpack(spec.gives.pack(np.ones((1 if gives_one else 4, *shape), dtype)))
+        steps: Any = made_up_steps(spec, node.settings)
         if not is_decoded:
             value = mark_tensors(last_step(steps) if gives_one and is_for_function else steps)
             return [value] if gives_one and is_for_function and node.settings.split else value

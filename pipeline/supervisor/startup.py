@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from stepline.config import Config
@@ -108,7 +109,7 @@ class LoadedPipeline:
         self._cores = placement.cores or usable_cores()
         self._threads = divide_cores(self._stages, self._cores)
         self._codecs: dict[tuple[str, int], list[Address]] = {}
-        self._loading: dict[int, str] = {}
+        self._loading: dict[int, Address] = {}
         self._spawn_stages(mps)
         # Between hf: stages it is known what travels, so their tokenizers need not wait for their weights.
         rings = list(may_stream(config.stages))
@@ -141,13 +142,11 @@ class LoadedPipeline:
                 count = max(count, min(_MOST_CODECS[method], self._cores // (4 * len(self._stages))))
             self._codecs[method, stage] = [Address(*[f"{method}{stage}r{r}"] * 2) for r in range(count)]
             for address in self._codecs[method, stage]:
-                self.workers.labels[address] = settings.label
+                self._label(address, stage)
                 self.workers.spawn(
                     address.process, settings.label, settings.timeout, folder, self._placement.visible([]), 1
                 )
-                self._loading[self.workers.send(address, LoadCodec(settings, self._config.seed + stage))] = (
-                    settings.label
-                )
+                self._loading[self.workers.send(address, LoadCodec(settings, self._config.seed + stage))] = address
         return self._codecs[method, stage]
 
     def warm_up(self, extremes: bool) -> None:
@@ -313,9 +312,15 @@ class LoadedPipeline:
             slots_limit=placement.slots_limits[i],
         )
 
+    def _label(self, address: Address, stage: int) -> None:
+        self.workers.labels[address] = self._config.stages[stage].label
+        self.workers.locators[address] = partial(self._config.locate, stage)
+
     def _spawn_stages(self, mps: dict[str, str]) -> None:
         placement = self._placement
-        self.workers.labels |= {address: stage.settings.label for stage in self._stages for address in stage.addresses}
+        for stage in self._stages:
+            for address in stage.addresses:
+                self._label(address, stage.index)
         for name in processes(self._stages):
             hosted = [stage.settings for stage in placement.hosted_by(name)]
             label = " and ".join(dict.fromkeys(settings.label for settings in hosted))

@@ -52,6 +52,8 @@ class WorkerGroup:
         """A lock file for the workers. It is in memory, because TMPDIR's file system may have no locks."""
         self.labels: dict[Address, str] = {}
         """The stage that each replica or codec belongs to, for messages."""
+        self.locators: dict[Address, Callable[[str], str]] = {}
+        """`Config.locate` for that stage."""
         self.usage: dict[str, Usage] = {}
         self.file_events: list[FileEvent] = []
         """What the workers have reported of the models' files, for the runtime to take."""
@@ -112,14 +114,17 @@ class WorkerGroup:
 
     def call(self, commands: Mapping[Address, Command[T]], timeout: float = math.inf) -> list[T]:
         """Send all the commands, and wait for their answers. A failure is a `SetupError` that names its stage."""
-        return self.gather({self.send(*each): self.labels[each[0]] for each in commands.items()}, timeout)
+        return self.gather({self.send(*each): each[0] for each in commands.items()}, timeout)
 
-    def gather(self, labels: dict[int, str], timeout: float = math.inf) -> list[Any]:
-        """The answers to commands that were sent earlier, given the label of the stage that each went to."""
-        replies = self.replies(list(labels), timeout)
+    def gather(self, sent: Mapping[int, Address | str], timeout: float = math.inf) -> list[Any]:
+        """The answers to commands that were sent earlier, given where each went, or what a message should call it."""
+        replies = self.replies(list(sent), timeout)
         for reply in replies:
             if failure := reply.failure:
-                message = f"{labels[reply.number]}: {failure.text}"
+                if isinstance(to := sent[reply.number], Address):
+                    origin = self.locators[to](failure.key) if failure.key and to in self.locators else ""
+                    to = origin + self.labels[to]
+                message = f"{to}: {failure.text}"
                 raise Crash(message, out_of_memory=True) if failure.out_of_memory else SetupError(message)
         return [reply.value for reply in replies]
 

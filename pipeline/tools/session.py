@@ -1,6 +1,6 @@
 """Starts a pipeline for the commands that inspect one. `stepline check`, which does little more, is here too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -71,13 +71,15 @@ def started(config: Config, console: Console, signals: Signals, count: int | Non
         yield Session(runtime, runtime.pipeline)
 
 
-def read_sample(config: Config, count: int) -> list[Request]:
-    if queries := read_queries(config, count):
+def read_sample(config: Config, count: int, notify: Callable[[str], None] = lambda note: None) -> list[Request]:
+    if queries := read_queries(config, count, notify):
         return queries
     raise SetupError(f"the input {InputFiles(config)} has no queries to take a sample from; name another with -i")
 
 
 def check_config(config: Config, console: Console, signals: Signals) -> None:
+    if config.input:
+        read_queries(config, notify=console.note)
     with started(config, console, signals) as session:
         report, pipeline = session.runtime.report(), session.pipeline
     console.stages(

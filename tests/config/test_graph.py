@@ -26,6 +26,7 @@ def load(tmp_path):
         ("model: m.py:B, reads: [A, B]", "reads names B, which is the stage itself"),
         ("model: hf:B, prompt: '{input} {C}'", "prompt names C, which is a later stage"),
         ("model: m.py:A, reads: A", "means two things"),
+        ("model: m.py:B, name: A", "two stages are called A"),
         ("model: m.py:B, reads: query, via: steps", "there is none"),
         ("model: m.py:B, reads: [A, A]", "names something twice"),
         ("model: m.py:B, reads: [A], split: lines", "split takes one text"),

@@ -136,6 +136,20 @@ class Saving(Doubler):
         return finished
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_record_whose_saved_file_is_gone_runs_again(project, output):
+    def run(**options):
+        project.run("stages.0.save=saved/{id}.npy", f"output={output}", backend=Saving(project), **options)
+        return sorted(project.backend.ran)
+
+    run(limit=5)
+    (project.folder / "saved/3.npy").unlink()
+    assert (run(limit=5), run(limit=5)) == ([3], [])
+    (project.folder / "saved/1.npy").unlink()
+    assert run(limit=7) == [1, 5, 6]
+    assert [np.load(project.folder / f"saved/{row}.npy").item() for row in range(7)] == list(range(7))
+
+
 @pytest.mark.parametrize("shards", [[None], [Shard(0, 2), Shard(1, 2)]])
 def test_no_saved_file_is_overwritten_by_another_run_or_shard(project, shards):
     records = [{"id": name, "input": place} for place, name in enumerate(["a", 1, "b", "A", "a", "1"])]

@@ -136,8 +136,8 @@ def test_stages_get_the_columns_that_they_read_and_no_others(project, monkeypatc
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["columns=topics"], "topics is neither an earlier stage nor a column of .*; did you mean topic?"),
-        (["columns=topic", "stages.0.name=topic"], "topic is both a stage and a column"),
+        (["columns=topics"], "--set columns=topics: topics is neither a stage nor a column of .*; did you mean topic?"),
+        (["columns=topic", "stages.0.name=topic"], "--set columns=topic: topic is both a stage and a column"),
         (["columns=query"], "also has a column of that name"),
     ],
 )
@@ -146,3 +146,10 @@ def test_a_name_that_means_nothing_or_two_things_is_refused_at_start(project, op
     with pytest.raises(SetupError, match=message):
         project.run(*options)
     assert project.backend.samples is None
+
+
+def test_a_typo_in_columns_is_named_with_its_line(project):
+    with (project.folder / "job.yaml").open("a") as config:
+        config.write("columns:\n  - input\n  - Modle\n")
+    with pytest.raises(SetupError, match=r"job.yaml, line 8: Modle is neither .* did you mean Model"):
+        project.run()

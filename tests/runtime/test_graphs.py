@@ -96,10 +96,16 @@ class Draws(nn.Module):
         return x + (rng.uniform() * 2**20).long()
 
 
+class Measures(Draws):
+    def decode(self, steps):
+        return {"steps": len(steps)}
+
+
 @pytest.fixture(scope="module")
 def splitting():
     stages = [
         Stage(lambda text: torch.tensor([len(text)]), per="value", name="sizes", split=lambda text: text.split(",")),
+        Stage(Measures(), reads="query", split="lines", **CPU),
         Stage(Draws(), reads="query", split="sentences", **CPU),
     ]
     with Pipeline(stages) as pipe:
@@ -112,7 +118,8 @@ def test_each_part_draws_for_itself_and_other_values_join_as_a_list(splitting):
     assert first != second and splitting.submit("Go. Go.", id=7).result().tolist() == first + second
     assert [type(each) for each in result.values["sizes"]] == [torch.Tensor] * 2
     assert torch.cat(result.values["sizes"]).tolist() == [10, 4]
-    assert splitting.submit(" \n").result().shape == (0,)
+    blank = splitting.submit(" \n")
+    assert (blank.result().shape, blank.values["Measures"], result.values["Measures"]) == ((0,), [], [{"steps": 15}])
     with pytest.raises(QueryError, match=r"split: .*it takes text"):
         splitting.submit([1, 2]).result()
 
@@ -154,6 +161,9 @@ def test_run_yields_what_a_job_writes_and_survives_a_function_s_crash(tmp_path):
     with Pipeline(stages, fields={"id": "key", "input": "text"}, columns=["topic", "same"]) as pipe:
         first, second, third = pipe.run(records)
         assert pipe.report().restarts == 1
+        lacking, spelled = pipe.run([{"text": "a"}, {"Key": "d", " TEXT": "a", "Topic": 4, 5: 6}])
+        with pytest.raises(SetupError, match="the first records have no 'text', but only topic"):
+            next(pipe.run(itertools.repeat({"topic": 1})))
         assert len(list(itertools.islice(pipe.run(itertools.repeat(records[0])), 5))) == 5
         with pytest.raises(SetupError, match=r"reads names topic, which is neither .* did you mean topics"):
             next(pipe.run([{"text": "a", "topics": 1}]))
@@ -162,7 +172,10 @@ def test_run_yields_what_a_job_writes_and_survives_a_function_s_crash(tmp_path):
     with wave.open(path) as file:
         assert (file.getframerate(), np.frombuffer(file.readframes(9), np.int16).tolist()) == (8000, [8192] * 4)
     assert second == {"id": "b", "error": "tone: ZeroDivisionError: division by zero", "topic": 2}
-    assert third == {"id": "c", "error": "the record cannot be used: it has no text", "topic": 3}
+    assert (third["id"], third["topic"]) == ("c", 3)
+    assert third["error"].startswith("input: record 2: no field is called 'text'")
+    assert lacking == {"id": 0, "error": "input: record 0: a stage reads topic, which is missing or null"}
+    assert (spelled["id"], spelled["output"], spelled["topic"]) == ("d", ["ndarray", 4], 4)
 
 
 def test_a_function_s_value_follows_from_its_own_record():
@@ -176,8 +189,25 @@ def test_a_function_s_value_follows_from_its_own_record():
         full, blank, anonymous = pipe.run(records)
         (again,) = pipe.run([records[1] | {"id": 1}])
     assert (full["output"], blank["output"]) == ("3 by Ann", "0 by Bo")
-    assert "it reads author, and the record has none" in anonymous["error"]
+    assert "a stage reads author, which is missing or null" in anonymous["error"]
     assert full["draw"] != blank["draw"] == again["draw"]
+
+
+def test_a_record_that_fails_leaves_no_saved_file(tmp_path):
+    stages = [
+        Stage(lambda n: np.arange(n), per="value", name="first", save=f"{tmp_path}/a{{id}}.npy"),
+        Stage(lambda x: "no array" if len(x) == 1 else [1 / len(x)], per="value", save=f"{tmp_path}/b{{id}}.npy"),
+    ]
+    with Pipeline(stages) as pipe:
+        raises, cannot_save, good = pipe.run({"input": n} for n in range(3))
+    assert "ZeroDivisionError" in raises["error"] and "save takes an array" in cannot_save["error"]
+    assert sorted(map(str, tmp_path.iterdir())) == [good["first"], good["output"]]
+
+
+def test_a_missing_split_function_is_named_with_its_line(tmp_path):
+    (tmp_path / "job.yaml").write_text("stages:\n- model: string:capwords\n  per: value\n  split: string:nothing")
+    with pytest.raises(SetupError, match=r"job.yaml, line 4: capwords: split names 'nothing'"):
+        Pipeline.from_config(tmp_path / "job.yaml").report()
 
 
 def test_text_for_a_model_without_encode_is_refused():

@@ -25,10 +25,10 @@ def test_sentences(parts):
 
 
 def test_a_splitter_must_return_pieces_of_the_text():
-    assert split_text(lines, " a\r\n\nb ", None)[:2] == (["a", "b"], [" ", "\r\n\n", " "])
+    assert split_text(lines, " a\r\n\nb ") == (["a", "b"], [" ", "\r\n\n", " "])
     for splitter in (str.upper, lambda text: [text.upper()], lambda text: text.split()[::-1]):
         with pytest.raises(ModelError, match="should return"):
-            split_text(splitter, "a b", None)
+            split_text(splitter, "a b")
 
 
 @pytest.mark.parametrize("text", [".", "\n ", "a.", '."', " "])
@@ -61,7 +61,7 @@ def _follow_drafts(draw, is_urgent):
         return Outcome(await later(part.upper()))
 
     run = SplitRun(loop, "stage", run_part, heard.append, is_urgent)
-    task = loop.spawn(run.run(text, lambda value: later(split_text(lines, value, None)), None), lambda: None)
+    task = loop.spawn(run.run(text, lambda value: later(split_text(lines, value)), None), lambda: None)
     for size in range(len(final)):
         is_odd = draw.random() < 0.04
         is_steady &= not is_odd

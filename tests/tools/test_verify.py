@@ -1,4 +1,5 @@
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -100,7 +101,8 @@ def test_global_random_draws_are_named_as_the_cause(stepline, job):
 
 def test_a_failure_matches_only_if_the_plain_loop_fails_too(stepline, job, device):
     stages = [{"model": "zoo:Lookup", "args": {"size": 10}, "max_input": 3}, odd("Picky", 1)]
-    result = stepline("verify", job(stages, [[1], [50], [1, 1, 1, 1], [ODD]], device))
+    result = stepline("verify", job(stages, [[1], [50], {"inptu": 1}, None, [1, 1, 1, 1], [ODD]], device))
+    assert re.search(r"2 records cannot be read.*line 3: no field is called 'input'", result.stderr, re.DOTALL)
     assert result.exit_code == 1 and "4 queries: 1 match, 2 fail both ways, 1 do not match." in result.stdout
     assert "only the pipeline fails: Picky: ValueError: not here" in result.stdout
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from stepline.ipc.settings import Pickled, StageSettings
 from stepline.workers.cuda.device import Device
-from stepline.workers.errors import ModelError, refusing
+from stepline.workers.errors import ModelError, blaming, refusing
 from stepline.workers.models import pickling
 from stepline.workers.models.batch import BatchModel
 from stepline.workers.models.importing import imported
@@ -36,7 +36,7 @@ def load_model(settings: StageSettings, seed: int) -> Any:
     seed_host_generators(seed % 2**32)
     torch.manual_seed(seed % 2**32)  # For the GPUs.
     _let_forks_be_terminated()
-    with refusing("the model failed to load"):
+    with blaming("model"), refusing("the model failed to load"):
         try:
             model = _build(settings)
         except SystemExit as error:
@@ -45,7 +45,8 @@ def load_model(settings: StageSettings, seed: int) -> Any:
                 'option a default, and move what only a script needs under `if __name__ == "__main__":`'
             ) from error
     if settings.weights:
-        load_weights(model, settings.weights)
+        with blaming("weights"):
+            load_weights(model, settings.weights)
     # A stock RNN is recognized by its class and stepped cell by cell, so its compiled forward would never run.
     if not settings.per and isinstance(inner := getattr(model, COMPILED_MODULE, None), nn.RNNBase | nn.RNNCellBase):
         model = inner

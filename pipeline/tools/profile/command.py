@@ -28,7 +28,7 @@ def profile_config(config: Config, count: int | None, folder: Path, console: Con
     except OSError as error:
         raise SetupError(f"cannot make the folder {folder}: {error.strerror}; name another with -o") from None
     with started(config, console, signals, count) as session:
-        queries = read_sample(config, count or _FILLS * session.pipeline.capacity)
+        queries = read_sample(config, count or _FILLS * session.pipeline.capacity, console.note)
         if count:  # A short file is repeated.
             queries = list(islice(cycle(queries), count))
         console.note(f"Running {len(queries):,} queries as a pipeline, and then with the stages taking turns.")

@@ -44,7 +44,7 @@ class Outcome:
 
 def verify_config(config: Config, count: int, console: Console, signals: Signals) -> bool:
     """Returns whether the pipeline gives what the plain loop does."""
-    queries = read_sample(config, count)
+    queries = read_sample(config, count, console.note)
     ids_repeat = len({str(query.id) for query in queries}) < len(queries)
     for query in queries:
         # Stages record a query's steps under its id.

@@ -15,6 +15,7 @@ from stepline.ipc.layout import Steps
 from stepline.runtime import Request, inputs
 from stepline.runtime.parts import concatenate, join_values
 from stepline.runtime.segment import last_step
+from stepline.runtime.stage_run import made_up_steps
 from stepline.supervisor.startup import RunningPipeline
 from stepline.tools.verify.plain import PlainRow, PlainStage, Run, as_steps
 from stepline.workers.codec import Codec
@@ -71,8 +72,11 @@ class PlainPipeline:
                 found = self._codecs[node.index].split(value)
                 results = [self._whole(walk, node, part, inputs.part_key(key, n)) for n, part in enumerate(found.parts)]
                 value, steps = self._joined(node, results)
-                if node.is_function or node.decodes:
-                    value = join_values([each for each, _ in results], found.separators) if results else found.nothing
+                if results and (node.is_function or node.decodes):
+                    value = join_values([each for each, _ in results], found.separators)
+                elif node.is_function or node.decodes:
+                    sample = None if node.is_function else made_up_steps(self._plans[node.index].spec, node.settings)
+                    value = self._codecs[node.index].blank(found.separators[0], sample)
             else:
                 value, steps = self._whole(walk, node, value, key)
             walk.values[node.index], walk.steps[node.index] = value, steps
