@@ -25,6 +25,9 @@ def share_of_the_machine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPLINE_CACHE", str(tmp_path_factory.mktemp("timings")))
         patch.setenv(CORES_VARIABLE, str(max(2, usable_cores() // RUNNERS)))
+        # Idle threads would spin on the cores that other tests need.
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")
         patch.setattr(step, "_SECONDS_BEFORE_COMPILING", float("inf"))
         yield
 
