@@ -114,4 +114,9 @@ class _BackgroundFile(io.BufferedIOBase):
         self._unsynced += self._target.write(data)
         if self._unsynced > (_SYNC_BYTES if self._syncing.done() else _MAX_UNSYNCED):
             self._syncing.result()
-            self._syncing, self._unsynced = self._syncer.submit(sync, os.fdatasync, self._target.fileno()), 0
+            self._syncing, self._unsynced = self._syncer.submit(self._sync), 0
+
+    def _sync(self) -> None:
+        sync(os.fdatasync, fd := self._target.fileno())
+        # Later writes then reuse these pages. In a virtual machine, fresh ones cost several times the copy.
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

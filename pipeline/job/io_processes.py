@@ -3,6 +3,7 @@
 A large job does each in a process of its own, because a thread would take the GIL from the job's loop.
 """
 
+import io
 import os
 import pickle
 import signal
@@ -11,8 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import msgpack
 import numpy as np
@@ -27,10 +29,13 @@ from stepline.job.keys import KeyedInput
 from stepline.runtime.inputs import InputError, InputType
 from stepline.supervisor.children import Child, die_with
 
+T = TypeVar("T")
+
 # The workers get their next queries only when the job polls, so it reads for no longer than this at a time.
 READ_SECONDS = 0.001
 # With fewer queries to run than this, the processes would cost more to start than they save.
 _LARGE = 1024
+_AHEAD_RECORDS, _AHEAD_SECONDS = 4096, 0.2
 _JOURNAL_POLL_SECONDS = 0.005
 _DISCONNECTED = (EOFError, OSError)
 _TOO_DEEP = "input: it is nested too deeply"
@@ -51,7 +56,7 @@ class IOProcesses:
         self._is_large = journal.remaining >= _LARGE
         if self._is_large:
             self._reader, self._writer = (until.enter_context(closing(Child(__name__))) for _ in range(2))
-            self._reader.send((_run_reader, source))
+            self._reader.send((_run_reader, source, journal))
             self._writer.send((_run_writer, source, folder))
 
     def start(self, input_type: InputType | None) -> QueryStream:
@@ -61,7 +66,7 @@ class IOProcesses:
         """
         if not self._is_large:
             return _read_queries(self._source, self._journal)
-        self._reader.send((self._journal, input_type))
+        self._reader.send(input_type)
         self._writer.send(self._journal)
         return _receive_queries(self._reader.connection, input_type)
 
@@ -107,25 +112,43 @@ def _receive_queries(reader: Connection, input_type: InputType | None) -> QueryS
         yield None
 
 
-def _run_reader(job: Connection, source: InputFiles) -> None:
+def _run_reader(job: Connection, source: InputFiles, journal: Journal) -> None:
     """Send the job its queries in batches, and then the error that ended the input."""
-    journal, input_type = job.recv()
-    batch, due = [], 0.0
+    queries = _then_failure(filter(None, _read_queries(source, journal)))
+    queries = chain(_read_ahead(queries), queries)
+    input_type, batch, due = job.recv(), list[Any](), 0.0
+    for request in queries:
+        if isinstance(request, Exception):  # The job raises it only if it needs more queries.
+            _send_batch(job, batch)
+            job.send(request)
+            return
+        value, is_converted = request.input, False
+        try:
+            if input_type and request.error is None:  # Bytes are pickled many times faster than an array.
+                value, is_converted = input_type.convert(value).tobytes(), True
+        except InputError:  # The runtime refuses it, in the stage's name.
+            pass
+        batch.append((value, is_converted, request.id, request.fields, request.row, request.key, request.error))
+        if time.monotonic() > due:
+            _send_batch(job, batch)
+            batch, due = [], time.monotonic() + READ_SECONDS
+
+
+def _then_failure(records: Iterator[Record]) -> Iterator[Record | Exception]:
     try:
-        for request in filter(None, _read_queries(source, journal)):
-            value, is_converted = request.input, False
-            try:
-                if input_type and request.error is None:  # Bytes are pickled many times faster than an array.
-                    value, is_converted = input_type.convert(value).tobytes(), True
-            except InputError:  # The runtime refuses it, in the stage's name.
-                pass
-            batch.append((value, is_converted, request.id, request.fields, request.row, request.key, request.error))
-            if time.monotonic() > due:
-                _send_batch(job, batch)
-                batch, due = [], time.monotonic() + READ_SECONDS
-    except (SetupError, PipelineError) as failure:  # The job raises it only if it needs more queries.
-        _send_batch(job, batch)
-        job.send(failure)
+        yield from records
+    except (SetupError, PipelineError) as failure:
+        yield failure
+
+
+def _read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The first ones, read while the models load, so that the first batches are full. The time bounds their size."""
+    first, until = list(islice(items, 1)), time.monotonic() + _AHEAD_SECONDS
+    for item in islice(items, _AHEAD_RECORDS):
+        first.append(item)
+        if time.monotonic() > until:
+            break
+    return iter(first)
 
 
 def _send_batch(job: Connection, batch: list[Any]) -> None:
@@ -142,6 +165,7 @@ def _send_batch(job: Connection, batch: list[Any]) -> None:
 
 def _run_writer(job: Connection, source: InputFiles, folder: JobFolder) -> None:
     """Write each result as soon as it is in the journal, so that little is left to write after the last query."""
+    folder.format.write(io.BytesIO(), [Result(0, 0)])  # On its first use, pyarrow imports pandas if that is there.
     journal = job.recv()
     try:
         digest = _write_output(source, folder, journal, partial(_wait_for_row, job, journal))
