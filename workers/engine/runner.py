@@ -159,10 +159,11 @@ class StepRunner:
         if self._graphs is not None and 1 < steps < chunk:
             width = self._width_for(len(counts))
             if self._seconds_lost[width, steps] < _CAPTURE_SECONDS:
-                share = np.minimum(counts, steps).sum() / counts.sum()
-                lost = share * costs.seconds(width, chunk) - costs.seconds(width, steps)
+                usual = costs.best_steps(counts, chunk, halvings=0)
+                share = np.minimum(counts, steps).sum() / np.minimum(counts, usual).sum()
+                lost = share * costs.seconds(width, usual) - costs.seconds(width, steps)
                 self._seconds_lost[width, steps] += max(0.0, lost)
-                return costs.best_steps(counts, chunk, halvings=0)
+                return usual
         return steps
 
     def idle_plan(self, width: int, steps: int) -> np.ndarray:
