@@ -1,7 +1,8 @@
 """A Whisper-shaped model on 30 s windows: stepline beside generate() and CTranslate2, in times real time.
 
 stepline starts from samples on the host. The peers get their features on the device for free. A batch of generate()
-runs to its longest window. CTranslate2 drops finished rows, so all of its windows get the mean length.
+runs to its longest window. CTranslate2 drops finished rows, so all of its windows get the mean length. Without beams,
+stepline also runs alone with 100 tokens in every window.
 """
 
 import random
@@ -30,6 +31,7 @@ from timing import DEVICE, hardware, timed
 from stepline import Pipeline, Stage
 
 SECONDS, RATE, CLIPS, CHECKED = 30, 16000, 8, 3
+EVEN_TOKENS = 100
 
 
 @click.command(help=__doc__)
@@ -69,15 +71,18 @@ def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: s
         keys = {"beams": beams, "language": "en", "max_steps": tokens[1]}
         with Pipeline([Stage(f"hf:{folder}", device=DEVICE, generate=keys, args=NO_FALLBACK)]) as pipe:
 
-            def run(count: int) -> list[str]:
-                futures = [pipe.submit(clips[i % CLIPS], max_steps=lengths[i]) for i in range(count)]
+            def run(steps: list[int]) -> list[str]:
+                futures = [pipe.submit(clips[i % CLIPS], max_steps=count) for i, count in enumerate(steps)]
                 return [future.result() for future in futures]
 
-            run(min(windows, 8))
-            seconds, texts = timed(lambda: run(windows))
-            click.echo(pipe.report())
-        ours = check("stepline", list(map(tokens_of, texts)), lengths) / seconds
-        click.echo(f"stepline: {ours:,.0f}")
+            def rate(steps: list[int]) -> float:
+                seconds, texts = timed(lambda: run(steps))
+                return check("stepline", list(map(tokens_of, texts)), steps) / seconds
+
+            run(lengths[:8])
+            click.echo(f"stepline: {(ours := rate(lengths)):,.0f}, with {pipe.report().stages[0].slots} slots")
+            if beams == 1 and tokens[1] >= EVEN_TOKENS:
+                click.echo(f"stepline at {EVEN_TOKENS} tokens a window: {rate([EVEN_TOKENS] * windows):,.0f}")
 
         if "generate" in peers:
             torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length.
@@ -101,10 +106,10 @@ def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: s
                 return [each.sequences_ids[0] for each in peer.generate(view, prompts, max_length=2 * steps, **options)]
 
             translate(2, 8)
-            rate = best_rate(
+            theirs = best_rate(
                 "CTranslate2", sizes[:1], translate, lambda got: check("CTranslate2", got, [mean] * len(got))
             )
-            compare("CTranslate2", ours, rate, 2.5)
+            compare("CTranslate2", ours, theirs, 2.5)
 
 
 if __name__ == "__main__":
