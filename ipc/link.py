@@ -83,6 +83,8 @@ class Sender:
         self._unannounced: deque[tuple[dict[int, int], int]] = deque()
         """For each block, its entry in each channel that got it, and its rows."""
         self._markers = [_Markers([], [], [], [], []) for _ in writers]
+        for address in config.consumers:
+            sockets.connect(address.process)
 
     @property
     def has_entry(self) -> bool:
@@ -186,6 +188,8 @@ class Receiver:
         self._owed_entries = [0] * len(readers)
         self._owed_steps = np.zeros(config.max_requests, np.int64)
         self._has_consumed = False
+        for address in config.producers:
+            sockets.connect(address.process)
 
     def offers(self) -> list[Any]:
         return [reader.offer() for reader in self._readers]

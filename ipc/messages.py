@@ -1,13 +1,17 @@
 """The records that index a ring, and their form on the wire."""
 
 import pickle
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
 _INDEX = np.dtype(np.int64)
 NO_ROWS = np.zeros(0, _INDEX)
+# An array of this many bytes travels as a frame of its own, which spares several copies.
+_LARGE_BYTES = 2**16
 
 
 class Outcome(IntEnum):
@@ -79,24 +83,37 @@ class Bundle(NamedTuple):
     messages: list[Any]
 
 
-def pack(message: Any) -> bytes:
-    """A link's messages go as plain tuples, with their `int64` arrays as bytes, which pickle takes far more quickly."""
+def pack(message: Any) -> list[Any]:
+    """The frames of a message. Index records are msgpack. The others are pickled, which their first byte shows."""
     if type(message) is DataMessage:
         to, channel, size, requests, counts, positions, *markers = message
         places = None if positions is None else _to_bytes(positions)
-        message = to, channel, size, _to_bytes(requests), _to_bytes(counts), places, *markers
-    elif type(message) is CreditMessage:
-        message = *message[:3], _to_bytes(message.requests), _to_bytes(message.counts)
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        return [msgpack.packb((to, channel, size, _to_bytes(requests), _to_bytes(counts), places, *markers))]
+    if type(message) is CreditMessage:
+        return [msgpack.packb((*message[:3], _to_bytes(message.requests), _to_bytes(message.counts)))]
+    large: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+            large.append(buffer.raw())
+        return not is_large
+
+    return [pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside), *large]
 
 
-def unpack(data: bytes | memoryview) -> Any:
-    if type(message := pickle.loads(data)) is not tuple:
-        return message
-    head = *message[:3], np.frombuffer(message[3], _INDEX), np.frombuffer(message[4], _INDEX)
-    if len(message) == len(head):
-        return CreditMessage._make(head)
-    return DataMessage._make((*head, None if message[5] is None else np.frombuffer(message[5], _INDEX), *message[6:]))
+def unpack(first: bytes, further: Callable[[], Iterator[memoryview]]) -> Any:
+    """`further` gives the message's other frames, and is read only as far as there are any."""
+    if first.startswith(pickle.PROTO):
+        return pickle.loads(first, buffers=further())
+    to, channel, size, requests, counts, *rest = msgpack.unpackb(first, strict_map_key=False)
+    head = to, channel, size, np.frombuffer(requests, _INDEX), np.frombuffer(counts, _INDEX)
+    if not rest:
+        return CreditMessage(*head)
+    places, opened, keys, params, done, endings = rest
+    params, endings = params and list(map(RequestParams._make, params)), endings and list(map(EndMarker._make, endings))
+    return DataMessage(
+        *head, None if places is None else np.frombuffer(places, _INDEX), opened, keys, params, done, endings
+    )
 
 
 def _to_bytes(index: np.ndarray) -> bytes:

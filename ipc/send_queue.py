@@ -8,6 +8,9 @@ import numpy as np
 
 from stepline.ipc.link import LinkConfig
 
+# A request with this little left keeps its turn. A consumer of whole inputs would else get them all at the very end.
+_ENTRIES_TO_FINISH = 4
+
 
 class SendQueue:
     """A queue of rows for each request. Rows are arrays or tensors, whose first dimension counts them."""
@@ -50,12 +53,13 @@ class SendQueue:
         requests = requests[room[requests] >= np.minimum(self.waiting[requests], self._portion)]
         counts = np.minimum(self.waiting[requests], room[requests])
         if counts.sum() > self._capacity:
-            # Start after the request that was served last, so that a long sequence holds up no other.
+            # Requests take turns, so that a long sequence holds up no other.
             turn = -int(np.searchsorted(requests, self._next_request))
             requests, counts = np.roll(requests, turn), np.roll(counts, turn)
             counts = np.diff(np.minimum(counts.cumsum(), self._capacity), prepend=0)
             requests, counts = requests[counts > 0], counts[counts > 0]
-            self._next_request = requests[-1] + 1
+            left = self.waiting[requests[-1]] - counts[-1]
+            self._next_request = requests[-1] + (not 0 < left <= _ENTRIES_TO_FINISH * self._capacity)
         order = self._group[requests].argsort(kind="stable")
         return requests[order], counts[order]
 

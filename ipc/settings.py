@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, Self
+from pickle import PickleBuffer
+from typing import Annotated, Any, ClassVar, Literal, Self, SupportsIndex
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
@@ -52,6 +53,14 @@ class Pickled:
 
     label: str
     data: bytes = field(repr=False)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A socket then sends large data without copying it."""
+        return self._received, (self.label, PickleBuffer(self.data) if int(protocol) >= 5 else self.data)
+
+    @classmethod
+    def _received(cls, label: str, data: bytes | memoryview) -> Self:
+        return cls(label, bytes(data))
 
 
 class Section(BaseModel):

@@ -21,7 +21,7 @@ def make() -> Path:
     for parent in dict.fromkeys([tempfile.gettempdir(), "/tmp"]):
         try:
             return _make_in(Path(parent))
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             problems.append(f"{parent} ({error})")
     places = " or ".join(problems)
     raise SetupError(f"the workers' sockets cannot be made in {places}; set TMPDIR to a short path on a local disk")
@@ -32,7 +32,7 @@ def _make_in(parent: Path) -> Path:
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     try:
         with socket.socket(socket.AF_UNIX) as trial:
-            trial.bind(str(path := folder / ("x" * _LONGEST_NAME)))
+            trial.bind(str(path := folder / ("x" * _LONGEST_NAME)).encode())  # ZeroMQ takes paths in UTF-8 only.
         path.unlink()
     except BaseException:
         shutil.rmtree(folder)

@@ -128,7 +128,7 @@ class WorkerGroup:
                 raise Crash(message, out_of_memory=True) if failure.out_of_memory else SetupError(message)
         return [reply.value for reply in replies]
 
-    def wait(self, timeout: float, spin: bool = False) -> dict[int, int]:
+    def wait(self, timeout: float, spin: bool = False) -> dict[Any, int]:
         """As `Sockets.wait`."""
         return self.sockets.wait(0 if self._unread or self._crash else min(timeout, _WATCH_SECONDS), spin)
 

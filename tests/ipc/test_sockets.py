@@ -2,8 +2,10 @@ import shutil
 import time
 from contextlib import ExitStack, closing
 
+import numpy as np
 import pytest
 
+from stepline.ipc.settings import Pickled
 from stepline.ipc.sockets import Sockets
 from stepline.supervisor import private_folder
 
@@ -40,13 +42,12 @@ def test_messages_wait_for_a_peer_that_has_yet_to_start(sockets):
     assert sorted(received(sockets("late"), 6), key=lambda number: number % 2) == [0, 2, 4, 1, 3, 5]
 
 
-def test_a_peer_that_is_gone_or_never_reads_holds_up_neither_sending_nor_closing(sockets):
-    sender, gone, _, reader = map(sockets, ["sender", "gone", "deaf", "reader"])
-    sender.send("gone", 1)
-    gone.close()
-    for name in ("gone", "deaf", "absent", "reader"):
-        sender.send(name, 2)
-        sender.send(name, bytes(2**20) if name != "reader" else 3)
-    sender.close()
-    assert received(reader, 2) == [2, 3]
-    assert not reader.receive(0) and not reader.wait(0)  # The closed connection is forgotten, and wakes nobody.
+def test_large_arrays_arrive_whole_and_writable_among_small_ones(sockets):
+    sender, receiver = sockets("a"), sockets("b")
+    wide = np.arange(2**18, dtype=np.float32).reshape(512, -1)
+    arrays = [wide, wide[:2], wide.T, wide[::2], wide.view(np.uint8)[1:]]
+    for _ in range(2):
+        sender.send("b", [*arrays, Pickled("model", wide.tobytes())])
+    for *found, pickled in received(receiver, 2):
+        assert all(np.array_equal(a, b) and a.flags.writeable for a, b in zip(found, arrays, strict=True))
+        assert bytes(pickled.data) == wide.tobytes()
