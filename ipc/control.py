@@ -325,6 +325,14 @@ class Decode(CodecCommand):
 
 
 @dataclass(frozen=True)
+class Each(CodecCommand):
+    """`Encode` or `Decode` many values. The answer has a result for each, or a `Failure`."""
+
+    kind: type[Encode | Decode]
+    values: list[Any]
+
+
+@dataclass(frozen=True)
 class Join(CodecCommand):
     values: list[Any]
     note: Any = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,32 @@ class Parts:
 
 class TensorArray(np.ndarray):
     """An array in a value, which was a tensor and becomes one again wherever there is torch."""
+
+
+class Values(list[Any]):
+    """Many values in one message. Arrays of one type are pickled as one, since each would cost several microseconds."""
+
+    @property
+    def are_arrays(self) -> bool:
+        """Whether all are arrays that differ only in length."""
+        if not self or not isinstance(first := self[0], np.ndarray) or not first.ndim:
+            return False
+        kind, dtype, dimensions, step = type(first), first.dtype, first.ndim, first.shape[1:]
+        return all(type(x) is kind and x.dtype is dtype and x.ndim == dimensions and x.shape[1:] == step for x in self)
+
+    @property
+    def are_tensors(self) -> bool:
+        return self.are_arrays and type(self[0]) is TensorArray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.are_arrays:
+            return Values, (list(self),)
+        return _cut, (np.concatenate(self).view(np.ndarray), type(self[0]), list(map(len, self)))
+
+
+def _cut(joined: np.ndarray, kind: type[np.ndarray], lengths: list[int]) -> Values:
+    joined = joined.view(kind)
+    return Values([joined[start:end] for start, end in pairwise(accumulate(lengths, initial=0))])
 
 
 def map_arrays(function: Callable[[np.ndarray], Any], value: Any) -> Any:

@@ -20,6 +20,7 @@ from stepline.workers.codec import Codec
 from stepline.workers.engine.observers import InputRecorder, Profiler
 from stepline.workers.errors import ModelError, RowsMixError, explain, is_out_of_memory, summary
 from stepline.workers.file_watcher import FileWatcher
+from stepline.workers.parts import Values
 from stepline.workers.stage import BuiltStage, LoadedStage, RunningStage
 
 _HEARTBEAT_SECONDS = 0.2
@@ -112,6 +113,9 @@ class Worker:
                 return hosted.encode(value, names, is_remote)
             case Codec(), control.Decode(steps, note, is_open):
                 return hosted.decode(steps, note, is_open)
+            case Codec(), control.Each(kind, values):
+                work = hosted.encode if kind is control.Encode else hosted.decode
+                return Values([_result_or_failure(work, value) for value in values])
             case Codec(), control.Join(values, note):
                 return hosted.join(values, note)
             case Codec(), control.Split(value):
@@ -175,6 +179,13 @@ def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
         case _:
             raise TypeError(f"a running stage cannot do {type(command).__name__}")
     return None
+
+
+def _result_or_failure(work: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return work(value)
+    except Exception as error:
+        return _failure(error, summary(error))
 
 
 def _failure(error: BaseException, text: str) -> Failure:

@@ -13,7 +13,7 @@ from stepline.runtime.request import Request, Status
 from stepline.runtime.scheduler import length_of
 from stepline.runtime.thread import RuntimeThread
 
-_SHORT_STEPS = 64
+_SHORT_STEPS, _SHORT_CHARACTERS = 64, 2048
 # A batch that fails runs twice. So many times its queries then go alone, which bounds the waste.
 _ALONE_AFTER_FAILURE = 16
 
@@ -111,7 +111,7 @@ class InOrder(Waiter):
             except Exception as error:
                 self._add([None], self._refusal(error))
                 return True
-            is_short = length_of(value) <= _SHORT_STEPS
+            is_short = length_of(value) <= (_SHORT_CHARACTERS if type(value) is str else _SHORT_STEPS)
             if not (is_short and last and self._given < self._open_until and extend(last, value)):
                 self._add([value], spare=is_short * (self._batch_size() - 1))
                 return True

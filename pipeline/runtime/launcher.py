@@ -33,7 +33,7 @@ class Launcher:
         """The type of the query, if only the first stage reads it, and as steps."""
         self.is_guessing = False
         """No query has shown the first stage's type yet, so the pipeline was built for a guess."""
-        self.encodes = self.is_plain = False
+        self.encodes = self.takes_batches = False
         self.count: int | None = None
         """How many queries there will be in all, where that is known."""
         self._lengths: tuple[int, ...] = ()
@@ -93,7 +93,8 @@ class Launcher:
             self.loaded = self._supervisor.load(self.count)
             self.loaded.warm_up(self._extremes)
         loaded, graph = self.loaded, self.loaded.graph
-        self.encodes, self.is_plain = any(node.encodes for node in graph.query_readers), graph.is_plain
+        self.encodes = any(node.encodes for node in graph.query_readers)
+        self.takes_batches = graph.is_plain or graph.is_lone_hf_stage
         search = TypeSearch(self._config, loaded, samples, self.count, self._unfinished)
         if not search.run(self.input_types, self._extremes):
             return None

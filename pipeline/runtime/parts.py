@@ -86,10 +86,15 @@ class _Launched(NamedTuple):
 class SplitRun:
     """Runs the parts of one text."""
 
-    def __init__(self, loop: Loop, label: str, run_part: RunPart, listener: Listener | None, is_urgent: bool) -> None:
-        """With `is_urgent`, the listener also gets the steps of parts that the finished text has yet to confirm."""
+    def __init__(
+        self, loop: Loop, label: str, run_part: RunPart, listener: Listener | None, is_urgent: bool, together: int = 1
+    ) -> None:
+        """With `is_urgent`, the listener also gets the steps of parts that the finished text has yet to confirm.
+
+        After the first part of a draft, so many wait to start `together`.
+        """
         self._loop, self._label, self._run_part, self._listener = loop, label, run_part, listener
-        self._is_urgent = is_urgent
+        self._is_urgent, self._together = is_urgent, together
         self._launched: list[_Launched] = []
         self._outcomes: list[Outcome] = []
         """Those of the first parts."""
@@ -145,11 +150,12 @@ class SplitRun:
                 raise task.value
             else:
                 break  # The finished text may not have this part.
-        for number in range(len(launched), min(len(self._wanted), len(outcomes) + _PARTS_AT_ONCE)):
+        is_due = is_final or not launched or len(self._wanted) - len(launched) >= self._together
+        for number in range(len(launched), is_due * min(len(self._wanted), len(outcomes) + _PARTS_AT_ONCE)):
             gate = Gate()
             part = self._run_part(number, self._wanted[number], self._listener and gate)
             launched.append(_Launched(self._loop.spawn(part, wake.notify), gate))
-        while self._listener and self._opened < min(len(outcomes) + 1, self._trusted):
+        while self._listener and self._opened < min(len(outcomes) + 1, self._trusted, len(launched)):
             launched[self._opened].gate.open(self._listener)
             self._opened += 1
 

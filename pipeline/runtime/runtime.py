@@ -18,7 +18,7 @@ from stepline.runtime import inputs
 from stepline.runtime.file_guard import FileGuard
 from stepline.runtime.inputs import InputType
 from stepline.runtime.launcher import Launcher
-from stepline.runtime.lone_stage import LoneStage
+from stepline.runtime.lone_stage import VALUES_AT_ONCE, LoneStage
 from stepline.runtime.model_files import ModelFiles
 from stepline.runtime.record import Record
 from stepline.runtime.request import Chunk, Request, Status
@@ -111,7 +111,7 @@ class Runtime:
     @property
     def takes_batches(self) -> bool:
         """Whether a request may hold several queries."""
-        return self._launcher.is_plain
+        return self._launcher.takes_batches
 
     @property
     def input_type(self) -> InputType | None:
@@ -279,25 +279,26 @@ class Runtime:
         self._send()
 
     def _send(self) -> None:
-        """In a plain pipeline, a request that is no stream goes straight to the router. Any other runs as a record."""
         assert self.services is not None
-        router = self.routers[0] if self._launcher.is_plain and self.services.recorded is None else None
-        room = (
-            (len(router.free), router.finished_early)
-            if router
-            else (self.scheduler.most_running + self._max_streams, 0)
-        )
-        if self.scheduler.waiting and (admitted := self.scheduler.schedule(*room)):
-            if router:
-                router.add([request for request in admitted if not request.stream])
+        if self.scheduler.waiting:
+            self._admit(self.services)
+        self._send_steps()
+
+    def _admit(self, services: Services) -> None:
+        """A request runs as a record, unless the router or a lone stage can take it directly."""
+        free, finished_early, direct = self.scheduler.most_running + self._max_streams, 0, None
+        if self.takes_batches and services.recorded is None:
+            (router,) = self.routers
+            direct, finished_early = self._lone_stage or router, router.finished_early
+            free = free if self._lone_stage else len(router.free)
+        if admitted := self.scheduler.schedule(free, finished_early):
+            if direct:
+                direct.add([request for request in admitted if not (request.stream or request.live)])
             for request in admitted:
-                if self._lone_stage and not (request.stream or request.live) and self.services.recorded is None:
-                    self._lone_stage.add(request)
-                elif request.stream or not router:
-                    Record(self.services, request, self._ended.append)
+                if request.stream or request.live or not direct:
+                    Record(services, request, self._ended.append)
             if self.scheduler.waiting:
                 self.wake()  # More may fit, or a refusal may leave room, and no message would say so.
-        self._send_steps()
 
     def _send_steps(self) -> None:
         assert self.services is not None
@@ -338,6 +339,8 @@ class Runtime:
             self._lone_stage = LoneStage(self.services, self._ended.append) if is_lone else None
             self._ports = {name: port for router in self.routers for name, port in router.ports().items()}
             self.scheduler.resize(pipeline.capacity, types[0].layout.row_bytes if 0 in types else 8)
+            if is_lone:
+                self.scheduler.largest_request = min(self.scheduler.largest_request, VALUES_AT_ONCE)
             self._stats.follow(pipeline, self._supervisor.placement.gpus if self._supervisor.placement else [])
             self.pipeline = pipeline
             if self.scheduler.keeps_order:

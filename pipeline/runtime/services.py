@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from stepline.ipc.control import Apply, Blank, CodecCommand, Decode, Encode, Failure, Join, Reply, Split
+from stepline.ipc.control import Apply, Blank, CodecCommand, Decode, Each, Encode, Failure, Join, Reply, Split
 from stepline.ipc.layout import Steps
 from stepline.ipc.link import Address
 from stepline.runtime import sink
@@ -71,7 +71,7 @@ class Services:
 
     def post(self, stage: int, command: CodecCommand, answer: Answer) -> None:
         """Have the least busy of a stage's codec processes work on a value. It is sent in the next `run`."""
-        addresses = self._codecs[_COMMANDS[type(command)][0], stage]
+        addresses = self._codecs[_COMMANDS[command.kind if isinstance(command, Each) else type(command)][0], stage]
         address = min(addresses, key=self._load.__getitem__) if addresses[1:] else addresses[0]
         self._unsent[address].append((command, answer))
         self._load[address] += 1
@@ -81,9 +81,12 @@ class Services:
         if reply.files:
             request.files += tuple(file for file in reply.files if file not in request.files)
         if reply.failure:
-            _, name, refused = _COMMANDS[kind]
-            raise QueryFailure(f"{self.graph.nodes[stage].settings.label}: {name}{reply.failure.text}", refused)
+            raise self.failure_of(stage, kind, reply.failure)
         return reply.value
+
+    def failure_of(self, stage: int, kind: type[CodecCommand], failure: Failure) -> QueryFailure:
+        _, name, refused = _COMMANDS[kind]
+        return QueryFailure(f"{self.graph.nodes[stage].settings.label}: {name}{failure.text}", refused)
 
     def for_client(self, value: Any) -> Any:
         return map_arrays(lambda array: self.split(array[None], [1])[0][0, ...], value)
@@ -125,10 +128,10 @@ class Services:
                 self.paused.pop(request)()
         while self.loop.ready or self._unsent:
             self.loop.run()
-            for address, calls in self._unsent.items():
+            unsent, self._unsent = self._unsent, defaultdict(list)
+            for address, calls in unsent.items():
                 for start in range(0, len(calls), _COMMANDS_AT_ONCE):
                     self._send(address, calls[start : start + _COMMANDS_AT_ONCE])
-            self._unsent.clear()
 
     def _send(self, address: Address, calls: list[tuple[CodecCommand, Answer]]) -> None:
         try:

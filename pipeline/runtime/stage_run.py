@@ -17,10 +17,13 @@ from stepline.runtime.scheduler import length_of
 from stepline.runtime.segment import Row, last_step
 from stepline.runtime.services import Services
 from stepline.runtime.tasks import Growing, QueryFailure
+from stepline.supervisor.placement import CPU
 from stepline.workers.parts import Part, Parts, mark_tensors
 
 # With more records than this at once, the stages have enough to do, and drafts would only cost time.
 _MOST_RECORDS_FOR_DRAFTS = 64
+# Each batch slows a producer on the same GPU, and a batch of a few parts takes no longer than a batch of one.
+_PARTS_TOGETHER = 6
 
 
 class StageRun:
@@ -45,7 +48,9 @@ class StageRun:
         def run_part(number: int, part: str, gate: Listener | None) -> Any:
             return self.whole(part, part_key(key, number), gate, None)
 
-        run = SplitRun(self._services.loop, self._label, run_part, listener, self._request.stream)
+        is_urgent = self._request.stream
+        together = _PARTS_TOGETHER if not is_urgent and self._shares_gpu_with_producer() else 1
+        run = SplitRun(self._services.loop, self._label, run_part, listener, is_urgent, together)
         outcomes, found = await run.run(text, lambda value: self._call(Split(value)), draft)
         if not (self._node.is_function or self._node.decodes):
             return self._joined(outcomes)
@@ -178,6 +183,11 @@ class StageRun:
         steps = concatenate([each.steps for each in outcomes] or [plan.spec.gives.unpack(np.zeros(0, np.uint8))])
         value = [each.value for each in outcomes] if plan.gives_one else self.as_value(steps)
         return Outcome(value, steps, any(each.truncated for each in outcomes))
+
+    def _shares_gpu_with_producer(self) -> bool:
+        routers, stages = self._services.routers, (self._stage, self._node.reads[0].producer)
+        devices = [{each.device for each in routers[i].plans[i].placement.replicas} for i in stages if i in routers]
+        return len(devices) == 2 and bool(devices[0] & devices[1] - {CPU})
 
     def _convert(self, value: Any) -> np.ndarray:
         try:

@@ -41,6 +41,7 @@ T = TypeVar("T")
 # Linking takes well under a second. A peer copy that hangs must not cost the stage's whole timeout.
 _PEER_LINK_SECONDS = 20
 # A GPU runs an hf: model faster than one core tokenizes its texts or reads its audio, so spare cores share that work.
+# A lone stage that may only classify or embed gets twice as many.
 _MOST_CODECS = {"encode": 4, "decode": 2}
 # Enough to keep a function's process busy while answers travel.
 _QUERIES_FOR_A_FUNCTION = 32
@@ -137,15 +138,16 @@ class LoadedPipeline:
         """
         if (method, stage) not in self._codecs:
             settings, folder = self._config.stages[stage], self._config.folder
-            count = settings.replicas
+            count, environment = settings.replicas, self._placement.visible([])
+            if settings.hf_name:
+                environment |= {"TOKENIZERS_PARALLELISM": "false"}
             if settings.hf_name and not self._stages[stage].uses_cpu:
-                count = max(count, min(_MOST_CODECS[method], self._cores // (4 * len(self._stages))))
+                most = _MOST_CODECS[method] * (1 if settings.generate or self._stages[1:] else 2)
+                count = max(count, min(most, self._cores // (2 * len(self._stages))))
             self._codecs[method, stage] = [Address(*[f"{method}{stage}r{r}"] * 2) for r in range(count)]
             for address in self._codecs[method, stage]:
                 self._label(address, stage)
-                self.workers.spawn(
-                    address.process, settings.label, settings.timeout, folder, self._placement.visible([]), 1
-                )
+                self.workers.spawn(address.process, settings.label, settings.timeout, folder, environment, 1)
                 self._loading[self.workers.send(address, LoadCodec(settings, self._config.seed + stage))] = address
         return self._codecs[method, stage]
 

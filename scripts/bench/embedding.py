@@ -63,7 +63,6 @@ def main(shape: str, count: int) -> None:
         with Pipeline([Stage(f"hf:{folder}", device=DEVICE)]) as pipe:
             first, _ = timed(lambda: list(pipe.map(texts)))
             seconds, vectors = timed(lambda: list(pipe.map(texts)))
-            click.echo(pipe.report())
         click.echo(f"stepline: {count / seconds:,.0f}, and {count / first:,.0f} the first time, as it captures graphs")
         torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length.
         peer = SentenceTransformer(folder, device=DEVICE, model_kwargs={"dtype": DTYPE})

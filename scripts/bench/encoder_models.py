@@ -1,6 +1,7 @@
 """Encoder-decoders with random weights in the shapes of real ones, and what their benchmarks share.
 
-A word is its token's id, and the special tokens are suppressed, so every query takes just the steps that it asks for.
+A word is its token's id. Special tokens have weights of zero and are never chosen, so every query takes just the steps
+that it asks for. Suppressing them would cost CTranslate2 more than the model does.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -55,7 +56,6 @@ def save_whisper(folder: Path, shape: str, small: bool, counts: bool = False) ->
     model.generation_config = transformers.GenerationConfig(
         **tokens,
         max_length=448,
-        suppress_tokens=list(range(END, END + len(special))),
         lang_to_id={"<|en|>": WHISPER_PROMPT[1]},
         task_to_id={"transcribe": WHISPER_PROMPT[2], "translate": WHISPER_PROMPT[2] - 1},
         no_timestamps_token_id=WHISPER_PROMPT[3],
@@ -64,8 +64,8 @@ def save_whisper(folder: Path, shape: str, small: bool, counts: bool = False) ->
         table = model.model.decoder.embed_tokens.weight
         model.proj_out.weight.copy_(table.roll(1, 0))
         model.proj_out.weight[WORDS[0]] = table[WHISPER_PROMPT[3]]
-        model.proj_out.weight[WHISPER_PROMPT[3] + 1] = 0
         table *= 200
+    model.proj_out.weight[END:] = 0
     model.save_pretrained(folder)
     tokenizer = _tokenizer([*(f" {word(token)}" for token in range(END)), *special], special)
     tokenizer.decoder = decoders.Fuse()
@@ -81,7 +81,8 @@ def save_translator(folder: Path, shape: str, small: bool) -> Any:
     options = {"activation_function": "swish", "forced_eos_token_id": None} if shape == "marian" else {}
     model = _random(kind, shape, small, **tokens, **options, scale_embedding=True, max_position_embeddings=512)
     special = {0: "<s>", pad: "<pad>", 2: "</s>", 3: "<unk>"}
-    model.generation_config = transformers.GenerationConfig(**tokens, suppress_tokens=list(special))
+    model.generation_config = transformers.GenerationConfig(**tokens)
+    model.get_output_embeddings().weight[list(special)] = 0
     model.save_pretrained(folder)
     tokenizer = _tokenizer([special.get(token) or word(token) for token in range(last + 1)], list(special.values()))
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
@@ -95,7 +96,6 @@ def check_tokens(name: str, model: Any, source: torch.Tensor, prompt: list[int],
     fed = torch.tensor([prompt + tokens[:-1]], device=DEVICE)
     logits = model(source.to(DEVICE), decoder_input_ids=fed, use_cache=False).logits[0, len(prompt) - 1 :].float()
     slack = logits.std() * (0.1 if DEVICE == "cuda" else 0.002)
-    logits[:, model.generation_config.suppress_tokens] = -torch.inf
     lowest = logits.topk(1 if beams == 1 else 2 * beams).values[:, -1]
     if not (logits[range(len(tokens)), tokens] >= lowest - slack).all():
         raise click.ClickException(f"{name}: an output has a token that the model would not choose")

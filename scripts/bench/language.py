@@ -262,7 +262,7 @@ def batch_work(root: Path, works: list[str], decoders: list[str], small: bool) -
             )
             for work in (work for work in works if (work == "top-p") == samples):
                 warm_up, queries = (batch_queries(work, seed, small) for seed in (1, 0))
-                run([(prompt, max(1, steps // 8)) for prompt, steps in warm_up])
+                run([(prompt, max(min(steps, 32), steps // 8)) for prompt, steps in warm_up])
                 seconds, texts = timed(partial(run, queries))
                 check_choices(model, queries, texts, samples)
                 rate = sum(steps for _, steps in queries) / seconds

@@ -114,7 +114,6 @@ def main(count: int, real: bool, small: bool) -> None:
     with Pipeline(stages, columns=["transcript"]) as pipe:
         list(pipe.run([{"input": str(paths[0])}]))
         seconds, ours = timed(lambda: to_file(pipe.run({"input": str(path)} for path in paths)))
-        click.echo(pipe.report())
 
     def check(name: str, records: list[dict[str, str]]) -> float:
         """Random models must say what stepline's did. Real ones must say what was spoken, and translate it."""

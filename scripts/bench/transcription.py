@@ -7,6 +7,7 @@ stepline also runs alone with 100 tokens in every window.
 
 import random
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -15,7 +16,6 @@ import torch
 import transformers
 from encoder_models import (
     DTYPE,
-    END,
     NO_FALLBACK,
     WHISPER_PROMPT,
     babble,
@@ -40,15 +40,18 @@ EVEN_TOKENS = 100
 @click.option("--tokens", type=(int, int), default=(20, 200), help="The fewest and the most in a window.")
 @click.option("--windows", default=768)
 @click.option("--peers", default="generate,ctranslate2")
+@click.option("--batch", "sizes", type=int, multiple=True, help="The peers' batch sizes to try.")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
-def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: str, small: bool) -> None:
+def main(
+    shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: str, sizes: Sequence[int], small: bool
+) -> None:
     click.echo(f"{hardware()}; Whisper {shape}, {beams} beams, {tokens[0]} to {tokens[1]} tokens, {DTYPE}")
     draw = random.Random(0)
     clips = [babble(SECONDS, seed) for seed in range(CLIPS)]
     features = transformers.WhisperFeatureExtractor()(clips, sampling_rate=RATE, return_tensors="pt").input_features
     features, lengths = features.to(DEVICE, DTYPE), [draw.randint(*tokens) for _ in range(windows)]
-    sizes = [2, 4] if small else [128, 192] if beams == 1 else [24, 32]
-    sizes = [2 * size for size in sizes] if shape == "turbo" and not small else sizes
+    usual = [size * (2 if shape == "turbo" else 1) for size in ((128, 192) if beams == 1 else (24, 32))]
+    sizes = sizes or ([2, 4] if small else usual)
 
     def check(name: str, outputs: list[list[int]], wanted: list[int]) -> float:
         if list(map(len, outputs)) != wanted[: len(outputs)]:
@@ -97,7 +100,7 @@ def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: s
             import ctranslate2
 
             peer, mean = ctranslate2.models.Whisper(**arguments), round(fmean(lengths))
-            options = {"beam_size": beams, "suppress_tokens": list(range(END, model.config.vocab_size))}
+            options = {"beam_size": beams, "suppress_tokens": [], "suppress_blank": False}
 
             def translate(size: int, steps: int = mean) -> list[list[int]]:
                 given = batch(size) if DEVICE == "cuda" else batch(size).numpy()
@@ -107,7 +110,7 @@ def main(shape: str, beams: int, tokens: tuple[int, int], windows: int, peers: s
 
             translate(2, 8)
             theirs = best_rate(
-                "CTranslate2", sizes[:1], translate, lambda got: check("CTranslate2", got, [mean] * len(got))
+                "CTranslate2", sizes, translate, lambda got: check("CTranslate2", got, [mean] * len(got))
             )
             compare("CTranslate2", ours, theirs, 2.5)
 

@@ -1,13 +1,14 @@
 """Translation with random weights, from text to text: stepline beside generate() and CTranslate2, in tokens a second.
 
 Sentences have about 25 tokens, and a translation is within a quarter of its source's length. generate() gets batches
-sorted by that length. CTranslate2 drops finished rows, so it gets batches in which all translations are equally long.
+sorted by that length. CTranslate2 drops finished rows, so each translation gets the mean length of its batch.
 """
 
 import random
 import tempfile
-from itertools import groupby
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import click
 import torch
@@ -42,18 +43,20 @@ def make_queries(count: int) -> list[tuple[str, int]]:
 @click.option("--beams", default=1)
 @click.option("--count", default=16384)
 @click.option("--peers", default="generate,ctranslate2")
+@click.option("--batch", "sizes", type=int, multiple=True, help="The peers' batch sizes to try.")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
-def main(shape: str, beams: int, count: int, peers: str, small: bool) -> None:
+def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], small: bool) -> None:
     click.echo(f"{hardware()}; {shape}, {beams} beams, {count} sentences, {DTYPE}")
-    queries, sizes = make_queries(count), [4, 16] if small else [1024 // beams, 2048 // beams]
+    queries, sizes = make_queries(count), sizes or ([4, 16] if small else [2048 // beams, 4096 // beams])
+    asked = [steps for _, steps in queries]
 
-    def check(name: str, texts: dict[int, str]) -> float:
-        if [len(texts[i].split()) for i in range(count)] != [steps for _, steps in queries]:
+    def check(name: str, texts: dict[int, str], lengths: list[int] = asked) -> float:
+        if [len(texts[i].split()) for i in range(count)] != lengths:
             raise click.ClickException(f"{name}: the outputs have other lengths than were asked for")
         for i in range(0, count, max(1, count // CHECKED)):
             source, start = tokenizer(queries[i][0], return_tensors="pt").input_ids, model.config.decoder_start_token_id
             check_tokens(name, model, source, [start], tokens_of(texts[i]), beams)
-        return sum(steps for _, steps in queries)
+        return sum(lengths)
 
     def generate(size: int, most: int = count) -> dict[int, str]:
         texts, ids = {}, tokenizer([text for text, _ in queries[:most]]).input_ids
@@ -75,7 +78,6 @@ def main(shape: str, beams: int, count: int, peers: str, small: bool) -> None:
 
             run(min(count, 256))
             seconds, texts = timed(lambda: run(count))
-            click.echo(pipe.report())
         ours = check("stepline", texts) / seconds
         click.echo(f"stepline: {ours:,.0f}, which is {count / seconds:,.0f} sentences a second")
 
@@ -88,29 +90,27 @@ def main(shape: str, beams: int, count: int, peers: str, small: bool) -> None:
         if "ctranslate2" in peers and (arguments := converted(folder)):
             import ctranslate2
 
-            peer, banned = ctranslate2.Translator(**arguments), [["<s>"], *[["<pad>"]] * (shape == "nllb")]
+            peer = ctranslate2.Translator(**arguments)
 
-            def translate(size: int, most: int = count) -> dict[int, str]:
-                texts = {}
-                for steps, group in groupby(sorted(range(most), key=lambda i: queries[i][1]), lambda i: queries[i][1]):
-                    batch = list(group)
-                    results = peer.translate_batch(
+            def translate(size: int, most: int = count) -> tuple[dict[int, str], list[int]]:
+                texts, lengths = {}, [0] * most
+                for batch in in_batches(sorted(range(most), key=asked.__getitem__), size):
+                    given, steps = (
                         [[*queries[i][0].split(), "</s>"] for i in batch],
-                        max_batch_size=size,
-                        beam_size=beams,
-                        min_decoding_length=steps,
-                        max_decoding_length=steps,
-                        disable_unk=True,
-                        suppress_sequences=banned,
+                        round(fmean(asked[i] for i in batch)),
                     )
-                    texts |= zip(batch, (" ".join(each.hypotheses[0]) for each in results), strict=True)
-                return texts
+                    results = peer.translate_batch(
+                        given, beam_size=beams, min_decoding_length=0, max_decoding_length=steps
+                    )
+                    for i, result in zip(batch, results, strict=True):
+                        texts[i], lengths[i] = " ".join(result.hypotheses[0]), steps
+                return texts, lengths
 
             translate(4, most=4)
             compare(
                 "CTranslate2",
                 ours,
-                best_rate("CTranslate2", sizes[1:], translate, lambda got: check("CTranslate2", got)),
+                best_rate("CTranslate2", sizes, translate, lambda got: check("CTranslate2", *got)),
                 2,
             )
 

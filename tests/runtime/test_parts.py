@@ -60,7 +60,7 @@ def _follow_drafts(draw, is_urgent):
             raise QueryFailure("x")
         return Outcome(await later(part.upper()))
 
-    run = SplitRun(loop, "stage", run_part, heard.append, is_urgent)
+    run = SplitRun(loop, "stage", run_part, heard.append, is_urgent, 1 if is_urgent else draw.choice([1, 1, 3]))
     task = loop.spawn(run.run(text, lambda value: later(split_text(lines, value)), None), lambda: None)
     for size in range(len(final)):
         is_odd = draw.random() < 0.04

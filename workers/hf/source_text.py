@@ -61,7 +61,7 @@ class SourceText:
         for text in texts:
             text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
         if self._backend:
-            encoding = self._backend.encode(*texts)
+            (encoding,) = self._backend.encode_batch_fast([texts if texts[1:] else texts[0]])  # It finds no offsets.
             ids, types = encoding.ids, encoding.type_ids
         else:
             cut = {"truncation": True, "max_length": self._most_tokens} if self._truncates else {}

@@ -125,8 +125,11 @@ class PagedCache:
             raise
 
     def by_prompt(self, requests: np.ndarray) -> np.ndarray:
-        """The requests, with those that share pages next to each other."""
-        return requests[np.lexsort(self._prompts[requests].T[::-1])] if self.found[requests].any() else requests
+        """The requests in attention's best order: those that share pages together, and else the longest first."""
+        requests = requests[(-self._end[requests]).argsort(kind="stable")]
+        if not (shared := int(self.found[requests].max(initial=0)) // PAGE):
+            return requests
+        return requests[np.lexsort(self._prompts[requests, :shared].T[::-1])]
 
     def share(self, requests: np.ndarray) -> bool:
         """Whether attention should read the pages that neighbours in this batch share once for them all."""

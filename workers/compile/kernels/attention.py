@@ -48,7 +48,7 @@ def attend(
             q, begun, stats, pool, table, requests, shared, sinks, *q.stride()[:2], len(q),
             table.shape[1], offset, layer.scale, *shape, wide, keys, SHARING_ROWS, num_warps=4, num_stages=2,
         )  # fmt: skip
-    _attend[len(requests), layer.key_heads, triton.cdiv(steps * group, lanes)](
+    _attend[len(requests) * layer.key_heads, triton.cdiv(steps * group, lanes)](
         q, k, v, out, pool, table, requests, positions.contiguous(), sinks, shared, begun, stats,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], steps,
         table.shape[1], offset, layer.scale, layer.window or 2**30,
@@ -108,8 +108,10 @@ def _attend(
     ROWS: tl.constexpr,
 ):  # fmt: skip
     """One key head of one row. Each lane is one step's query head, and the lanes share their reads of the cache."""
-    row, head, batch = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
-    lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    # Programs start in the order of the rows, so a batch ends soonest if its longest rows come first.
+    row, head = (tl.program_id(0) // KEY_HEADS).to(tl.int64), tl.program_id(0) % KEY_HEADS
+    lanes, dims = tl.program_id(1) * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    batch = tl.num_programs(0) // KEY_HEADS
     tokens, heads, is_lane = lanes // GROUP * batch + row, head * GROUP + lanes % GROUP, lanes < steps * GROUP
     sees = tl.load(positions + tokens, is_lane, -1).to(tl.int32)[None, :]
     query = tl.load(q + (tokens * q_row + heads * q_head)[:, None] + dims, is_lane[:, None] & (dims < WIDTH), 0.0)
@@ -141,7 +143,7 @@ def _attend(
         is_bad = tl.max(tl.where(tl.abs(values.to(tl.float32)) < float("inf"), 0, 1), 1)[:, None] > 0
         keys = tl.where(is_bad, float("nan"), keys.to(tl.float32)).to(keys.dtype)
         values = tl.where(is_bad, 0.0, values.to(tl.float32)).to(values.dtype)
-        if tl.program_id(2) == 0:
+        if tl.program_id(1) == 0:
             places = _spots(pages, at, at >= 0, columns, offset, head, WIDTH, PAGE, UNIT)[:, None] + dims
             tl.store(pool + places, keys, is_real)
             tl.store(pool + places + to_values, values, is_real)
