@@ -93,6 +93,12 @@ def test_a_classifier_runs_in_a_pipeline_and_refuses_bad_queries(device, tmp_pat
         for future, cause in refused:
             with pytest.raises(QueryError, match=cause):
                 future.result()
+        # Texts of one `map` share requests and commands, and a bad one still fails alone.
+        many = pipe.map([*texts, *texts, bad[0][0], *texts])
+        assert [next(many) for _ in range(80)] == 2 * scored(tmp_path, texts, device)
+        with pytest.raises(QueryError, match=bad[0][1]):
+            next(many)
+        assert list(many) == scored(tmp_path, texts, device)
 
 
 def test_an_encoder_without_a_recipe_gives_the_mean(device, tmp_path):
