@@ -1,8 +1,10 @@
 """Reads a job's input and writes its output while the queries run.
 
-A large job does each in a process of its own, because a thread would take the GIL from the job's loop.
+A large job does each in a process of its own, because a thread would take the GIL from the job's loop. Each
+freezes the objects of its libraries, which a full garbage collection would otherwise walk for a tenth of a second.
 """
 
+import gc
 import io
 import os
 import pickle
@@ -116,6 +118,7 @@ def _run_reader(job: Connection, source: InputFiles, journal: Journal) -> None:
     """Send the job its queries in batches, and then the error that ended the input."""
     queries = _then_failure(filter(None, _read_queries(source, journal)))
     queries = chain(_read_ahead(queries), queries)
+    gc.freeze()
     input_type, batch, due = job.recv(), list[Any](), 0.0
     for request in queries:
         if isinstance(request, Exception):  # The job raises it only if it needs more queries.
@@ -166,6 +169,7 @@ def _send_batch(job: Connection, batch: list[Any]) -> None:
 def _run_writer(job: Connection, source: InputFiles, folder: JobFolder) -> None:
     """Write each result as soon as it is in the journal, so that little is left to write after the last query."""
     folder.format.write(io.BytesIO(), [Result(0, 0)])  # On its first use, pyarrow imports pandas if that is there.
+    gc.freeze()
     journal = job.recv()
     try:
         digest = _write_output(source, folder, journal, partial(_wait_for_row, job, journal))

@@ -1,5 +1,6 @@
 """Runs a job: decides whether it can resume, runs the queries that have no result, and publishes the output."""
 
+import gc
 import os
 import time
 from array import array
@@ -112,6 +113,8 @@ class Job:
                     del samples
                     # Only now: a model that does not load must not cost the results that --overwrite would replace.
                     under_way.enter_context(work)
+                    gc.freeze()  # The workers would wait while a full collection walks every library's objects.
+                    stack.callback(gc.unfreeze)
                     self._run_queries(backend, manifest, journal, early_stop, io, shared)
             else:
                 under_way.enter_context(work)

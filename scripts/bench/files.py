@@ -1,8 +1,9 @@
 """Times the reference workload from file to file through the command line, beside the Python API.
 
 A job's time runs from its first query in to the output file in its place and on the disk, as `report.json` gives it.
-Each job is compared with the API giving the same output in memory. Under the job that keeps every step stand the time
-that the disk alone takes for its bytes, how its files grew, and the CPU time of its processes' threads.
+Each job is compared with the API giving the same output in memory. The job that keeps every step has a second ratio, to
+the API under `keep: last`. Below it stand the time that the disk alone takes for its bytes, how its files grew, and the
+CPU time of its processes' threads.
 Every output is checked against the API's, and the first few of those against the plain loop.
 """
 
@@ -158,7 +159,7 @@ def time_api(config: Path, queries: list[Tensor]) -> tuple[float, float, int]:
         return first, timed(lambda: list(pipe.map(queries)))[0], sum(output.nbytes for output in outputs)
 
 
-def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds: float, keep: str, dtype: str) -> None:
+def show_job(output: Path, queries: list[Tensor], expected: Tensor, api: list[float], keep: str, dtype: str) -> None:
     report = json.loads(output.with_name(f"{output.name}.job").joinpath("report.json").read_text())
     count, seconds = report["queries"], report["seconds"] + report["write_seconds"]
     found, wanted = last_steps(output, None if keep == "last" else list(map(len, queries[:count]))), expected[:count]
@@ -166,7 +167,7 @@ def show_job(output: Path, queries: list[Tensor], expected: Tensor, api_seconds:
     if not error <= TOLERANCE[dtype]:
         raise click.ClickException(f"{output.name}: an output is wrong, by {error:.1e}")
     size, stage = output.stat().st_size / 1e6, report["pipeline"]["stages"][0]
-    ratio = f"{seconds / api_seconds:.2f}"
+    ratio = " / ".join(f"{seconds / each:.2f}" for each in api)
     facts = f"{size:,.0f} MB, {size / seconds:,.0f} MB/s; {stage['slots']} slots, chunk {stage['chunk']}"
     times = f"{seconds:.2f} | {report['write_seconds']:.2f} | {ratio}"
     print(f"| {output.name} | {count:,} | {times} | {error:.0e} | {facts} |")
@@ -219,7 +220,7 @@ def main(count: int, full_queries: int, width: int, dtype: str, only: str, **siz
             costs = watch(job, folder / output)
             if job.wait():
                 raise click.ClickException(f"the job exited with {job.returncode}")
-            seconds = api_seconds if keep == "last" else min(full_seconds)
+            seconds = [api_seconds] if keep == "last" else [min(full_seconds), part_seconds]
             show_job(folder / output, queries, expected, seconds, keep, dtype)
             if keep == "all":
                 show_costs(folder / output, *costs, journal_bytes)
