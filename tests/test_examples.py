@@ -1,12 +1,12 @@
 """Every example in configs/, run through the command line as a user would."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from stepline.cli import main
 from stepline.config.load import load_config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -36,12 +36,12 @@ def run(tmp_path):
 
     def run(config, *options, queries=None):
         output = tmp_path / "results.jsonl"
-        command = [sys.executable, "-m", "stepline", "run", CONFIGS / config, "-o", output, *options]
+        command = ["run", CONFIGS / config, "-o", output, *options]
         if queries is not None:
             (tmp_path / "queries.jsonl").write_text("".join(json.dumps(query) + "\n" for query in queries))
             command += ["-i", tmp_path / "queries.jsonl"]
-        finished = subprocess.run(command, capture_output=True, text=True)
-        assert finished.returncode == 0, finished.stderr
+        finished = CliRunner().invoke(main, list(map(str, command)), catch_exceptions=False)
+        assert finished.exit_code == 0, finished.stderr
         return {record["id"]: record["output"] for record in read(output)}
 
     return run

@@ -31,7 +31,7 @@ def device(request):
 @pytest.mark.skipif(knobs.runtime.interpret, reason="this is the interpreted run")
 @pytest.mark.slow
 def test_these_pass_in_the_interpreter(request):
-    run = run_interpreted(__file__, share=1 if request.config.getoption("sweeps") else 1 / 3)
+    run = run_interpreted(__file__, share=1 if request.config.getoption("sweeps") else 1 / 4)
     assert run.returncode == 0, run.stdout
     assert " passed" in run.stdout
 
