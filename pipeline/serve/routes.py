@@ -18,6 +18,9 @@ from stepline.serve.channel import Answer, Piece
 from stepline.serve.tracker import IDLE_SECONDS, RequestContext, RequestTracker
 from stepline.serve.wire import CARRIED, END, Records, Refusal, answer_json, has_input, json_response, status_of
 
+# The limit on streams bounds the memory of such messages, so they are not counted.
+_SMALL_MESSAGE_BYTES = 4096
+
 
 class Routes:
     """The handlers. `table` lists them for aiohttp."""
@@ -102,7 +105,8 @@ class Routes:
                 return
             if ended:
                 raise Refusal(HTTPStatus.BAD_REQUEST, "the input has ended; open a new WebSocket for each query")
-            context.count_body(len(message.data))
+            if is_large := len(message.data) > _SMALL_MESSAGE_BYTES:
+                context.count_body(len(message.data))
             record = self._records.parse(message.data)
             ended, is_first = record.get(END) is True, number is None
             if number is None:
@@ -112,7 +116,8 @@ class Routes:
             takes = has_input(record) or not (is_first or ended)
             steps = _steps(self._records.take_input(record), context.facts.encodes) if takes else []
             await context.feed(number, steps, len(message.data), ended)
-            context.count_body(0)
+            if is_large:
+                context.count_body(0)
 
 
 async def send_json(
