@@ -16,7 +16,8 @@ class Source:
     def __init__(self, sender: Sender, input_type: InputType) -> None:
         self.sender, self.input_type = sender, input_type
         self.queue = SendQueue(sender.config)
-        self._has_queued = False
+        self._has_queued = self._has_ending = False
+        """Whether `queue` and `_ending` may hold anything, which spares a live step a look through them."""
         self._new: dict[int, list[np.ndarray]] = {}
         """Pieces that have come since the last `send`, by index. They are cheaper to handle together."""
         self._ending = np.zeros(sender.config.max_requests, bool)
@@ -25,18 +26,18 @@ class Source:
     def add(self, indices: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
         """Whole inputs."""
         self.queue.add(indices, pieces)
-        self._ending[indices] = self._has_queued = True
+        self._ending[indices] = self._has_queued = self._has_ending = True
 
     def add_batch(self, indices: np.ndarray, inputs: Ragged) -> None:
         self.queue.add_joined(indices, inputs.steps, inputs.lengths)
-        self._ending[indices] = self._has_queued = True
+        self._ending[indices] = self._has_queued = self._has_ending = True
 
     def add_piece(self, index: int, steps: np.ndarray) -> None:
         if len(steps):
             self._new.setdefault(index, []).append(steps)
 
     def end(self, index: int) -> None:
-        self._ending[index] = True
+        self._ending[index] = self._has_ending = True
 
     def backlog(self, index: int) -> int:
         """The steps that a query has yet to send."""
@@ -82,7 +83,8 @@ class Source:
         self.sender.spend(indices, counts)
 
     def _end_inputs(self) -> None:
-        if any_of(self._ending):
+        if self._has_ending:
             sent = (self._ending & (self.queue.waiting == 0)).nonzero()[0]
             self._ending[sent] = False
+            self._has_ending = any_of(self._ending)
             self.sender.complete(sent.tolist())

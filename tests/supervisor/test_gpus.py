@@ -154,6 +154,7 @@ def test_a_model_s_own_device_is_its_worker_s_card_and_rows_cross_as_peer_copies
     models = [(on_its_card(name, card), {"device": device}) for device, name, card in named]
     with Pipeline(stages(models, slots=4, chunk=4, fuse="off")) as pipe:
         assert_runs_right(pipe, hashes({}, {}, {}, {}))
+        assert_matches(torch.cat(list(pipe.stream(iter(tokens(30).tolist())))), hashes({}, {}, {}, {}), tokens(30))
         assert [stage.devices for stage in pipe.report().stages] == [["cuda:1"], ["cuda:0"], ["cuda:0"], ["cuda:2"]]
     assert machine.loads() == [(A, True), (B, True), (C, True), (C, True)]
     assert machine.copies() == {(A, C), (C, C), (C, B), (B, "host")}

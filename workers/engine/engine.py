@@ -39,7 +39,7 @@ class InFlightBatch:
     output: Output
     serials: np.ndarray
     """The requests' serials at launch. Where one has changed since, the request is gone, and its rows are dropped."""
-    fence: Fence
+    fence: Fence = field(init=False)
     announced: bool = False
     endings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     """Requests and their serials."""
@@ -134,11 +134,16 @@ class Engine:
     def _hand_on(self, batch: Batch, output: Output) -> None:
         if output.block is not None:
             self.sender.load(output.block, batch.requests)
-        if not self.in_flight:
-            self._moved_at = time.monotonic()
-        self.in_flight.append(InFlightBatch(batch, output, self.table.serial[batch.requests], self.device.fence()))
+        flight, is_alone = InFlightBatch(batch, output, self.table.serial[batch.requests]), not self.in_flight
         # Live steps go ahead of the bookkeeping. Other rows wait for it, so that their end markers travel with them.
-        if len(self.in_flight) == 1 and output.report is None and any_of(self.table.live[batch.requests]):
+        goes_ahead = is_alone and output.report is None and any_of(self.table.live[batch.requests])
+        if goes_ahead and self.sender.fenced:
+            self._announce(flight)
+        flight.fence = self.device.fence()
+        if is_alone:
+            self._moved_at = time.monotonic()
+        self.in_flight.append(flight)
+        if goes_ahead and not flight.announced:
             self._record()
 
     def _record(self) -> None:
