@@ -48,11 +48,10 @@ class InputColumns:
         stages = {stage.label for stage in config.stages}
         self._carried = [name for name in config.columns if name not in stages]
         self._taken = {*RESULT_COLUMNS, *carried_stages(config)}
-        used = {*config.columns, *(name for _, _, name in uses(config))}
-        self._not_columns = used & (stages | {QUERY} - {config.fields.input})
+        self._not_columns = set(config.columns) & (stages | {QUERY} - {config.fields.input})
         self._seen: dict[str, None] = {}
         self.carries = bool(self._carried)
-        self.uses_names = bool(used)
+        self.uses_names = bool(config.columns) or any(uses(config))
         self.find, self.carried = lru_cache(maxsize=64)(self._find), lru_cache(maxsize=64)(self._find_carried)
         self._picker = lru_cache(maxsize=64)(self._make_picker)
 
@@ -158,8 +157,9 @@ class InputColumns:
         return [name for name in named if name != "id" or name in self.read if not _matches(name, tuple(self._seen))]
 
     def refuse_bad_names(self, source: str) -> None:
-        if self._seen:
-            check_columns(self._config, self._seen | dict.fromkeys(set(self.read) - {*self.unseen()}), source)
+        if not self._seen:
+            return
+        check_columns(self._config, self._seen | dict.fromkeys(set(self.read) - {*self.unseen()}), source)
         for name in sorted(self._not_columns & self._seen.keys()):
             if name == QUERY:
                 raise SetupError(
@@ -169,7 +169,7 @@ class InputColumns:
             raise SetupError(
                 f"{self._locate(name)}{name} is both a stage and a column of {source}; give the stage another name"
             )
-        for name in self.unseen() if self._seen else ():
+        for name in self.unseen():
             close = difflib.get_close_matches(name, [*self._seen, *(each.label for each in self._config.stages)], n=1)
             advice = f"did you mean {close[0]}?" if close else f"its columns are {_listed(self._seen)}"
             raise SetupError(f"{self._locate(name)}{name} is neither a stage nor a column of {source}; {advice}")
