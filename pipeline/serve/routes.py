@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from stepline.formats.columns import INPUT
 from stepline.formats.records import MAX_RECORD_BYTES
 from stepline.formats.results import to_json
 from stepline.serve import metrics
@@ -98,7 +99,7 @@ class Routes:
         await asyncio.gather(*done)
 
     async def _listen(self, socket: web.WebSocketResponse, context: RequestContext, first: dict[str, Any]) -> None:
-        """Feeds the client's messages to one query, and puts its columns in `first`. Returns when the client leaves."""
+        """Feeds the client's messages to one query, and puts its fields in `first`. Returns when the client leaves."""
         number, ended = None, False
         async for message in socket:
             if message.type == WSMsgType.ERROR:
@@ -111,9 +112,10 @@ class Routes:
             ended, is_first = record.get(END) is True, number is None
             if number is None:
                 number = context.start(self._records.query(record, stream=True, live=True))
-                first[CARRIED] = record.get(CARRIED, {})
-            # Only the first and the last message have a use without input. In others, its key is misspelt.
-            takes = has_input(record) or not (is_first or ended)
+                first |= {role: value for role, value in record.items() if role != INPUT}
+            self._records.check_message(record, first)
+            # A message without input has misspelt its key, unless it is the first or the last and has no key to spare.
+            takes = has_input(record) or not (is_first or ended) or self._records.has_unused_keys(message.data)
             steps = _steps(self._records.take_input(record), context.facts.encodes) if takes else []
             await context.feed(number, steps, len(message.data), ended)
             if is_large:

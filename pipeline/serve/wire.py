@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from stepline.config import Config
 from stepline.formats import Result, result_json
 from stepline.formats.columns import ID, INPUT, InputColumns, RecordError
-from stepline.formats.json_records import carried_of_line, parse_json_record
+from stepline.formats.json_records import carried_of_line, parse_json, parse_json_record
 from stepline.formats.results import to_json
 from stepline.serve.channel import Answer, Piece, Query
 
@@ -84,9 +84,8 @@ class Records:
 
     def parse(self, data: bytes | bytearray | str) -> dict[str, Any]:
         """The record's values by role. A null counts as absent, except as an id."""
-        text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
         try:
-            record = parse_json_record(text, self._wanted)
+            record = parse_json_record(text := _text(data), self._wanted)
         except RecordError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
         if self._wanted.carries:
@@ -105,6 +104,19 @@ class Records:
             raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
         fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END, CARRIED)}
         return Query(value, ids, fields, stream, live)
+
+    def check_message(self, record: dict[str, Any], first: Mapping[str, Any]) -> None:
+        """Refuse what a live message would otherwise say in vain. `first` is the stream's first message."""
+        if type(record.get(END, False)) is not bool and "end" not in (*record, *record.get(CARRIED, ())):
+            raise Refusal(HTTPStatus.BAD_REQUEST, 'end is true or false; end the input with {"end": true}')
+        for name in self.fields:
+            if name in record and record[name] != first.get(name) and name not in ("end", self._wanted.names[INPUT]):
+                raise Refusal(HTTPStatus.BAD_REQUEST, f"{name} holds for the whole query; send it in the first message")
+
+    def has_unused_keys(self, data: bytes | str) -> bool:
+        """Of a record that `parse` has accepted."""
+        keys = tuple(parse_json(_text(data).removeprefix("\ufeff").encode()))
+        return len({*self._wanted.find(keys).values(), *self._wanted.carried(keys).values()}) < len(keys)
 
 
 def has_input(record: dict[str, Any]) -> bool:
@@ -129,6 +141,10 @@ def status_of(event: Piece | Answer) -> HTTPStatus:
     if isinstance(event, Piece) or event.error is None:
         return HTTPStatus.OK
     return HTTPStatus.UNPROCESSABLE_ENTITY if event.refused else HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def _text(data: bytes | bytearray | str) -> str:
+    return data if isinstance(data, str) else data.decode(errors="surrogateescape")
 
 
 def _bytes_in(output: Any) -> int:

@@ -203,12 +203,18 @@ def test_one_message_may_be_a_whole_query(server, length):
     [
         ("{", "not valid JSON"),
         ({"inputs": [1]}, "no field is called 'input'"),
+        ({"inputs": [1], "end": True}, "no field is called 'input'"),
+        ({"input": [1], "end": "yes"}, "end is true or false"),
         ({"input": 1}, "a list of steps"),
         ({"input": [1.5]}, "first: the input holds 1.5"),
     ],
 )
 def test_a_bad_message_ends_its_stream_with_the_cause(server, message, cause):
     assert cause in say(server, {"input": [1]}, message)[-1]["error"]
+
+
+def test_a_first_message_does_not_lose_its_input_to_a_misspelt_key(server):
+    assert "found 'id', 'inputs'" in say(server, {"id": 1, "inputs": [1], "end": True})[-1]["error"]
 
 
 def test_stalled_streams_hold_up_nobody_and_are_limited(server):
