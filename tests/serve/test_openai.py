@@ -196,6 +196,30 @@ def test_stream_adds_text_to_its_lines(server):
     assert "".join(line["text"] for line in lines) == last["output"]
 
 
+def test_a_records_max_steps_holds_or_is_refused(server, complete):
+    for tokens, steps in (2, 5), (5, 2):
+        assert complete(max_tokens=tokens, extra_body={"max_steps": steps}).usage.completion_tokens == 2
+    first, last = {"input": "On", "max_steps": 2}, {"input": "ce", "end": True}
+    assert say(server, first, {**last, "max_steps": 2}, **BEARER)[-1]["truncated"]
+    assert "in the first message" in say(server, first, {**last, "max_steps": 3}, **BEARER)[-1]["error"]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ({"stop": ["a", ""]}, "each item of stop should have at least 1 character"),
+        ({"stop": ["a"] * 17}, "stop should have at most 16 items"),
+        ({"stream_options": {"other": True}}, "stream_options has no option 'other'"),
+        ({"stream_options": {"include_usage": 1}}, "include_usage should be a valid boolean"),
+        ({"prompt": None}, "the request has no prompt"),
+    ],
+)
+def test_a_bad_value_is_told_the_rule_that_it_breaks(complete, option, cause):
+    with pytest.raises(openai.BadRequestError) as refused:
+        complete(extra_body=option)
+    assert (refused.value.param, refused.value.body["message"][: len(cause)]) == (*option, cause)
+
+
 @pytest.mark.parametrize(
     "option",
     [
@@ -207,11 +231,9 @@ def test_stream_adds_text_to_its_lines(server):
         {"max_tokens": STEPS + 1},
         {"max_tokens": 0},
         {"temperature": "hot"},
-        {"stop": [""]},
         {"n": 1000},
         {"prompt": [None]},
         {"prompt": []},
-        {"stream_options": {"other": True}},
     ],
     ids=json.dumps,
 )

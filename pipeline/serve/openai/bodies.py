@@ -30,6 +30,19 @@ def misfit(reason: str) -> Refusal:
     return bad_request(f"this pipeline does not fit the endpoint, as {reason}; POST a record to /run")
 
 
+def _explained(errors: ValidationError) -> Refusal:
+    """An option of two possible types fails as both. The error about the type that it does not have says nothing."""
+    error = max(errors.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    name, last = str(error["loc"][0]), error["loc"][-1]
+    if error["type"] == "missing":
+        return bad_request(f"the request has no {name}; add it", name)
+    if error["type"] == "extra_forbidden":
+        return bad_request(f"{name} has no option {last!r:.60}; remove it", name)
+    subject = f"each item of {name}" if isinstance(last, int) else last if last in StreamOptions.model_fields else name
+    _, should, rule = error["msg"].partition(" should ")
+    return bad_request(f"{subject} should {rule}" if should else f"{subject}: {error['msg']}", name)
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     neutral: ClassVar[Mapping[str, list[Any]]] = {}
@@ -54,8 +67,7 @@ class Body(BaseModel):
                 name: given[name] for name in own_fields if name in given
             }
         except ValidationError as errors:
-            error = errors.errors()[0]
-            raise bad_request(f"{error['loc'][0]}: {error['msg']}", str(error["loc"][0])) from None
+            raise _explained(errors) from None
 
 
 class StreamOptions(Body):

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from stepline.config import Config
 from stepline.config.graph import Graph, Node
 from stepline.ipc.control import Kind, Traits
 from stepline.ipc.settings import Generate, ServedStageSettings, StageSettings
+from stepline.runtime.inputs import InputError, max_steps
 from stepline.runtime.request import Override
 from stepline.serve.channel import Query
 from stepline.serve.openai.bodies import Chat, Generation, Transcription, bad_request, misfit
@@ -49,7 +51,10 @@ class Offer:
         limits = {body.max_tokens, body.max_completion_tokens if isinstance(body, Chat) else None} - {None}
         if len(limits) > 1:
             raise bad_request("max_tokens and max_completion_tokens differ; send one", "max_tokens")
-        own = Override(self._sampling(body, fields), self._limit(next(iter(limits), None)))
+        if limit := self._limit(next(iter(limits), None)):
+            with suppress(InputError):  # The runtime refuses it, in the stage's name.
+                limit = min(limit, max_steps(fields) or limit)
+        own = Override(self._sampling(body, fields), limit)
         # A causal model's text is final as it comes, so the query can end at a stop string.
         stream = body.stream or (bool(body.stops) and self._last_kind is Kind.CAUSAL)
         return [
