@@ -75,13 +75,13 @@ class Server:
         queries = read_queries(self._config) if is_on_disk(self._config) else []
         runtime.start(queries or None)
         if runtime.pipeline is None:
-            self._notify("The first query will set the input's type. To check the models now, give the type as takes:")
+            self._notify("The first query will set the input's type. To check the models at start, set `takes`.")
 
     def _drain(self, backend: Backend, runtime: Runtime) -> None:
         """The signal's handler. A thread keeps the time, as this one may be busy replacing workers."""
 
         def wait() -> None:
-            self._notify(f"Finishing {open_requests:.0f} open requests, for {_DRAIN_SECONDS} s at most.")
+            self._notify(f"Finishing the open requests ({open_requests:.0f}), for {_DRAIN_SECONDS} s at most.")
             time.sleep(_DRAIN_SECONDS)
             runtime.interrupt()
 
