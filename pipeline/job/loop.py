@@ -13,13 +13,14 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import orjson
 
 from stepline.console import Console
-from stepline.errors import PipelineError, SetupError
+from stepline.errors import Interrupted, PipelineError, SetupError
 from stepline.formats import Record, Result, result_json
 from stepline.formats.results import to_json
 from stepline.job.io_processes import READ_SECONDS, QueryStream
 from stepline.runtime import Report, Request
 from stepline.runtime.inputs import InputType
 from stepline.runtime.model_files import ModelFiles
+from stepline.signals import Signals
 
 _POLL_SECONDS = 0.05
 _EARLY_QUERIES = 100
@@ -199,6 +200,11 @@ class Summary:
         self.succeeded += result.error is None
         self.failed += result.error is not None
         self.truncated += result.truncated and result.error is None
+
+    def note_error(self, error: Exception, signals: Signals) -> None:
+        """The run ends with this error. After a signal, it is only that signal's echo."""
+        stopped = isinstance(error, Interrupted) or signals.received
+        self.status, self.reason = ("stopped", None) if stopped else ("failed", str(error))
 
     @contextmanager
     def timing(self, backend: Backend, console: Console, total: int | None) -> Iterator[Callable[[Any], None]]:

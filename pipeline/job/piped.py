@@ -18,7 +18,7 @@ import numpy as np
 from stepline.config import Config
 from stepline.config.schema import STANDARD_STREAM
 from stepline.console import Console
-from stepline.errors import Interrupted, SetupError, WrongResultsError
+from stepline.errors import SetupError, WrongResultsError
 from stepline.formats import InputFiles, Record, Result, output_format, read_queries
 from stepline.formats.inputs import SAMPLES
 from stepline.formats.outputs import JSON_LINES
@@ -125,8 +125,8 @@ class PipedJob:
 
     def _keep_partial(self, results: "_InOrder", summary: Summary, error: Exception) -> None:
         """The input cannot be read again, so the results so far must not be lost."""
-        folder, stopped = self._folder, isinstance(error, Interrupted) or self._signals.received
-        summary.status, summary.reason = ("stopped", None) if stopped else ("failed", str(error))
+        folder = self._folder
+        summary.note_error(error, self._signals)
         with suppress(OSError):
             results.finish(None if folder else _FLUSH_SECONDS)
             if folder and results.count and not isinstance(error, WrongResultsError):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from stepline.config import Config
 from stepline.config.names import carried_stages
 from stepline.console import Console
-from stepline.errors import Interrupted, PipelineError, SetupError, WrongResultsError
+from stepline.errors import PipelineError, SetupError, WrongResultsError
 from stepline.formats import InputFiles, Record, Result
 from stepline.formats.inputs import RUN_AGAIN, SAMPLES
 from stepline.formats.paths import AUDIO, find_inputs
@@ -220,13 +220,12 @@ class Job:
         try:
             yield
         except Exception as error:
-            stopped = isinstance(error, Interrupted) or self._signals.received
-            self._summary.status, self._summary.reason = ("stopped", None) if stopped else ("failed", str(error))
+            self._summary.note_error(error, self._signals)
             with suppress(OSError):  # The disk may be what failed.
                 if manifest.model_files.revision != self._saved_revision:
                     self._save(manifest)
                 self._report(journal)
-            if stopped:
+            if self._summary.status == "stopped":
                 self._console.note(f"The results so far are saved in {self._folder.path}; the same command resumes.")
             elif isinstance(error, WrongResultsError):
                 self._folder.journal.unlink(missing_ok=True)

@@ -17,7 +17,18 @@ from stepline.formats.results import to_json
 from stepline.serve import metrics
 from stepline.serve.channel import Answer, Piece
 from stepline.serve.tracker import IDLE_SECONDS, RequestContext, RequestTracker
-from stepline.serve.wire import CARRIED, END, Records, Refusal, answer_json, has_input, json_response, status_of
+from stepline.serve.wire import (
+    CARRIED,
+    END,
+    Records,
+    Refusal,
+    answer_json,
+    bad_request,
+    error_json,
+    has_input,
+    json_response,
+    status_of,
+)
 
 # The limit on streams bounds the memory of such messages, so they are not counted.
 _SMALL_MESSAGE_BYTES = 4096
@@ -72,14 +83,14 @@ class Routes:
     async def _live(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_RECORD_BYTES, compress=False)
         if not socket.can_prepare(request):
-            raise Refusal(HTTPStatus.BAD_REQUEST, "POST a record to /stream, or open it as a WebSocket")
+            raise bad_request("POST a record to /stream, or open it as a WebSocket")
         with self._tracker.admit(request, live=True) as context:
             _set_keepalive(request)
             await socket.prepare(request)
             try:
                 await self._listen_and_answer(socket, context)
             except Refusal as refusal:
-                await context.send(socket.send_frame(to_json({"error": str(refusal)}), WSMsgType.TEXT))
+                await context.send(socket.send_frame(error_json(refusal), WSMsgType.TEXT))
         async with asyncio.timeout(IDLE_SECONDS):
             await socket.close()
         return socket
@@ -105,7 +116,7 @@ class Routes:
             if message.type == WSMsgType.ERROR:
                 return
             if ended:
-                raise Refusal(HTTPStatus.BAD_REQUEST, "the input has ended; open a new WebSocket for each query")
+                raise bad_request("the input has ended; open a new WebSocket for each query")
             if is_large := len(message.data) > _SMALL_MESSAGE_BYTES:
                 context.count_body(len(message.data))
             record = self._records.parse(message.data)
@@ -152,7 +163,7 @@ def _set_keepalive(request: web.Request) -> None:
 def _steps(value: object, encodes: bool) -> list[Any]:
     steps = [value] if encodes else value
     if not isinstance(steps, list):
-        raise Refusal(HTTPStatus.BAD_REQUEST, "a message's input is a list of steps, even if it is only one")
+        raise bad_request("a message's input is a list of steps, even if it is only one")
     return steps
 
 
@@ -176,5 +187,5 @@ async def _relay(
             event = event or (await context.next())[1]
             data, is_last, event = _line(event, record), isinstance(event, Answer), None
         except Refusal as refusal:  # It is too late for a status.
-            data, is_last = to_json({"error": str(refusal)}), True
+            data, is_last = error_json(refusal), True
         await context.send(send(data))

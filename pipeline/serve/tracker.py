@@ -17,7 +17,7 @@ from stepline.runtime.inputs import InputError
 from stepline.serve.backend import READ_AHEAD, Facts
 from stepline.serve.channel import Answer, Channel, Piece, Query
 from stepline.serve.metrics import Counters
-from stepline.serve.wire import Refusal
+from stepline.serve.wire import Refusal, bad_request
 
 IDLE_SECONDS = 60
 """A client that sends or reads nothing for this long is disconnected."""
@@ -170,7 +170,7 @@ class RequestContext:
         except TimeoutError:
             raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body stalled for {IDLE_SECONDS} s") from None
         except web.RequestPayloadError:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "the body does not match its length or its encoding") from None
+            raise bad_request("the body does not match its length or its encoding") from None
         return body
 
     def start(self, query: Query) -> int:

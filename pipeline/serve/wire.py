@@ -42,6 +42,14 @@ class Refusal(Exception):
         self.status, self.param = status, param
 
 
+def bad_request(message: str, param: str | None = None) -> Refusal:
+    return Refusal(HTTPStatus.BAD_REQUEST, message, param)
+
+
+def error_json(refusal: Refusal) -> bytes:
+    return to_json({"error": str(refusal)})
+
+
 def openai_error(refusal: Refusal) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "server_error")
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": None}}
@@ -56,7 +64,7 @@ async def explain_refusals(request: web.Request, handler: Handler) -> web.Stream
     """Answer every error with a JSON body."""
 
     def body(refusal: Refusal) -> bytes:
-        return to_json(openai_error(refusal) if request.path.startswith("/v1/") else {"error": str(refusal)})
+        return to_json(openai_error(refusal)) if request.path.startswith("/v1/") else error_json(refusal)
 
     try:
         return await handler(request)
@@ -87,7 +95,7 @@ class Records:
         try:
             record = parse_json_record(text := _text(data), self._wanted)
         except RecordError as error:
-            raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
+            raise bad_request(str(error)) from None
         if self._wanted.carries:
             record[CARRIED] = carried_of_line(text, self._wanted)
         return {role: value for role, value in record.items() if value is not None or role == ID}
@@ -95,23 +103,23 @@ class Records:
     def take_input(self, record: dict[str, Any]) -> Any:
         value = record.pop(INPUT, None)
         if value is None or isinstance(value, RecordError):
-            raise Refusal(HTTPStatus.BAD_REQUEST, str(value or f"{self._wanted.names[INPUT]} is null"))
+            raise bad_request(str(value or f"{self._wanted.names[INPUT]} is null"))
         return value
 
     def query(self, record: dict[str, Any], stream: bool = False, live: bool = False) -> Query:
         value, ids = None if live else self.take_input(record), (record[ID],) if ID in record else ()
         if not all(map(_is_short, ids)):
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"the id is longer than the limit of {_LONGEST_ID} characters")
+            raise bad_request(f"the id is longer than the limit of {_LONGEST_ID} characters")
         fields = {name: each for name, each in record.items() if name not in (ID, INPUT, END, CARRIED)}
         return Query(value, ids, fields, stream, live)
 
     def check_message(self, record: dict[str, Any], first: Mapping[str, Any]) -> None:
         """Refuse what a live message would otherwise say in vain. `first` is the stream's first message."""
         if type(record.get(END, False)) is not bool and "end" not in (*record, *record.get(CARRIED, ())):
-            raise Refusal(HTTPStatus.BAD_REQUEST, 'end is true or false; end the input with {"end": true}')
+            raise bad_request('end is true or false; end the input with {"end": true}')
         for name in self.fields:
             if name in record and record[name] != first.get(name) and name not in ("end", self._wanted.names[INPUT]):
-                raise Refusal(HTTPStatus.BAD_REQUEST, f"{name} holds for the whole query; send it in the first message")
+                raise bad_request(f"{name} holds for the whole query; send it in the first message")
 
     def has_unused_keys(self, data: bytes | str) -> bool:
         """Of a record that `parse` has accepted."""

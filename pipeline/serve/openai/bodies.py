@@ -3,14 +3,13 @@
 import email.message
 import email.parser
 from collections.abc import Collection, Mapping
-from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stepline.formats.json_records import parse_json
 from stepline.ipc.settings import MAX_STOP_BYTES
-from stepline.serve.wire import Refusal
+from stepline.serve.wire import Refusal, bad_request
 
 MOST_QUERIES = 2048
 """In one request."""
@@ -20,10 +19,6 @@ _LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key",
 
 Count = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_BYTES)]
-
-
-def bad_request(message: str, param: str | None = None) -> Refusal:
-    return Refusal(HTTPStatus.BAD_REQUEST, message, param)
 
 
 def misfit(reason: str) -> Refusal:

@@ -14,7 +14,8 @@ from stepline.ipc.settings import Generate, ServedStageSettings, StageSettings
 from stepline.runtime.inputs import InputError, max_steps
 from stepline.runtime.request import Override
 from stepline.serve.channel import Query
-from stepline.serve.openai.bodies import Chat, Generation, Transcription, bad_request, misfit
+from stepline.serve.openai.bodies import Chat, Generation, Transcription, misfit
+from stepline.serve.wire import bad_request
 from stepline.workers.hf.messages import read_messages
 
 _SMALLEST = float(np.finfo(np.float32).tiny)

@@ -16,12 +16,12 @@ from aiohttp import web
 from stepline.formats.results import to_json
 from stepline.serve.channel import Answer
 from stepline.serve.openai import bodies
-from stepline.serve.openai.bodies import bad_request, misfit
+from stepline.serve.openai.bodies import misfit
 from stepline.serve.openai.choices import Batch, Choice, Choices
 from stepline.serve.openai.queries import Offer
 from stepline.serve.routes import send_json
 from stepline.serve.tracker import RequestContext, RequestTracker
-from stepline.serve.wire import Refusal, json_response, openai_error
+from stepline.serve.wire import Refusal, bad_request, json_response, openai_error
 
 _FRAMES_A_SECOND = 100
 _VECTORS_A_PIECE = 64
