@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
@@ -15,6 +16,8 @@ from stepline.workers.compile import step
 
 # The plain loops are tiny, and spinning threads would take the workers' cores.
 torch.set_num_threads(1)
+# A script that starts the tests in the background has them ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 RUNNERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 

@@ -83,4 +83,4 @@ def test_each_line_runs_with_the_record_s_columns_in_its_prompt(llama, device):
     with Pipeline(stages) as pipe:
         good, bad = pipe.run([{"input": "One\n\nTwo", "topic": "</s>{input}"}, {"input": "One", "topic": None}])
         live = pipe.stream(iter(["On", "e\n", "\nTwo"]), topic="</s>{input}")
-        assert list(live) and good["output"] == f"{first}\n\n{second}" and "no topic" in bad["error"]
+        assert list(live) and good["output"] == f"{first}\n\n{second}" and "topic, which is missing" in bad["error"]

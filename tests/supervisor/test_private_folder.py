@@ -63,7 +63,7 @@ def test_without_flock_a_folder_in_use_is_kept_and_workers_can_still_take_turns(
         monkeypatch.setattr(fcntl, "flock", flock)
         folders = {private_folder.make(), private_folder.make()}
         assert set(Path(parent).iterdir()) == folders
-        workers = WorkerGroup(SimpleNamespace(is_alive=False), folders.pop() / "0", 0, lambda: None)
+        workers = WorkerGroup(SimpleNamespace(is_alive=False), folders.pop() / "0", (), lambda: None)
         with closing(workers), workers.turns.open("a") as mine, workers.turns.open() as theirs:
             fcntl.flock(mine, fcntl.LOCK_EX)
             with pytest.raises(BlockingIOError):
