@@ -17,7 +17,6 @@ from decoder_harness import END, batched, generated, load, random_model, random_
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from stepline.workers.errors import ModelError, summary
-from stepline.workers.hf.model import HandWrittenModel
 
 MOST_PARAMETERS = 3e7
 # Trained weights round worse: for Pythia, transformers' own float32 is over 1e-3 from its float64.
@@ -81,7 +80,6 @@ def main(types, device, compiled):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    HandWrittenModel.runs = lambda *_: False
     verdicts = Counter()
     for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         verdict, text = examine(model_type, device, compiled)

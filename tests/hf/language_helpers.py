@@ -13,8 +13,6 @@ _harness = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "stress" /
 load, run, batched, generated, random_queries, random_model, tiny_config = (
     _harness[name] for name in ("load", "run", "batched", "generated", "random_queries", "random_model", "tiny_config")
 )
-PAGED = {"kv_bytes": 2**26}
-"""Keys that give the general decoder to a family which has a hand-written one."""
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 START, END, VOCABULARY = 256, 257, 258
 CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}<s>assistant:"

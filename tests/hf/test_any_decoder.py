@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hf.language_helpers import PAGED, batched, generated, load, random_queries, run, save_type
+from hf.language_helpers import batched, generated, load, random_queries, run, save_type
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 
 from stepline.workers.errors import ModelError
@@ -97,7 +97,7 @@ def test_a_faint_state_outside_attention_is_refused_even_in_16_bits(llama, monke
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x + 1e-4 * x.cumsum(1)))
     with pytest.raises(ModelError, match="carries state from token to token outside attention"):
-        load(llama, dtype="bfloat16", **PAGED)
+        load(llama, dtype="bfloat16")
 
 
 def test_angles_that_follow_the_oldest_row_are_refused(llama, monkeypatch):
@@ -108,14 +108,14 @@ def test_angles_that_follow_the_oldest_row_are_refused(llama, monkeypatch):
 
     monkeypatch.setattr(LlamaRotaryEmbedding, "forward", stretched)
     with pytest.raises(ModelError, match="position changes the other rows"):
-        load(llama, **PAGED)
+        load(llama)
 
 
 def test_a_step_that_differs_from_the_forward_is_refused(llama, monkeypatch):
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x) * (1.05 if x.shape[1] > 1 else 1))
     with pytest.raises(ModelError, match="differs from its own forward"):
-        load(llama, **PAGED)
+        load(llama)
 
 
 def test_state_too_large_to_gather_stays_in_place(device, tmp_path):
@@ -132,9 +132,9 @@ def test_a_history_too_long_to_gather_stays_in_place(device, tmp_path):
     assert outputs == generated(folder, queries, device, repetition_penalty=1.5)
 
 
-@pytest.mark.parametrize(("model_type", "keys"), [("gpt2", PAGED), ("lfm2", {})])
-def test_generation_ends_where_the_context_does(model_type, keys, device, tmp_path):
+@pytest.mark.parametrize("model_type", ["gpt2", "lfm2"])
+def test_generation_ends_where_the_context_does(model_type, device, tmp_path):
     folder = save_type(tmp_path, model_type, max_position_embeddings=16)
     prompts = [list(range(1, length)) for length in (16, 13, 4)]
     expected = generated(folder, [(prompt, 16 - len(prompt)) for prompt in prompts])
-    assert batched(load(folder, device, **keys), [(prompt, 99) for prompt in prompts], 3) == expected
+    assert batched(load(folder, device), [(prompt, 99) for prompt in prompts], 3) == expected

@@ -1,10 +1,10 @@
-"""The keys of `generate` give what transformers does, in each decoder."""
+"""The keys of `generate` give what transformers does, with attention alone and with recurrent layers."""
 
 import random
 
 import pytest
 import torch
-from hf.language_helpers import END, GPT2, PAGED, batched, generated, load, random_queries, save_type, settings_for
+from hf.language_helpers import END, GPT2, batched, generated, load, random_queries, save_type, settings_for
 from pydantic import ValidationError
 
 from stepline.ipc.settings import Generate, StageSettings
@@ -19,10 +19,9 @@ def lfm2(tmp_path_factory):
     return save_type(tmp_path_factory.mktemp("lfm2"), "lfm2")
 
 
-@pytest.fixture(params=["hand-written", "paged", "recurrent"])
-def decoder(request, llama, lfm2):
-    """A checkpoint, and the keys that choose its decoder."""
-    return {"hand-written": (llama, {}), "paged": (llama, PAGED), "recurrent": (lfm2, {})}[request.param]
+@pytest.fixture(params=["attention", "recurrent"])
+def folder(request, llama, lfm2):
+    return llama if request.param == "attention" else lfm2
 
 
 def plainly(folder, queries, generate):
@@ -38,40 +37,40 @@ def plainly(folder, queries, generate):
 @pytest.mark.parametrize(
     "keys", [{"repetition_penalty": 0.3}, {"repetition_penalty": 0.3, "no_repeat_ngram_size": 2}], ids=len
 )
-def test_repetition_keys_equal_generate(keys, decoder, device):
-    (folder, choice), queries = decoder, random_queries(6, longest=12)
+def test_repetition_keys_equal_generate(keys, folder, device):
+    queries = random_queries(6, longest=12)
     expected = generated(folder, queries, **keys)
-    assert batched(load(folder, device, generate=keys, **choice), queries, 2) == expected
+    assert batched(load(folder, device, generate=keys), queries, 2) == expected
     assert expected != generated(folder, queries, **dict(list(keys.items())[:-1]))
 
 
-def test_min_steps_holds_off_the_stop_tokens(decoder, device):
-    (folder, choice), queries = decoder, [(prompt, 12) for prompt, _ in random_queries(6, longest=12)]
+def test_min_steps_holds_off_the_stop_tokens(folder, device):
+    queries = [(prompt, 12) for prompt, _ in random_queries(6, longest=12)]
     stop = list(range(0, END, 2))
-    found = batched(load(folder, device, generate={"min_steps": 3, "stop": stop}, **choice), queries, 2)
+    found = batched(load(folder, device, generate={"min_steps": 3, "stop": stop}), queries, 2)
     expected = generated(folder, queries, min_new_tokens=3, eos_token_id=stop)
     assert found == [[token for token in tokens if token not in stop] for tokens in expected]
     assert min(map(len, found)) == 3
 
 
-def test_samples_and_their_logprobs_equal_the_plain_loop(decoder, device):
-    (folder, choice), queries = decoder, random_queries(6, longest=12)
+def test_samples_and_their_logprobs_equal_the_plain_loop(folder, device):
+    queries = random_queries(6, longest=12)
     generate = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": True}
     found, expected = (
-        batched(load(folder, device, generate=generate, **choice), queries, 3),
+        batched(load(folder, device, generate=generate), queries, 3),
         plainly(folder, queries, generate),
     )
     for ours, theirs in zip(found, expected, strict=True):
         torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), atol=1e-3, rtol=0)
 
 
-def test_a_stop_string_ends_generation_and_the_text_before_it(decoder, device):
-    (folder, choice), queries = decoder, [(prompt, 30) for prompt, _ in random_queries(5, longest=12)]
+def test_a_stop_string_ends_generation_and_the_text_before_it(folder, device):
+    queries = [(prompt, 30) for prompt, _ in random_queries(5, longest=12)]
     free = [Text(settings_for(folder)).decode(tokens) for tokens in generated(folder, queries)]
     pairs = [[text[i : i + 2] for i in range(2, len(text) - 6) if "\ufffd" not in text[i : i + 2]] for text in free]
 
     generate = {"stop": [each[0] for each in pairs if each][:3]}
-    found = batched(load(folder, device, generate=generate, **choice), queries, 2)
+    found = batched(load(folder, device, generate=generate), queries, 2)
     assert found == plainly(folder, queries, generate)
     assert sum(len(tokens) < 27 for tokens in found) >= 2
     texts = [Text(settings_for(folder, generate=generate)).decode(tokens) for tokens in found]

@@ -1,12 +1,9 @@
 """The model side of an hf: stage equals generate(), whoever shares the batch."""
 
-import sys
-
 import pytest
 from hf.language_helpers import (
     END,
     GPT2,
-    PAGED,
     SMOL,
     START,
     batched,
@@ -18,8 +15,10 @@ from hf.language_helpers import (
     settings_for,
 )
 
+from stepline.workers.compile.fuse import runs_triton
 from stepline.workers.hf.text import Text
 
+PLAIN_CACHE = 2**26  # Without Triton, or in float64, a GPU gives the cache all its memory at once.
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -38,10 +37,7 @@ VARIANTS = {
 def test_each_family_equals_generate(variant, device, tmp_path):
     family, options = VARIANTS[variant]
     folder, queries = save_tiny(tmp_path, family, **options), random_queries(10)
-    stage, expected = load(folder, device), generated(folder, queries, device)
-    assert stage.model._fused == (device == "cuda")
-    assert batched(stage, queries, 3) == expected
-    assert batched(load(folder, device, **PAGED), queries, 3) == expected
+    assert batched(load(folder, device), queries, 3) == generated(folder, queries, device)
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
@@ -49,30 +45,30 @@ def test_real_weights_equal_generate(name):
     text = Text(settings_for(name, chat=name == SMOL))
     prompts = {"Hi": 5, "Say only the word yes.": 8, "In 1969, after a long trip, two men walked on": 3, "1, 2,": 6}
     queries = [(text.encode(prompt).tolist(), steps) for prompt, steps in prompts.items()]
-    keys = PAGED if name == GPT2 else {}
-    assert batched(load(name, dtype="float32", **keys), queries, 2) == generated(name, queries)
+    assert batched(load(name, dtype="float32"), queries, 2) == generated(name, queries)
 
 
-def test_prompts_too_many_for_a_graph_equal_generate(device, tmp_path):
+def test_more_prompts_than_are_read_at_once_equal_generate(device, tmp_path):
     folder = save_tiny(tmp_path)
     queries = [(prompt * 3, 2) for prompt, _ in random_queries(90, longest=80)]
     assert batched(load(folder, device), queries, 90) == generated(folder, queries, device)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
-@pytest.mark.parametrize("keys", [{}, PAGED], ids=["hand-written", "paged"])
-def test_other_dtypes_mostly_choose_the_same_tokens(dtype, keys, llama, device):
+def test_other_dtypes_mostly_choose_the_same_tokens(dtype, llama, device):
     queries = [(prompt, 2) for prompt, _ in random_queries(20)]
-    pairs = zip(batched(load(llama, device, dtype=dtype, **keys), queries, 4), generated(llama, queries), strict=True)
+    stage = load(llama, device, dtype=dtype, kv_bytes=PLAIN_CACHE)
+    pairs = zip(batched(stage, queries, 4), generated(llama, queries), strict=True)
     assert sum(ours == theirs for ours, theirs in pairs) >= 14
 
 
 @pytest.mark.gpu
-def test_without_triton_it_says_so_and_still_equals_generate(llama, monkeypatch, caplog):
-    monkeypatch.delattr("stepline.workers.hf.kernels", raising=False)
-    monkeypatch.setitem(sys.modules, "stepline.workers.hf.kernels", None)
+def test_without_triton_it_says_so_and_still_equals_generate(llama, monkeypatch, caplog, request):
+    monkeypatch.setattr("triton.runtime.driver", None)
+    runs_triton.cache_clear()
+    request.addfinalizer(runs_triton.cache_clear)
     queries = random_queries(10)
-    assert batched(load(llama, "cuda"), queries, 3) == generated(llama, queries, "cuda")
+    assert batched(load(llama, "cuda", kv_bytes=PLAIN_CACHE), queries, 3) == generated(llama, queries, "cuda")
     assert "plain torch" in caplog.text
 
 

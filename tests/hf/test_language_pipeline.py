@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hf.language_helpers import END, PAGED, generated, random_queries, save_tiny, settings_for
+from hf.language_helpers import END, generated, random_queries, save_tiny, settings_for
 from transformers import AutoModelForCausalLM
 
 from stepline import Pipeline, Stage
@@ -25,7 +25,7 @@ def test_a_chain_passes_text_and_equals_generate_twice(llama, device, tmp_path):
     expected = [second.decode(tokens) for tokens in generated(folder, prompts)]
 
     stages = [
-        Stage(f"hf:{llama}", device=device, slots=5, chunk=4, max_input=40, **PAGED),
+        Stage(f"hf:{llama}", device=device, slots=5, chunk=4, max_input=40),
         Stage(f"hf:{folder}", device=device, slots=3, chunk=3, **keys),
     ]
     with Pipeline(stages) as pipe:

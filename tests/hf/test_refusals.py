@@ -65,13 +65,6 @@ def test_args_override_the_repetition_penalty(llama, tmp_path):
     assert batched(model, queries, 2) == expected != generated(llama, queries)
 
 
-def test_a_forward_that_differs_is_refused(llama, monkeypatch):
-    forward = LlamaMLP.forward
-    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: 1.05 * forward(self, x))
-    with pytest.raises(ModelError, match="differs from its own forward"):
-        load(llama)
-
-
 def test_a_layer_that_another_package_put_in_is_refused(llama, monkeypatch):
     monkeypatch.setattr(LlamaMLP, "__module__", "peft.tuners.lora")
     with pytest.raises(ModelError, match=r"layer from peft at model\.layers\.0\.mlp"):

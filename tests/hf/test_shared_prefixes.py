@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from hf.language_helpers import PAGED, batched, generated, load, run, save_type
+from hf.language_helpers import batched, generated, load, run, save_type
 
 from stepline.workers.engine.scheduler import Mode
 from stepline.workers.hf.paged import PagedModel
@@ -26,9 +26,9 @@ def computed(monkeypatch):
     """The prompt tokens that each batch has run through the model."""
     counts, read_prompts = [], PagedModel.read_prompts
 
-    def counting(self, call, lengths):
+    def counting(self, call):
         counts.append(sum(call.lengths) - (call.prompts.found.sum() if call.prompts else 0))
-        return read_prompts(self, call, lengths)
+        return read_prompts(self, call)
 
     monkeypatch.setattr(PagedModel, "read_prompts", counting)
     return counts
@@ -36,7 +36,7 @@ def computed(monkeypatch):
 
 def test_a_shared_prefix_is_computed_and_stored_once(llama, device, computed):
     stem = list(range(3 * PAGE + 5))
-    stage, queries = load(llama, device, **PAGED), [([*stem, own], 4) for own in range(12)]
+    stage, queries = load(llama, device), [([*stem, own], 4) for own in range(12)]
     computed.clear()
     outputs, runner = run(stage, queries, 4)
     assert outputs == generated(llama, queries, device)
@@ -64,6 +64,6 @@ def test_a_prompt_that_can_never_fit_fails_with_the_way_out(llama):
 @pytest.mark.gpu
 def test_a_wide_batch_that_reads_its_shared_pages_once_equals_generate(llama):
     queries = [([*range(6 * PAGE), *range(own % 7), own], 2 + own % 5) for own in range(90)]
-    outputs, runner = run(load(llama, "cuda", **PAGED), queries, 70)
+    outputs, runner = run(load(llama, "cuda"), queries, 70)
     assert outputs == generated(llama, queries, "cuda")
     assert any(mode is Mode.SHARED for *_, mode in runner._graphs)

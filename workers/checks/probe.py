@@ -103,9 +103,6 @@ class Prober:
             rows.at_start(trial, trial.bounds, extremes)
             if fuser and not _try_fusing(model, trial, rows, fuser):
                 notes.append("runs its plain cells, because the fused ones gave other results")
-        idle = trial.calls[-1].rows([0])
-        with model.scope():
-            idle = idle._replace(state=model.idle_state(idle.state))
         spec = ModelSpec(
             takes=takes,
             gives=trial.gives,
@@ -121,7 +118,7 @@ class Prober:
             most_steps=trial.most_steps,
             position_table=trial.position_table,
         )
-        return ProbedSteps(spec, notes, draws_globally, trial, rows, idle)
+        return ProbedSteps(spec, notes, draws_globally, trial, rows, trial.calls[-1].rows([0]))
 
     def _probe_whole(self, model: BatchModel, takes: Layout, fuser: Any, extremes: bool) -> ProbedBatches:
         before = model.device.rng_state()

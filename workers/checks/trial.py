@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -39,9 +38,9 @@ def sample(layout: Layout, n: int, length: int, device: torch.device) -> Value:
 
 def sample_context(model: StepModel, n: int) -> dict[str, Tensor]:
     if not model.settings.context:
-        return model.row_context(np.arange(n))
+        return {}
     values: Any = sample(Layout.parse(model.settings.context), n, 1, model.device.torch_device)
-    return model.row_context(np.arange(n)) | {name: value[:, 0] for name, value in values.items()}
+    return {name: value[:, 0] for name, value in values.items()}
 
 
 def all_results(model: StepModel, call: Call) -> State:

@@ -7,6 +7,7 @@ costs nothing in a replayed graph.
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -133,3 +134,18 @@ def describe_card(device: torch.device) -> Card | None:
         return None
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Card(gpu.multi_processor_count, shared_bytes, gpu.L2_cache_size, gpu.major)
+
+
+@cache
+def runs_triton(device: torch.device) -> bool:
+    """Whether our Triton kernels can run on the device. Where only the software is lacking, it says so, once."""
+    if not describe_card(device):
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # Starting the driver takes a C compiler.
+    except Exception as error:
+        log.warning("plain torch is used, which is slower, since Triton cannot run here: %r", error)
+        return False
+    return True

@@ -87,9 +87,7 @@ class StepRunner:
         self._traced = traced
         link, takes = config.input_link, probed.spec.takes
         own_requests = -(-link.max_requests // len(link.consumers))
-        self.store = self._loop.make_store(
-            model.state_rows(own_requests, config.slots), config.slots, link.max_requests, cache
-        )
+        self.store = self._loop.make_store(own_requests, config.slots, link.max_requests, cache)
         self._window = None
         if not model.reads_whole_input:
             self._window = WindowBuffer(link, device, pack(sample(takes, 1, 1, device.torch_device), takes, (1, 1)))
@@ -282,7 +280,7 @@ class StepRunner:
         return self._model.run(call)
 
     def _context(self, requests: np.ndarray) -> dict[str, Tensor]:
-        context = self._model.row_context(self.store.rows[requests] - store.FIRST)
+        context = {}
         for name, text in self._model.settings.context.items():
             params, usual = self._table.params, self._model.usual_context.get(name, b"")
             values = (params[each].context.get(self._config.stage, {}).get(name, usual) for each in requests.tolist())

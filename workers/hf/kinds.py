@@ -16,7 +16,6 @@ from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import find_file, load_config
 from stepline.workers.hf.encoders.codec import ClassifierCodec, EmbedderCodec
 from stepline.workers.hf.encoders.model import Classifier, Embedder, EncoderModel, PlainEncoder
-from stepline.workers.hf.model import HandWrittenModel
 from stepline.workers.hf.paged import PagedModel
 from stepline.workers.hf.reference import PlainGeneration
 from stepline.workers.hf.seq2seq import layers
@@ -72,7 +71,7 @@ def kind_of(settings: StageSettings) -> Kind:
             f"{settings.model} is a {config.model_type!r} model, which is of no kind that hf: stages run; "
             "write a model file with step()"
         )
-    return CAUSAL._replace(model=HandWrittenModel) if HandWrittenModel.runs(settings, config) else CAUSAL
+    return CAUSAL
 
 
 def _is_embedder(settings: StageSettings, config: Any, saved_as: str) -> bool:

@@ -1,4 +1,4 @@
-"""The decoder for any causal model: a `Network` on the paged cache, traced and compiled where it can be."""
+"""A causal language model as a stage: a `Network` on the paged cache gives logits, and a sampler chooses from them."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,23 +8,29 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from stepline.ipc.control import Load, ModelSpec
+from stepline.ipc.control import Kind, Load, ModelInfo, ModelSpec, Traits
 from stepline.ipc.layout import Layout
+from stepline.ipc.settings import Generate
 from stepline.workers.checks.probe import ProbedSteps, Prober
+from stepline.workers.compile.fuse import runs_triton
 from stepline.workers.compile.step import TracedStep
 from stepline.workers.compile.trace import TraceError
 from stepline.workers.cuda.device import Device
 from stepline.workers.errors import ModelError, is_device_fault, is_out_of_memory, summary
-from stepline.workers.hf.checkpoint import load_model, text_config
-from stepline.workers.hf.parity import check_parity, probe_tokens
+from stepline.workers.hf import stops
+from stepline.workers.hf.checkpoint import limits, load_model, text_config
+from stepline.workers.hf.columns import context_types
+from stepline.workers.hf.parity import check_finite, check_parity, probe_tokens
 from stepline.workers.hf.recurrent import StateOnlyCache
 from stepline.workers.hf.rewrite import rewrite
-from stepline.workers.hf.stage import CausalModel
+from stepline.workers.hf.rules import Rules
+from stepline.workers.hf.sampler import Sampler
 from stepline.workers.hf.survey import survey
-from stepline.workers.models.kinds import Call, Cursor, StepModel, StepResult
+from stepline.workers.hf.text import Text
+from stepline.workers.models.kinds import Call, Cursor, GenerateModel, Model, StepModel, StepResult
 from stepline.workers.models.kv import PAGE, attend_without_past, page_bytes
 from stepline.workers.state.paged import PagedCache
-from stepline.workers.values import State, where_rows
+from stepline.workers.values import State, Value, where_rows
 
 # Prompts are read this many tokens at a time, which bounds their activations' memory.
 _PROMPT_CHUNK = {"cuda": 8192, "cpu": 1024}
@@ -39,14 +45,28 @@ class _Body(StepModel):
     is_trusted = True
 
 
-class PagedModel(CausalModel):
+class PagedModel(GenerateModel):
     """A model with attention alone reads whole prompts. One with recurrent state reads them a chunk at a time."""
 
-    uses_kv = True
+    is_trusted = uses_rng = uses_kv = True
+    has_flush = False
+    adapter = None
 
     def __init__(self, load: Load, device: Device) -> None:
         settings, original = load.settings, load_model(load.settings)
-        super().__init__(settings, device, original)
+        self._generate = settings.generate or Generate()
+        usual = self._generate.sampling if settings.is_served else {}
+        context = context_types(self._generate) | dict.fromkeys(usual, "float32")
+        Model.__init__(self, None, settings.model_copy(update={"context": context}), device)
+        self.usual_context = {key: np.float32(value).tobytes() for key, value in usual.items()}
+        self.dtype, self.has_weights, self.attention = original.dtype, True, None
+        self.limits, self.vocabulary = limits(settings, original.config), text_config(original.config).vocab_size
+        rules, table = Rules.of(settings, original.generation_config, self.vocabulary), None
+        self.stop_tokens, self.has_done = rules.stop_tokens, bool(rules.generate.stop_strings)
+        if self.has_done:
+            table = stops.transitions(rules.generate.stop_strings, Text(settings).token_bytes())
+        fused = settings.fuse == "auto" and runs_triton(device.torch_device)
+        self._sampler = Sampler(rules, list(context), self.limits.capacity, table, device.torch_device, fused)
         try:
             self._prepare(original)
         except Exception as error:
@@ -58,11 +78,54 @@ class PagedModel(CausalModel):
                 "write a model file with step() for it"
             ) from error
 
-    def fresh_state(self, n: int, context: dict[str, Tensor]) -> State:
+    def initial_state(self, n: int, context: dict[str, Tensor]) -> State:
+        own = self._sampler.initial_state(n, context)
+        self._sampling_state = list(own)
         self.attention = self._network.layers
-        return self._body.initial_state(n, {})
+        return own | self._body.initial_state(n, {})
 
-    def read_prompts(self, call: Call, lengths: Tensor) -> tuple[Tensor, State]:
+    def run(self, call: Call) -> StepResult:
+        assert call.cursor is not None
+        own = {path: call.state[path] for path in self._sampling_state}
+        if call.lengths is None:
+            logits, state = self.step(call)
+            y, own = self._sampler.after_step(call.x[:, None], logits, own, call.cursor, call.fed_back)
+        else:
+            lengths = self.device.upload(np.array(call.lengths))
+            logits, state = self.read_prompts(call), {}
+            y, own = self._sampler.after_prompts(call.x, lengths, logits, own, call.cursor)
+        return StepResult(y, own | state)
+
+    def done(self, y: Value, state: State) -> Tensor:
+        return self._sampler.has_stopped(state)
+
+    def feedback(self, y: Value) -> Tensor:
+        return y["token"] if isinstance(y, dict) else y
+
+    def describe(self, sharers: int) -> ModelInfo:
+        sampling = self._generate.sampling
+        return replace(
+            super().describe(sharers),
+            takes_guess=Layout.parse("int64"),
+            takes_is_certain=True,
+            encodes=True,
+            decodes=True,
+            joins=bool(self._generate.n),
+            max_input=self.limits.max_input,
+            traits=Traits(Kind.CAUSAL, self.settings.max_steps, sampling["temperature"], sampling["top_p"]),
+        )
+
+    def prefill_steps(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths.cumsum()
+
+    def steps_left(self, prompt: int) -> float:
+        return max(1, self.limits.capacity - prompt)
+
+    def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+        return {0: (0, self.vocabulary)}
+
+    def read_prompts(self, call: Call) -> Tensor:
+        """The logits after each row's prompt."""
         sizes = np.array(call.lengths)
         found = call.prompts.found if call.prompts else 0 * sizes
         order = found.argsort(kind="stable")  # Those that fill shared pages go before those that read them.
@@ -76,9 +139,10 @@ class PagedModel(CausalModel):
             row, at = self.device.upload(np.stack(part))
             hidden, _ = self._hidden(Call(call.x[row, at], {}, Cursor(at, at), attend=attend))
             lasts.append(hidden[self.device.upload(ends[(ends > start) & (ends <= start + chunk)] - start - 1)])
-        return self._network.logits(torch.cat(lasts)[self.device.upload(order.argsort())]), {}
+        return self._network.logits(torch.cat(lasts)[self.device.upload(order.argsort())])
 
     def step(self, call: Call) -> tuple[Tensor, State]:
+        """The logits after one more token in each row, and the network's new state."""
         hidden, state = self._hidden(call._replace(state={path: call.state[path] for path in self._paths}))
         return self._network.logits(hidden), state
 
@@ -120,6 +184,7 @@ class PagedModel(CausalModel):
         expected = [
             original(input_ids=each[None], use_cache=False).logits[0, -_CHECKED_STEPS:].clone() for each in tokens
         ]
+        check_finite(torch.cat(expected), original.dtype)  # The survey would take NaN for hidden state.
         if expected[0].shape[1] > self.vocabulary:
             raise ModelError("it has more logits than its vocab_size")
 
@@ -161,8 +226,8 @@ class PagedModel(CausalModel):
             steps = _CHECKED_STEPS - 1
             with cache.filling(requests) as prompts:
                 call = Call(xs, {}, lengths=(sizes - steps).tolist(), prompts=prompts)
-                logits.append(self.read_prompts(call, upload(sizes - steps))[0])
-        rows, state = upload(requests), self.fresh_state(len(tokens), {})
+                logits.append(self.read_prompts(call))
+        rows, state = upload(requests), self._body.initial_state(len(tokens), {})
         for left in range(steps, 0, -1):
             at = upload((sizes - left).clip(0))
             call = Call(xs[rows, at], state, Cursor(at, at), active=upload(sizes >= left))

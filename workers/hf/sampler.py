@@ -31,7 +31,7 @@ class Sampler:
         device: torch.device,
         fused: bool,
     ) -> None:
-        self._generate, self._capacity, self._device, self.fused = rules.generate, capacity, device, fused
+        self._generate, self._capacity, self._device, self._fused = rules.generate, capacity, device, fused
         self._stop_tokens, self._own_keys = rules.stop_tokens, own_keys
         self._stop_table = None if stop_table is None else torch.from_numpy(stop_table).to(device)
         self._penalizes = self._generate.repetition_penalty not in (None, 1)
@@ -83,7 +83,7 @@ class Sampler:
 
         # The first output draws at position 0, however its prompt was read.
         rng = Rng(cursor.keys, positions * fed_back)
-        tokens = sampling.choose(scores, generate, rng, self.fused, **{key: state[key] for key in self._own_keys})
+        tokens = sampling.choose(scores, generate, rng, self._fused, **{key: state[key] for key in self._own_keys})
         if self._stop_table is not None:
             state["stop"] = self._stop_table[state["stop"].where(fed_back, 1), tokens].long()
         if not generate.logprobs:

@@ -165,14 +165,6 @@ class StepModel(Model):
     usual_context: Mapping[str, bytes] = MappingProxyType({})
     """For requests that bring none of their own."""
 
-    def row_context(self, rows: np.ndarray) -> dict[str, Tensor]:
-        """Keywords for `initial_state` that follow from which rows of the state store the requests hold."""
-        return {}
-
-    def idle_state(self, stepped: State) -> State:
-        """The state of the rows that pad a batch, given one row that a step has accepted."""
-        return stepped
-
     def token_bounds(self, traced: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
         """The valid token ids, given the sizes of the tables that a step was seen to index."""
         return traced
@@ -180,10 +172,6 @@ class StepModel(Model):
     def refine(self, spec: ModelSpec) -> ModelSpec:
         """What a trusted model knows of itself, in place of what its trial showed."""
         return spec
-
-    def state_rows(self, requests: int, slots: int) -> int:
-        """How many requests may hold state at once. The others wait."""
-        return requests
 
     def _call(self, member: str, *args: Any, state: State, cursor: Cursor | None = None, **extra: Any) -> Any:
         if cursor is not None and "rng" in self._parameters[member]:
@@ -232,10 +220,7 @@ class GenerateModel(StepModel):
         if call.lengths is None:
             return super().run(call)
         lengths = self.device.upload(np.array(call.lengths))
-        extra = {"sizes": call.lengths} if self.is_trusted else {}
-        return self._result(
-            "prefill", self._call("prefill", call.x, lengths, state=call.state, cursor=call.cursor, **extra)
-        )
+        return self._result("prefill", self._call("prefill", call.x, lengths, state=call.state, cursor=call.cursor))
 
     def read_chunk(self, call: Call) -> StepResult:
         """The result of the last of `[steps, n]` steps of prompts. For a trusted model with a `layerwise_share`."""

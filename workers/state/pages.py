@@ -1,7 +1,6 @@
 """A paged key-value cache's memory, and attention over it. A page holds `PAGE` steps of one query, in all layers."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stepline.workers.compile.fuse import describe_card
+from stepline.workers.compile.fuse import runs_triton
 from stepline.workers.cuda.device import Device
 from stepline.workers.models.kv import PAGE, Attend, AttentionLayer, page_bytes
 
@@ -199,7 +198,7 @@ class PlainPages:
 
 def pages_for(layers: Sequence[AttentionLayer], device: Device, capacity: int) -> TritonPages | PlainPages:
     fits_kernel = all(layer.dtype != torch.float64 and layer.width <= _WIDEST_HEAD for layer in layers)
-    if fits_kernel and describe_card(device.torch_device) and find_spec("triton"):
+    if fits_kernel and runs_triton(device.torch_device):
         return TritonPages(layers, device)
     return PlainPages(layers, device, capacity)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepline.workers.compile.fuse import describe_card
+from stepline.workers.compile.fuse import runs_triton
 from stepline.workers.compile.kernels.cpu import CpuLayers
 from stepline.workers.compile.kernels.layer import Weights
 from stepline.workers.cuda.device import Device
@@ -66,7 +65,7 @@ class Network:
         self._output_scale = model.config.d_model**-0.5 if scales else 1.0
 
         fits = self.dtype != torch.float64 and self._width <= _WIDEST_HEAD
-        self.is_fused = bool(fuses and fits and describe_card(device.torch_device) and find_spec("triton"))
+        self.is_fused = bool(fuses and fits and runs_triton(device.torch_device))
         """It runs Triton kernels, and a CUDA graph can hold its step."""
         self.ops: Any = import_module("stepline.workers.hf.seq2seq.kernels") if self.is_fused else ops
 
