@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,8 +47,6 @@ QWEN_SHAPE = {
 SMALL_QWEN_SHAPE = QWEN_SHAPE | {"vocab_size": 4096, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 SHORTEST, LONGEST = 16, 256
 TOP_P = {"temperature": 0.7, "top_p": 0.9}
-# The general decoder is compiled before it is timed. Without that it would compile in the background, and be cached.
-DECODERS = {"general": {"compile": "on"}, "hand-written": {}}
 
 
 class Query(NamedTuple):
@@ -88,13 +85,13 @@ def make_queries(count: int, seed: int) -> list[Query]:
 
 
 @contextmanager
-def stepline_chain(folders: list[Path], slots: int, decoder: str) -> Iterator[Run]:
+def stepline_chain(folders: list[Path], slots: int, compiles: str) -> Iterator[Run]:
     def run(queries: list[Query]) -> list[str]:
         futures = [pipe.submit(query.text, max_steps=query.steps) for query in queries]
         return [future.result() for future in futures]
 
     keys = {"dtype": "bfloat16", "slots": slots, "max_input": LONGEST, "generate": {"max_steps": LONGEST}}
-    with Pipeline([Stage(f"hf:{folder}", **keys, **DECODERS[decoder]) for folder in folders]) as pipe:
+    with Pipeline([Stage(f"hf:{folder}", **keys, compile=compiles) for folder in folders]) as pipe:
         yield run
 
 
@@ -194,13 +191,13 @@ def report(results: dict[str, tuple[float, list[list[str]]]], queries: list[Quer
         print(f"{name:16}{seconds:9.2f}{tokens / seconds:10.0f}{seconds / ours:16.2f}x{equal:31.0%}")
 
 
-def chain(root: Path, decoders: list[str], peers: bool, count: int, slots: int, small: bool) -> None:
+def chain(root: Path, compiles: str, peers: bool, count: int, slots: int, small: bool) -> None:
     queries, results, folders = make_queries(count, seed=0), {}, [root / name for name in ("first", "second")]
     for seed, folder in enumerate(folders):
         save_model(folder, seed, SMALL_SHAPE if small else SHAPE)
     # Graphs are warm only once they have met every size of batch. Other prompts do that, so that none is in the cache.
     brief = [query._replace(steps=4) for query in queries]
-    runs = [(name, stepline_chain(folders, slots, name), make_queries(count, seed=1), 1) for name in decoders]
+    runs = [("stepline", stepline_chain(folders, slots, compiles), make_queries(count, seed=1), 1)]
     if peers:
         runs.append(("generate_batch", peer_chain(folders, continuous_batching), queries, 2))
         runs.append(("generate()", peer_chain(folders, batched_generate), brief, 1))
@@ -239,7 +236,7 @@ def check_choices(model: Any, queries: list[tuple[list[int], int]], texts: list[
             raise click.ClickException("an output has a token that transformers would not choose")
 
 
-def batch_work(root: Path, works: list[str], decoders: list[str], small: bool) -> None:
+def batch_work(root: Path, works: list[str], compiles: str, small: bool) -> None:
     torch.manual_seed(0)
     config = transformers.Qwen3Config(**SMALL_QWEN_SHAPE if small else QWEN_SHAPE)
     with torch.device(DEVICE):
@@ -247,45 +244,43 @@ def batch_work(root: Path, works: list[str], decoders: list[str], small: bool) -
     model.save_pretrained(root)
     save_tokenizer(root, config.vocab_size)
     torch.backends.cuda.enable_cudnn_sdp(False)
-    for decoder, samples in product(decoders, sorted({work == "top-p" for work in works})):
+    for samples in sorted({work == "top-p" for work in works}):
         generate = {"max_steps": 1024, "stop": [], **(TOP_P if samples else {})}
         started = time.perf_counter()
-        with Pipeline([Stage(f"hf:{root}", generate=generate, **DECODERS[decoder])]) as pipe:
+        with Pipeline([Stage(f"hf:{root}", generate=generate, compile=compiles)]) as pipe:
 
             def run(queries: list[tuple[list[int], int]], pipe: Pipeline = pipe) -> list[str]:
                 return [each.result() for each in [pipe.submit(prompt, max_steps=steps) for prompt, steps in queries]]
 
             run([([1, 2, 3], 4)])
             stage = pipe.report().stages[0]
-            print(
-                f"{decoder}: ready in {time.perf_counter() - started:.0f} s, {stage.slots} slots, chunk {stage.chunk}"
-            )
+            print(f"ready in {time.perf_counter() - started:.0f} s, {stage.slots} slots, chunk {stage.chunk}")
             for work in (work for work in works if (work == "top-p") == samples):
                 warm_up, queries = (batch_queries(work, seed, small) for seed in (1, 0))
                 run([(prompt, max(min(steps, 32), steps // 8)) for prompt, steps in warm_up])
                 seconds, texts = timed(partial(run, queries))
                 check_choices(model, queries, texts, samples)
                 rate = sum(steps for _, steps in queries) / seconds
-                print(f"{decoder:14}{work:8}{seconds:7.2f} s{rate:9.0f} tokens/s", flush=True)
+                print(f"{work:8}{seconds:7.2f} s{rate:9.0f} tokens/s", flush=True)
 
 
 @click.command(help=__doc__)
 @click.argument("works", nargs=-1, type=click.Choice(["chain", "greedy", "top-p", "shared"]))
-@click.option("--decoder", "decoders", type=click.Choice(list(DECODERS)), multiple=True, default=list(DECODERS))
+@click.option("--compile", "compiles", default="on", help="With auto and an empty cache, it times a first run.")
 @click.option("--peers/--no-peers", default=True, help="Whether the chain also runs in transformers.")
 @click.option("--queries", "count", default=512, show_default=True, help="For the chain.")
 @click.option("--slots", default=512, show_default=True, help="For the chain.")
 @click.option("--small", is_flag=True, help="Tiny models and a few queries, to try the script on a CPU.")
-def main(works: tuple[str, ...], decoders: list[str], peers: bool, count: int, slots: int, small: bool) -> None:
+def main(works: tuple[str, ...], compiles: str, peers: bool, count: int, slots: int, small: bool) -> None:
     transformers.logging.disable_progress_bar()
     print(f"{hardware()}, transformers {transformers.__version__}")
     if small:
         count = slots = 2
     with tempfile.TemporaryDirectory() as root:
         if "chain" in works or not works:
-            chain(Path(root), decoders, peers, count, slots, small)
+            chain(Path(root), compiles, peers, count, slots, small)
         if others := [work for work in works if work != "chain"]:
-            batch_work(Path(root, "qwen"), others, decoders, small)
+            batch_work(Path(root, "qwen"), others, compiles, small)
 
 
 if __name__ == "__main__":

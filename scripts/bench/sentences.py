@@ -38,11 +38,11 @@ def time_query(pipe: Pipeline, text: str, runs: int) -> tuple[float, str]:
 @click.option("--small", is_flag=True, help="Tiny models, to try the script on a CPU.")
 def main(sentences: int, words: int, placement: str, small: bool) -> None:
     transformers.logging.disable_progress_bar()
-    runs, words = (1, 4) if small else (5, words)
+    runs, words = (1, 4) if small else (3, words)
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         for seed, name in enumerate(("first", "second")):
             save_writer(Path(root, name), seed, SMALL_SHAPE if small else SHAPE, words)
-        keys = {"dtype": "bfloat16", "slots": 64, "max_input": 256}
+        keys = {"dtype": "bfloat16", "slots": 64, "max_input": 256, "compile": "auto" if small else "on"}
         writer = Stage(f"hf:{root}/first", generate={"max_steps": sentences * words - 1}, **keys)
         rewriter = Stage(f"hf:{root}/second", generate={"max_steps": words}, split="sentences", **keys)
         chains = [writer], [rewriter], [writer, rewriter]
