@@ -147,6 +147,36 @@ def test_windows_cover_the_audio_and_end_in_pauses():
     assert list(windows(np.ones(3001), 3000)) == [(0, 2686), (2686, 3001)]
 
 
+@pytest.mark.parametrize("hiss", [0, 0.01])
+@pytest.mark.parametrize(
+    ("spoken", "expected"),
+    [
+        ([(0, 5), (40, 50)], [(0, 5.3), (39.7, 50)]),
+        ([(27, 30)], [(26.7, 30)]),
+        ([(0, 2), (6, 8), (14, 16), (95, 96)], [(0, 8.3), (13.7, 16.3), (94.7, 96)]),
+    ],
+)
+def test_a_long_silence_is_in_no_window_with_speech(spoken, expected, hiss, whisper):
+    codec = SpeechCodec(settings_for(whisper[0]))
+    codec._frames = 3000
+    audio = np.random.default_rng(0).standard_normal(16000 * spoken[-1][1]) * hiss
+    for start, end in spoken:
+        audio[16000 * start : 16000 * end] += sound(0, end - start).ravel()
+    assert [part.note for part in codec.encode(audio).parts if len(part.steps)] == expected
+
+
+def test_speech_far_fainter_than_the_rest_is_still_heard(whisper):
+    audio = np.concatenate([sound(0, 2), sound(0, 8) / 300, sound(0, 2)]).ravel()
+    assert sum(len(part.steps) for part in SpeechCodec(settings_for(whisper[0])).encode(audio).parts) == 1200
+
+
+def test_windows_are_joined_by_a_space_except_within_chinese_and_japanese(whisper):
+    texts = [" One.", "", "สวัสดี", " Two.", "你好,", "「世界」", "3"]
+    plain, timed = (SpeechCodec(settings_for(whisper[0], generate={"timestamps": each})) for each in (False, True))
+    values = [{"text": text, "language": "en", "segments": []} for text in texts]
+    assert plain.join(texts) == timed.join(values)["text"] == "One. สวัสดี Two. 你好,「世界」 3"
+
+
 def test_segments_are_placed_in_the_whole_audio(whisper):
     codec = SpeechCodec(settings_for(whisper[0], generate={"timestamps": True}))
     tokens = [[FR, TIME + 5, 1, TIME + 20, TIME + 25, 2, TIME + 99], [], [DE, TIME, 5, 6, 7]]

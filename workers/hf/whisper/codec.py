@@ -2,13 +2,15 @@
 
 import io
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from stepline.ipc.settings import StageSettings
@@ -26,6 +28,10 @@ _SILENT_POWER = 1e-8
 _BANDS, _SWELL, _SYLLABLE = 8, 2.2, 10
 # A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
 _PAUSE_FRAMES, _AS_QUIET = 30, 1.5
+# A silence is at least this many syllables long, and so many frames of it stay with the speech on either side.
+_SILENCE_SYLLABLES, _MARGIN = 50, 30
+# The power of noise varies by up to this factor. Whatever lies that far below the loudest sound may vary freely.
+_NOISE_RANGE, _FAINT = 10, 1e-4
 _TAKES = "Whisper takes an audio file's path or bytes, (samples, rate), or samples at 16 kHz"
 
 
@@ -74,14 +80,13 @@ class SpeechCodec:
         return {"text": "".join(each["text"] for each in segments), "language": language, "segments": segments}
 
     def join(self, values: list[Any]) -> Any:
-        """A window's text starts with a space in the languages that need one."""
         if not self._timestamps:
-            return "".join(values).strip()
+            return _joined(values)
         shares = Counter[str]()
         for value in values:
             shares[value["language"]] += len(value["text"])
         return {
-            "text": "".join(value["text"] for value in values).strip(),
+            "text": _joined([value["text"] for value in values]),
             "language": max(+shares, key=shares.__getitem__, default=None),
             "segments": [each | {"text": each["text"].strip()} for value in values for each in value["segments"]],
         }
@@ -91,8 +96,45 @@ class SpeechCodec:
         return self._tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
+def _joined(texts: list[str]) -> str:
+    """Whisper starts a text with a space only in some languages. Within Chinese and Japanese, none is added."""
+
+    def is_wide(text: str) -> bool:
+        return unicodedata.east_asian_width(next(filter(str.isalnum, text), "。")) == "W"
+
+    pieces = []
+    for before, text in pairwise(["", *filter(None, texts)]):
+        is_set = before[-1:].isspace() or text[0].isspace() or (is_wide(before[::-1]) and is_wide(text))
+        pieces.append(text if is_set else f" {text}")
+    return "".join(pieces).strip()
+
+
 def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """The frames at which each window starts and ends. It ends in the middle of the last pause of its last third."""
+    """The frames at which each window starts and ends. A long silence gets windows of its own.
+
+    After one in the same window, Whisper misplaces the speech, and may lose it or mistake its language.
+    """
+    for start, end in pairwise([0, *_edges_of_silences(power), len(power)]):
+        for first, last in _cut_at_pauses(power[start:end], most):
+            yield start + first, start + last
+
+
+def _edges_of_silences(power: np.ndarray) -> list[int]:
+    """The frames at which each long silence starts and ends. It may yet hold faint speech, so it is not dropped."""
+    syllables = power[: len(power) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE).mean(1)
+    loudest = syllables.max(initial=0)
+    ceiling = loudest / _NOISE_RANGE + _SILENT_POWER
+    if bytes(_SILENCE_SYLLABLES) not in (syllables > ceiling).tobytes():  # Most audio is spared the rest.
+        return []
+    stretches = sliding_window_view(syllables, _SILENCE_SYLLABLES)
+    noise = np.maximum(_NOISE_RANGE * stretches.min(1), _FAINT * loudest) + _SILENT_POWER
+    is_silent = np.convolve(stretches.max(1) <= noise.clip(max=ceiling), np.ones(_SILENCE_SYLLABLES)) > 0
+    edges = np.diff(is_silent).nonzero()[0] + 1
+    return (edges * _SYLLABLE + np.where(is_silent[edges], _MARGIN, -_MARGIN)).tolist()
+
+
+def _cut_at_pauses(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+    """Each piece ends in the middle of the last pause of its last third."""
     start, pause = 0, min(_PAUSE_FRAMES, most // 10)
     while len(power) - start > most:
         first = start + most * 2 // 3
