@@ -155,6 +155,7 @@ class StageSettings(Section):
     chat: bool = False
     keep: Literal["all", "last"] = "all"
     max_input: Count | None = None
+    truncate: bool = False
     timeout: Annotated[float, Field(gt=0)] = 300
 
     is_served: ClassVar[bool] = False
@@ -205,7 +206,7 @@ class StageSettings(Section):
             sampling = {key: value is not None for key, value in generate if key not in ("max_steps", "stop", "feed")}
             sampling["a string in stop"] = bool(generate.stop_strings)
             texts = {key: getattr(self, key) is not None for key in ("prompt", "system")}
-            _refuse({**texts, "chat": self.chat, **sampling}, "is only for hf: models")
+            _refuse({**texts, "chat": self.chat, "truncate": self.truncate, **sampling}, "is only for hf: models")
             if self.generate and generate.max_steps is None:
                 raise ValueError("generate needs max_steps, so that every query ends")
         else:

@@ -90,10 +90,15 @@ _PLACES: dict[type[Section], str] = {
 # The names that transformers, vLLM and the OpenAI API have for our keys.
 _OTHER_NAMES = {
     "max_steps": ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_length"),
+    "min_steps": ("min_new_tokens", "min_tokens", "min_length"),
+    "beams": ("num_beams", "beam_size"),
+    "n": ("num_return_sequences",),
+    "timestamps": ("return_timestamps",),
     "stop": ("eos_token_id", "stop_token_ids", "ignore_eos"),
     "temperature": ("do_sample",),
     "generate": ("generation_config", "generate_kwargs", "sampling_params"),
     "max_input": ("max_model_len", "max_input_length", "max_input_tokens"),
+    "truncate": ("truncation",),
     "slots": ("batch_size", "max_batch_size", "max_num_seqs"),
     "replicas": ("data_parallel_size", "num_replicas"),
     "dtype": ("torch_dtype", "precision"),
@@ -103,6 +108,12 @@ _OTHER_NAMES = {
     "args": ("kwargs", "model_kwargs", "revision", "subfolder", "cache_dir", "token"),
     "chat": ("chat_template", "apply_chat_template"),
 }
+# Entries of a generation_config that have no key of ours.
+_GENERATION_CONFIG = (
+    *("length_penalty", "early_stopping", "renormalize_logits", "bad_words_ids"),
+    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+    *("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold"),
+)
 
 
 def keys_of(section: type[Section]) -> list[str]:
@@ -112,6 +123,8 @@ def keys_of(section: type[Section]) -> list[str]:
 
 def advice(key: str, section: type[Section]) -> str:
     """The way out, for a key that `section` does not have."""
+    if key in _GENERATION_CONFIG:
+        return f"an encoder-decoder takes it as args: {{generation_config: {{{key}: ...}}}}"
     known = keys_of(section)
     ours = next((name for name, others in _OTHER_NAMES.items() if key in others), key)
     if ours in known:

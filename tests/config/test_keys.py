@@ -14,6 +14,8 @@ from stepline.errors import SetupError
     [
         ({}, {"generate": {"max_new_tokens": 5}}, "did you mean max_steps?"),
         ({}, {"generate": {"stop_token_ids": [5]}}, "did you mean stop?"),
+        ({}, {"generate": {"num_beams": 5}}, "did you mean beams?"),
+        ({}, {"generate": {"length_penalty": 2}}, "args: {generation_config: {length_penalty: ...}}"),
         ({}, {"max_tokens": 5}, "did you mean max_steps, under a stage's generate?"),
         ({}, {"torch_dtype": "float16"}, "did you mean dtype?"),
         ({}, {"temperature": 1}, "it belongs under a stage's generate"),

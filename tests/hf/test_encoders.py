@@ -44,7 +44,7 @@ def in_one_batch(folder, values, **keys):
     return [codec.decode(y) for y in model.forward(padded, lengths).ys]
 
 
-def scored(folder, values, device="cpu"):
+def scored(folder, values, device="cpu", **options):
     within = 1e-2 if device == "cuda" else 1e-5
     classify = transformers.pipeline("text-classification", str(folder), top_k=None, device="cpu")
     inputs = [value if isinstance(value, str) else {"text": value[0], "text_pair": value[1]} for value in values]
@@ -54,7 +54,7 @@ def scored(folder, values, device="cpu"):
             "score": pytest.approx(ranked[0]["score"], abs=within),
             "scores": pytest.approx({one["label"]: one["score"] for one in ranked}, abs=within),
         }
-        for ranked in classify(inputs)
+        for ranked in classify(inputs, **options)
     ]
 
 
@@ -99,6 +99,33 @@ def test_a_classifier_runs_in_a_pipeline_and_refuses_bad_queries(device, tmp_pat
         with pytest.raises(QueryError, match=bad[0][1]):
             next(many)
         assert list(many) == scored(tmp_path, texts, device)
+
+
+def test_truncate_cuts_texts_and_pairs_as_transformers_does(tmp_path):
+    save(tmp_path, CLASSIFIER, "roberta")
+    word_tokenizer(model_max_length=62, model_input_names=["input_ids", "attention_mask"]).save_pretrained(tmp_path)
+    long = " ".join(f"w{i % 9 + 1}" for i in range(99))
+    values = [long, [long, "w2 w3"]]
+    assert in_one_batch(tmp_path, values, truncate=True) == scored(tmp_path, values, truncation=True)
+    assert in_one_batch(tmp_path, [long], truncate=True, max_input=5) == scored(tmp_path, ["w1 w2 w3"])
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "keys", "value", "cause"),
+    [
+        (transformers.AutoModel, {}, {"text": "w1", "text_pair": "w2"}, "text_pair would be lost"),
+        (transformers.AutoModel, {"prompt": "w3 {input}"}, {"text": "w1", "text_pair": "w2"}, "text_pair would be"),
+        (CLASSIFIER, {}, [{"role": "user", "content": "w1"}], "not messages; .*apply_chat_template"),
+        (CLASSIFIER, {}, [{"role": "user", "content": "w1"}] * 2, "not messages"),
+        (CLASSIFIER, {}, "w1 " * 70, "set truncate: true"),
+        (CLASSIFIER, {}, "\udce9", "lone surrogate"),
+    ],
+    ids=range(6),
+)
+def test_a_query_that_cannot_be_read_whole_is_told_the_way_out(auto_class, keys, value, cause, tmp_path):
+    save(tmp_path, auto_class)
+    with pytest.raises(ValueError, match=cause):
+        in_one_batch(tmp_path, [value], **keys)
 
 
 def test_an_encoder_without_a_recipe_gives_the_mean(device, tmp_path):

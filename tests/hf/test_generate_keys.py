@@ -114,3 +114,5 @@ def test_a_column_is_read_as_its_key_would_be():
     for bad, cause in ((0, "greater than 0"), (1.5, "a valid integer"), ("", "a number"), ([1], "a number")):
         with pytest.raises(ValueError, match=f"its k is .*, and top_k should be {cause}"):
             read(k=bad)
+    with pytest.raises(ValueError, match="the record has no r, from which the stage takes its repetition_penalty"):
+        read(k=5)

@@ -1,6 +1,8 @@
 """A checkpoint that would run wrongly, or run code, is refused with the cause."""
 
 import json
+import logging
+import re
 import sys
 from pathlib import Path
 
@@ -10,8 +12,10 @@ from hf.language_helpers import batched, generated, load, random_queries, save_t
 from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from stepline.workers.errors import ModelError
+from stepline.ipc.settings import StageSettings
+from stepline.workers.errors import ModelError, explain
 from stepline.workers.hf.text import Text
+from stepline.workers.models.load import load_model
 
 
 def edit_config(folder, **changes):
@@ -29,7 +33,7 @@ def edit_config(folder, **changes):
         ({"num_hidden_layers": 3}, {}, "lacks 9 of its weights, such as model.layers.2"),
         ({}, {"max_input": 300}, r"at most 256 positions \(max_position_embeddings\)"),
         ({}, {"generate": {"stop": 999}}, "generate.stop has 999"),
-        ({}, {"args": {"no_such_option": 1}}, "no_such_option"),
+        ({}, {"truncate": True}, "truncate cuts the text that an encoder reads"),
         ({}, {"args": {"max_new_tokens": 5}}, "no effect in args; set max_steps under"),
         ({}, {"args": {"attn_implementation": "eager"}}, "cannot set attn_implementation to 'eager'.*remove it"),
         ({}, {"args": {"device_map": "auto"}}, "set the stage's device"),
@@ -99,6 +103,25 @@ def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
         path.unlink()
     with pytest.raises(ModelError, match="tokenizer"):
         Text(settings_for(tmp_path))
+
+
+def test_a_mistake_in_the_config_gets_one_line_and_no_traceback(llama):
+    for build, message in (
+        (lambda: load("./absent"), "cannot load hf:./absent, as there is no folder .*/absent"),
+        (lambda: load(llama, args={"layers": 1}), "args has layers, which is neither .*; remove it"),
+        (lambda: load_model(StageSettings(model="some/name"), 0), ".*checkpoint, write hf:some/name"),
+    ):
+        with pytest.raises(ModelError) as caught:
+            build()
+        assert re.fullmatch(message, explain(caught.value))
+
+
+def test_a_head_that_the_config_wrongly_calls_tied_is_used_without_a_warning(llama, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    edit_config(save_tiny(tmp_path), tie_word_embeddings=True)
+    stage, queries = load(tmp_path), random_queries(2)
+    assert not caplog.text
+    assert batched(stage, queries, 2) == generated(llama, queries)
 
 
 def test_missing_transformers_names_the_install_command(llama, monkeypatch):

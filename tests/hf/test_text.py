@@ -96,10 +96,12 @@ def test_a_bad_query_is_told_why(llama):
         ([], "empty"),
         ([1, 258], "258 is outside the vocabulary"),
         ([-1], "-1 is outside"),
-        ([1] * 9, "9 tokens, and max_input is 8"),
+        ([1] * 9, "9 tokens, and max_input is 8 tokens; shorten it, or raise max_input, up to 255"),
         ("eight ch", "9 tokens"),
         ("x" * 10_000, "10000 characters"),
-        ("\ud800", "surrogates"),
+        ("a\ud800", r"lone surrogate, '\\ud800', at character 2"),
+        (["a", "b"], r"not \['a', 'b'\]; join the texts"),
+        ({"text": "a", "text_pair": "b"}, "text_pair would be lost"),
         *(
             (bad, "messages, or a flat list")
             for bad in (None, 5, {"a": 1}, [1.5], [True], [[1]], [1, [2]], ["a"], [2**70])

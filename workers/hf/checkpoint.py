@@ -1,5 +1,6 @@
 """Loads a checkpoint through transformers, and refuses one that an `hf:` stage could not run exactly."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class Limits:
     """How many tokens a query may have."""
 
     max_input: int
-    capacity: int  # positions in one row of the cache
+    capacity: int  # positions of its prompt and its output together
+    context: int  # positions that the model runs
 
 
 def load_config(settings: StageSettings) -> Any:
@@ -132,7 +134,7 @@ def limits(settings: StageSettings, config: Any) -> Limits:
             "lower max_input"
         )
     max_input = min(settings.max_input or DEFAULT_MAX_INPUT, context - 1)
-    return Limits(max_input, min(context, max_input + (settings.max_steps or HF_MAX_STEPS)))
+    return Limits(max_input, min(context, max_input + (settings.max_steps or HF_MAX_STEPS)), context)
 
 
 def _check_args(settings: StageSettings) -> None:
@@ -177,12 +179,28 @@ def _loading(settings: StageSettings) -> Iterator[ModuleType]:
     except ImportError as error:
         raise ModelError("hf: models need transformers; install it with `pip install transformers`") from error
     transformers.logging.disable_progress_bar()
+    logging.getLogger("transformers.modeling_utils").addFilter(_concerns_the_user)
     try:
         with reporting_downloads(str(settings.hf_name)):
             yield transformers
     except ModelError:
         raise
-    except Exception as error:
-        folder = Path(str(settings.hf_name)).resolve()
+    except OSError as error:  # A file or a repository is missing, to which a traceback adds nothing.
+        name, folder = str(settings.hf_name), Path(str(settings.hf_name)).resolve()
+        if not folder.is_dir() and name.startswith((".", "/", "~")):
+            raise ModelError(f"cannot load {settings.model}, as there is no folder {folder}") from None
         where = "" if folder.is_dir() else f" (there is no folder {folder}, so it was taken as a name on the Hub)"
-        raise ModelError(f"cannot load {settings.model}{where}: {error}") from error
+        raise ModelError(f"cannot load {settings.model}{where}: {error}") from None
+    except Exception as error:
+        for key in settings.args:
+            if f"unexpected keyword argument {key!r}" in str(error):
+                raise ModelError(
+                    f"args has {key}, which is neither an argument of from_pretrained nor an entry of the config of "
+                    f"{settings.model}; remove it"
+                ) from None
+        raise ModelError(f"cannot load {settings.model}: {error}") from error
+
+
+def _concerns_the_user(record: logging.LogRecord) -> bool:
+    """transformers tells a checkpoint's author to correct its config, although it loads the weights as they are."""
+    return "so we will NOT tie them" not in record.getMessage()

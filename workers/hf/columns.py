@@ -22,6 +22,8 @@ def row_context(generate: Generate, names: Mapping[str, Any]) -> dict[str, np.nd
 
 def _value(key: str, name: str, given: Any) -> float:
     """It is held to the rules of its key, and kept within float32's range. A CSV file gives numbers as text."""
+    if given is None:
+        raise ValueError(f"the record has no {name}, from which the stage takes its {key}")
     try:
         number = float(given)
         Generate.model_validate({key: int(number) if number.is_integer() else number})

@@ -37,9 +37,30 @@ class Marks:
         return _MARKED.sub(lambda found: self._cores[int(found[1])], marked)
 
 
+def text_in(value: Any) -> Any:
+    """A mapping's `text`, if it has one. Any other value stays as it is."""
+    if not (isinstance(value, Mapping) and isinstance(value.get("text"), str)):
+        return value
+    if value.get("text_pair") is not None:
+        raise ValueError(
+            "text_pair would be lost, as only a classifier takes a pair; join the texts, or send each alone"
+        )
+    return value["text"]
+
+
+def check_characters(text: str) -> None:
+    """Of a lone surrogate, a tokenizer would only say that the text is no string."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the text has a lone surrogate, {text[error.start]!a}, at character {error.start + 1}; "
+            "save the input as UTF-8, or remove that character"
+        ) from None
+
+
 def _as_text(name: str, value: Any) -> str:
-    if isinstance(value, Mapping) and isinstance(value.get("text"), str):
-        value = value["text"]
+    value = text_in(value)
     if value is None:
         raise ValueError(f"the record has no {name} for the prompt")
     if isinstance(value, dict | list | tuple | bool) or hasattr(value, "tolist"):

@@ -8,7 +8,8 @@ import numpy as np
 from stepline.ipc.settings import StageSettings
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_tokenizer
-from stepline.workers.hf.prompt import fill, texts_for
+from stepline.workers.hf.messages import is_conversation
+from stepline.workers.hf.prompt import check_characters, fill, text_in, texts_for
 
 # Far beyond any real text, so that a huge query is not tokenized whole.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -23,7 +24,7 @@ def most_tokens(settings: StageSettings, config: Any, otherwise: int = 2**20) ->
 
 
 class SourceText:
-    """A stage's tokenizer and prompt. A text of more than `most_tokens` is refused."""
+    """A stage's tokenizer and prompt. A text of more than `most_tokens` is refused, or cut under `truncate`."""
 
     def __init__(self, settings: StageSettings, most_tokens: int) -> None:
         self.tokenizer = load_tokenizer(settings)
@@ -33,6 +34,8 @@ class SourceText:
         if self._backend:
             self._backend.no_padding()
             self._backend.no_truncation()
+        if settings.truncate:  # RoBERTa and its kin take fewer tokens than they have positions.
+            self.truncate_at(settings.max_input or min(most_tokens, self.tokenizer.model_max_length))
 
     def truncate_at(self, most_tokens: int) -> None:
         """From now on, a longer text is cut."""
@@ -44,8 +47,12 @@ class SourceText:
         """The value's text, inside the stage's prompt. `names` are the other values that the prompt names."""
         if self._prompt:
             return fill(self._prompt, texts_for(self._prompt, {**(names or {}), "input": value}))
-        if isinstance(value, Mapping) and "text" in value:
-            value = value["text"]
+        if is_conversation(value):
+            raise ValueError(
+                "the model takes text, not messages; turn them into text in a per: value stage before it, "
+                "as with tokenizer.apply_chat_template(messages, tokenize=False)"
+            )
+        value = text_in(value)
         if not isinstance(value, str):
             raise ValueError(f"the model takes text, not {type(value).__name__}")
         return value
@@ -59,7 +66,7 @@ class SourceText:
         elif sum(map(len, texts)) > characters:
             raise self._too_long(f"{sum(map(len, texts))} characters")
         for text in texts:
-            text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
+            check_characters(text)
         if self._backend:
             (encoding,) = self._backend.encode_batch_fast([texts if texts[1:] else texts[0]])  # It finds no offsets.
             ids, types = encoding.ids, encoding.type_ids
@@ -75,5 +82,6 @@ class SourceText:
 
     def _too_long(self, size: str) -> ValueError:
         return ValueError(
-            f"the text has {size}, and the stage takes {self._most_tokens} tokens; shorten it, or split it into parts"
+            f"the text has {size}, and the stage takes {self._most_tokens} tokens; "
+            "split it into parts, or set truncate: true to cut it"
         )

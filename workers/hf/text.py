@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 import secrets
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -18,7 +19,7 @@ from stepline.workers.hf import stops
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer, text_config
 from stepline.workers.hf.columns import row_context
 from stepline.workers.hf.messages import is_conversation, read_messages
-from stepline.workers.hf.prompt import MARK, Marks, fill, texts_for
+from stepline.workers.hf.prompt import MARK, Marks, check_characters, fill, texts_for
 from stepline.workers.parts import Part, Parts
 
 # Far beyond any real text, so that a huge query is refused without being tokenized.
@@ -41,7 +42,8 @@ class Text:
         self._prompt, self._chat = settings.prompt or "{input}", settings.chat
         self._system, self._has_names = settings.system, bool(settings.prompt_names - {"input"})
         self._vocabulary: int = text_config(config).vocab_size
-        self._max_input = limits(settings, config).max_input
+        self._limits = limits(settings, config)
+        self._max_input = self._limits.max_input
         self._controls = ControlTokens(self._tokenizer)
         self._word = self._any_word()
         self._word_length = len(self._decode(self._word))
@@ -62,7 +64,7 @@ class Text:
         if not len(ids):
             raise ValueError("the prompt is empty, so there is nothing to continue")
         if len(ids) > self._max_input:
-            raise ValueError(f"the prompt has {len(ids)} tokens, and max_input is {self._max_input}")
+            raise self._too_long(f"{len(ids)} tokens")
         if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):
             raise ValueError(f"token id {outside[0]} is outside the vocabulary, 0 to {self._vocabulary - 1}")
         steps, is_reply = torch.from_numpy(ids.astype(np.int64)), is_conversation(value) and not self._chat
@@ -113,6 +115,11 @@ class Text:
         found = stops.token_bytes(self._tokenizer, [self.continuation([token]) for token in known])
         return found + [b""] * (self._vocabulary - len(found))
 
+    def _too_long(self, size: str) -> ValueError:
+        most = self._limits.context - 1
+        way_out = f"or raise max_input, up to {most}" if self._max_input < most else "as the model takes no more"
+        return ValueError(f"the prompt has {size}, and max_input is {self._max_input} tokens; shorten it, {way_out}")
+
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -135,9 +142,9 @@ class Text:
             turns.insert(0, ("system", "\n\n".join([self._system, *own])))
         texts = texts_for(" ".join(turn for _, turn in turns), values)
         if (size := sum(map(len, texts.values()))) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
-            raise ValueError(f"the prompt has {size} characters, and max_input is {self._max_input} tokens")
+            raise self._too_long(f"{size} characters")
         for text in texts.values():
-            text.encode()  # names a lone surrogate, where the tokenizer would only say that this is no string
+            check_characters(text)
         if is_chat and _is_mistral_common(self._tokenizer):
             return self._apply_template(turns, texts)["input_ids"]
         marks = Marks(texts)
@@ -151,7 +158,7 @@ class Text:
         if not (self._tokenizer.chat_template or _is_mistral_common(self._tokenizer)):
             raise ValueError("the model has no chat template, so it cannot take messages; give it text")
         if len(values["input"]) > self._max_input:
-            raise ValueError(f"there are {len(values['input'])} messages, and max_input is {self._max_input} tokens")
+            raise self._too_long(f"{len(values['input'])} messages")
         roles, texts = zip(*read_messages(values["input"]), strict=True)
         last = max((i for i, role in enumerate(roles) if role == "user"), default=None)
         if last is None and self._prompt != "{input}":
@@ -185,8 +192,8 @@ def _as_ids(value: Any) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{wanted}: {error}") from error
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-        found = f"{ids.dtype}{list(ids.shape)}" if ids.ndim else type(value).__name__
-        raise ValueError(f"{wanted}, not {found}")
+        way_out = "; join the texts, or send each as a query" if ids.ndim and ids.dtype.kind == "U" else ""
+        raise ValueError(f"{wanted}, not {reprlib.repr(value)}{way_out}")
     return ids
 
 

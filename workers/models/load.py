@@ -86,7 +86,9 @@ def _build(settings: StageSettings) -> Any:
             return _instantiate(pickling.load(io.BytesIO(settings.model.data)), settings)
     source, _, name = settings.model.rpartition(":")
     if not source or not name:
-        raise ModelError(f"model {settings.model!r} should be FILE.py:Name, package.module:name or hf:NAME")
+        is_checkpoint = ":" not in settings.model and not settings.model.endswith(".py")
+        hint = f"; for a Hugging Face checkpoint, write hf:{settings.model}" if is_checkpoint else ""
+        raise ModelError(f"model {settings.model!r} should be FILE.py:Name, package.module:name or hf:NAME{hint}")
     with imported(source) as target:
         for part in name.split("."):
             if not hasattr(target, part):

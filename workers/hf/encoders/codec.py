@@ -9,6 +9,7 @@ from torch import Tensor
 from stepline.ipc.settings import StageSettings
 from stepline.workers.hf.checkpoint import load_config
 from stepline.workers.hf.encoders.recipe import read_recipe
+from stepline.workers.hf.messages import is_conversation
 from stepline.workers.hf.source_text import SourceText, most_tokens
 
 
@@ -32,7 +33,8 @@ class ClassifierCodec:
             value = [value.get("text"), value["text_pair"]]
         elif isinstance(value, Mapping) and len(value) == 2 and not self._has_prompt:
             value = list(value.values())
-        texts = value if isinstance(value, list | tuple) else [value]
+        has_roles = is_conversation(value) and "role" in value[0]
+        texts = value if isinstance(value, list | tuple) and not has_roles else [value]
         if texts is value and len(texts) != 2:
             raise ValueError(f"a classifier takes a text or a pair of texts, not a list of {len(texts)}")
         if texts is value and self._has_prompt:
