@@ -53,7 +53,8 @@ class Sockets:
         elif len(frames := pack(message)) == 1:
             self.connect(name).send(frames[0])
         else:
-            self.connect(name).send_multipart(frames, copy=False)
+            # All are made first. Making one may read a file, and the news of that must not go out between two frames.
+            self.connect(name).send_multipart([zmq.Frame(each) for each in frames], copy=False)
 
     def wait(self, timeout: float, spin: bool = False) -> dict[Any, int]:
         """Wait up to `timeout` seconds for a message, or for a `wake_on` descriptor. Returns what is ready.

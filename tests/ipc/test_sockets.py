@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 
@@ -51,3 +53,20 @@ def test_large_arrays_arrive_whole_and_writable_among_small_ones(sockets):
     for *found, pickled in received(receiver, 2):
         assert all(np.array_equal(a, b) and a.flags.writeable for a, b in zip(found, arrays, strict=True))
         assert bytes(pickled.data) == wide.tobytes()
+
+
+def test_a_message_that_is_sent_as_a_module_loads_does_not_split_a_large_one():
+    script = """
+import pathlib, sys, tempfile, numpy
+from stepline.ipc.sockets import Sockets
+with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    sender, receiver, found = Sockets(pathlib.Path(folder), "a"), Sockets(pathlib.Path(folder), "b"), []
+    sender.connect("b")
+    sys.addaudithook(lambda event, _: event == "import" and sender.send("b", "a file was read"))
+    sender.send("b", numpy.arange(2**16))
+    while not found or isinstance(found[-1], str):
+        found += receiver.receive(1)
+    print(found[0], found[-1].sum())
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert output.stdout == f"a file was read {sum(range(2**16))}\n", output.stderr
