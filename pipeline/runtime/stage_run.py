@@ -23,7 +23,7 @@ from stepline.workers.parts import Part, Parts, mark_tensors
 # With more records than this at once, the stages have enough to do, and drafts would only cost time.
 _MOST_RECORDS_FOR_DRAFTS = 64
 # Each batch slows a producer on the same GPU, and a batch of a few parts takes no longer than a batch of one.
-_PARTS_TOGETHER = 6
+_PARTS_TOGETHER = 16
 
 
 class StageRun:
