@@ -23,6 +23,7 @@ from stepline.workers.checks.trial import sample
 from stepline.workers.compile.step import TracedStep
 from stepline.workers.cuda.graphs import CaptureError, GraphCache
 from stepline.workers.engine.input_buffer import InputBuffer, WholeBuffer, WindowBuffer
+from stepline.workers.engine.prompt_graphs import PromptGraphs
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.scheduler import Batch, Mode, Phase
 from stepline.workers.engine.step_loop import (
@@ -43,6 +44,7 @@ from stepline.workers.errors import ModelError
 from stepline.workers.models.kinds import Call, GenerateModel, StepModel, StepResult
 from stepline.workers.state import store
 from stepline.workers.state.paged import PagedCache
+from stepline.workers.state.pages import TritonPages
 from stepline.workers.values import pack, tensors, unpack
 
 _CAPTURE_AHEAD_SECONDS = 3.0
@@ -96,6 +98,7 @@ class StepRunner:
         self._monitor = None if model.is_trusted else RowMonitor(model, probed.rows, probed.trial, config.slots)
         self._eager_step: Step = self._monitor.watch if self._monitor and self._monitor.needs_watching else model.run
         self._graphs: GraphCache[LoopOutput] | None = None
+        self._prompt_graphs: PromptGraphs | None = None
         self._widths: list[int] = []
         self._is_starting = True
         self._columns = cache and cache.columns
@@ -175,6 +178,9 @@ class StepRunner:
         """From now on, pad each batch to the next of these widths and replay a graph. With None, run eagerly."""
         stream = self._device.stream
         self._graphs, self._widths = (GraphCache(stream), widths) if widths and stream else (None, [])
+        self._prompt_graphs, pages = None, self.store.cache and self.store.cache.pages
+        if widths and stream and isinstance(pages, TritonPages):
+            self._prompt_graphs = PromptGraphs(pages, self._device, GraphCache(stream), self._model.launch_bound_tokens)
         if large := self.store.large:
             large.is_shared, large.width_for = (True, self._width_for) if self._widths else (False, int)
 
@@ -250,15 +256,19 @@ class StepRunner:
 
     def _prefill(self, batch: Batch) -> None:
         assert isinstance(self._loop, GenerateLoop) and isinstance(self.inputs, WholeBuffer)
-        padded = pad_sequence([self.inputs.whole(request) for request in batch.requests.tolist()], batch_first=True)
+        requests = batch.requests
+        padded = pad_sequence([self.inputs.whole(request) for request in requests.tolist()], batch_first=True)
         xs = unpack(padded.flatten(0, 1), self._probed.spec.takes, tuple(padded.shape[:2]))
-        n, step = len(batch.requests), self._eager_step
+        n, step = len(requests), self._eager_step
         if self._monitor and self._monitor.is_due(n):
             step = partial(self._timed_check, self._monitor, n)
         plan = self._device.upload(self._plan(batch))
         cache = self.store.cache if self._model.fills_kv else None
-        with cache.filling(batch.requests) if cache else nullcontext() as prompts:
-            self._loop.prefill(plan, self._context(batch.requests), xs, batch.counts.tolist(), step, prompts)
+        with cache.filling(requests) if cache else nullcontext() as prompts:
+            self._drop_void_graphs()
+            if prompts and (graphs := self._prompt_graphs):
+                prompts = prompts._replace(replay=lambda read, xs, rows, at: graphs.run(read, xs, requests[rows], at))
+            self._loop.prefill(plan, self._context(requests), xs, batch.counts.tolist(), step, prompts)
 
     def _check_rows(self, monitor: RowMonitor, plan: np.ndarray) -> None:
         """Take the plan's first step once more, under the row check, and throw the results away."""

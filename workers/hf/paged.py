@@ -28,12 +28,14 @@ from stepline.workers.hf.sampler import Sampler
 from stepline.workers.hf.survey import survey
 from stepline.workers.hf.text import Text
 from stepline.workers.models.kinds import Call, Cursor, GenerateModel, Model, StepModel, StepResult
-from stepline.workers.models.kv import PAGE, attend_without_past, page_bytes
+from stepline.workers.models.kv import PAGE, Attend, attend_without_past, page_bytes
 from stepline.workers.state.paged import PagedCache
 from stepline.workers.values import State, Value, where_rows
 
 # Prompts are read this many tokens at a time, which bounds their activations' memory.
 _PROMPT_CHUNK = {"cuda": 8192, "cpu": 1024}
+# Up to this many multiply-adds in a layer, a fast GPU finishes it before Python has launched the next.
+_LAUNCH_BOUND = 3e10
 # The check at load goes past a page, and past a sliding window of up to this length.
 _CHECKED_TOKENS, _CHECKED_WINDOW = PAGE + 8, {"cuda": 1024, "cpu": 128}
 _CHECKED_RECURRENT_TOKENS, _CHECKED_STEPS = 8, 3
@@ -126,8 +128,8 @@ class PagedModel(GenerateModel):
 
     def read_prompts(self, call: Call) -> Tensor:
         """The logits after each row's prompt."""
-        sizes = np.array(call.lengths)
-        found = call.prompts.found if call.prompts else 0 * sizes
+        sizes, prompts = np.array(call.lengths), call.prompts
+        found = prompts.found if prompts else 0 * sizes
         order = found.argsort(kind="stable")  # Those that fill shared pages go before those that read them.
         ends = (sizes - found)[order].cumsum()
         rows = order.repeat(np.diff(ends, prepend=0))
@@ -135,9 +137,10 @@ class PagedModel(GenerateModel):
         chunk, lasts = _PROMPT_CHUNK[self.device.torch_device.type], []
         for start in range(0, len(rows), chunk):
             part = rows[start : start + chunk], positions[start : start + chunk]
-            attend = call.prompts.packed(*part) if call.prompts else attend_without_past
             row, at = self.device.upload(np.stack(part))
-            hidden, _ = self._hidden(Call(call.x[row, at], {}, Cursor(at, at), attend=attend))
+            tokens = call.x[row, at]
+            if not prompts or (hidden := prompts.replay(self._read_tokens, tokens, *part)) is None:
+                hidden = self._read_tokens(tokens, at, prompts.packed(*part) if prompts else attend_without_past)
             lasts.append(hidden[self.device.upload(ends[(ends > start) & (ends <= start + chunk)] - start - 1)])
         return self._network.logits(torch.cat(lasts)[self.device.upload(order.argsort())])
 
@@ -160,6 +163,9 @@ class PagedModel(GenerateModel):
             return spec
         share = 0.0 if self.reads_whole_input else self.traced.program.layerwise_share
         return replace(spec, operations=min(spec.operations, _MOST_OPERATIONS), layerwise_share=share)
+
+    def _read_tokens(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self._hidden(Call(tokens, {}, Cursor(positions, positions), attend=attend))[0]
 
     def _hidden(self, call: Call) -> tuple[Any, State]:
         assert call.cursor is not None
@@ -192,6 +198,8 @@ class PagedModel(GenerateModel):
         rewrite(original)
         torch.cuda.empty_cache()  # The weights that were merged would count as memory in use.
         self.reads_whole_input = self.fills_kv = self._network.recurrent is None
+        weights = original.num_parameters(exclude_embeddings=True)
+        self.launch_bound_tokens = int(_LAUNCH_BOUND * len(self._network.layers) / weights)
         self._body = _Body(self._network, self.settings.model_copy(update={"dtype": None, "context": {}}), self.device)
         self._paths = list(self._body.initial_state(1, {}))
         if "off" not in (self.settings.compile, self.settings.fuse):

@@ -123,6 +123,8 @@ class StepModel(Model):
     reads_whole_input = False
     fills_kv = False
     """Its `prefill` writes to the paged cache."""
+    launch_bound_tokens = 0
+    """If so, a GPU reads up to this many tokens of prompts faster than Python launches the kernels."""
     _applicable: tuple[str, ...] = ("initial_state", "step", "flush")
 
     def __init__(self, module: Any, settings: StageSettings, device: Device) -> None:

@@ -17,6 +17,8 @@ PAGE = 32
 """The steps in one page of a stage's cache."""
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
 """`(layer, q, k, v, positions)`. A position of -1 marks a row that takes no step."""
+ReadTokens = Callable[[Tensor, Tensor, Attend], Tensor]
+"""From tokens that lie end to end, their positions and their attention, to their hidden states."""
 
 
 class PromptKV(NamedTuple):
@@ -26,6 +28,8 @@ class PromptKV(NamedTuple):
     """The steps at the start of each prompt that the cache has, or that a prompt with fewer `found` is to put there."""
     packed: Callable[[np.ndarray, np.ndarray], Attend]
     """Attention for steps that lie end to end, given each one's row and position. A row's lie together, in order."""
+    replay: Callable[[ReadTokens, Tensor, np.ndarray, np.ndarray], Tensor | None] = lambda *_: None
+    """Reads such steps' tokens in a CUDA graph. Where there is none for them, it gives None."""
 
 
 class AttentionLayer(NamedTuple):

@@ -80,10 +80,9 @@ class TritonPages:
 
     def packed(self, requests: np.ndarray, positions: np.ndarray) -> Attend:
         """Attention for steps that lie end to end, given each one's request and position."""
-        firsts = ((np.diff(requests, prepend=-1) != 0) | (positions % PAGE == 0)).nonzero()[0]
-        counts = np.diff(firsts, append=len(requests))
-        tiles = self._device.upload(np.stack([firsts, counts, requests[firsts], positions[firsts]], 1))
+        return self.tiled(self._device.upload(tiles_of(requests, positions)))
 
+    def tiled(self, tiles: Tensor) -> Attend:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
             place = self._slabs[0], self._offsets[layer], self._table
             return self._kernel.attend_packed(self._layers[layer], [q, k, v], tiles, *place, PAGE, self._sinks[layer])
@@ -194,6 +193,12 @@ class PlainPages:
             sees = np.where(at[rows] >= 0, at[rows], at[rows, :1])[:, :, None]
             is_seen = (held <= sees) & (held > sees - window)  # [rows, steps, count * PAGE]
             yield tuple(map(self._device.upload, (rows, blocks.ravel(), is_seen[:, None])))
+
+
+def tiles_of(requests: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Steps that lie end to end, cut where a request or a page ends, as `attend_packed` takes them."""
+    firsts = ((np.diff(requests, prepend=-1) != 0) | (positions % PAGE == 0)).nonzero()[0]
+    return np.stack([firsts, np.diff(firsts, append=len(requests)), requests[firsts], positions[firsts]], 1)
 
 
 def pages_for(layers: Sequence[AttentionLayer], device: Device, capacity: int) -> TritonPages | PlainPages:

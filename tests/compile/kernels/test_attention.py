@@ -1,6 +1,7 @@
 """The paged attention kernel against `KV`, on a GPU or in Triton's interpreter."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interp
 from stepline import KV
 from stepline.workers.compile.kernels import attention
 from stepline.workers.cuda.device import Cpu, Gpu
+from stepline.workers.cuda.graphs import GraphCache
+from stepline.workers.engine.prompt_graphs import PromptGraphs
 from stepline.workers.models.kv import AttentionLayer, page_bytes
 from stepline.workers.state import paged, pages
 
@@ -102,8 +105,45 @@ def test_reading_shared_pages_once_changes_no_result(monkeypatch):
     torch.testing.assert_close(*(cache.pages.attend(0, step, positions, padded, each) for each in (True, False)))
 
 
+@on_a_gpu_or_interpreted
+def test_prompts_in_padded_graphs_give_the_same_and_store_the_same(monkeypatch):
+    layers, words = [AttentionLayer(2, 1, 16, torch.float32, 0.3, None)], torch.randn(9, 4, 16, device=DEVICE)
+    monkeypatch.setattr(paged, "pages_for", lambda layers, device, capacity: pages.TritonPages(layers, device))
+    monkeypatch.setattr(pages, "_SLAB_BYTES", 99 * page_bytes(layers))
+    (device := Cpu() if INTERPRETED else Gpu()).activate()
+    plain, cache = (paged.PagedCache(layers, device, 2**26, max_requests=32) for _ in range(2))
+
+    def read(tokens, positions, attend):
+        return attend(0, *(words[tokens] + positions[:, None, None] / 9).split([2, 1, 1], 1), positions)
+
+    def run_again(work, *_):
+        output = work()
+        return SimpleNamespace(replay=lambda: output.copy_(work())), output
+
+    if INTERPRETED:
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    captured = GraphCache(device.stream, run_again if INTERPRETED else None)
+    graphs, lengths = PromptGraphs(cache.pages, device, captured, most_tokens=64), []
+    # The last two batches have too many tiles, and too many tokens.
+    for batch in [40, 3], [5], [1, 33, 2], [1] * 11, [9], [1] * 13, [65]:
+        steps = np.array(
+            [(len(lengths) + row, at) for row, length in enumerate(batch) for at in range(length)]
+        ).T.copy()
+        for length in batch:
+            assert all(each.start(len(lengths), length + 1, length + 1, None) for each in (plain, cache))
+            lengths.append(length)
+        tokens, positions = torch.randint(9, steps.shape[1:], device=DEVICE), device.upload(steps[1])
+        wanted, found = read(tokens, positions, plain.pages.packed(*steps)), graphs.run(read, tokens, *steps)
+        assert (found is None) == (len(lengths) > 18)
+        if found is not None:
+            torch.testing.assert_close(found, wanted)
+    assert sorted(captured) == [32, 64]
+    step, places = words[:1].repeat(18, 1, 1).split([2, 1, 1], 1), device.upload(np.array([lengths[:18], range(18)]))
+    torch.testing.assert_close(*(each.pages.attend(0, list(step), *places) for each in (cache, plain)))
+
+
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
 def test_the_kernel_passes_in_the_interpreter():
     result = run_interpreted(__file__)
     assert result.returncode == 0, result.stdout
-    assert f"{2 * len(SHAPES) + 1} passed" in result.stdout
+    assert f"{2 * len(SHAPES) + 2} passed" in result.stdout

@@ -70,10 +70,10 @@ def attend_packed(
     """As `attend`, for prompts that lie end to end. All is stored first, so one may read pages that another fills.
 
     A row of `tiles` describes steps within one page: the first one's index, their count, their request, and the first
-    one's position.
+    one's position. A step in no tile gives zeros.
     """
     q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in qkv)
-    out, group, pool = q.new_empty(q.shape), layer.heads // layer.key_heads, pool.view(torch.uint8).view(q.dtype)
+    out, group, pool = q.new_zeros(q.shape), layer.heads // layer.key_heads, pool.view(torch.uint8).view(q.dtype)
     (padded, lanes, keys), unit = _blocks(q, page * group), UNIT_BYTES // q.element_size()
     _store_packed[len(tiles), layer.key_heads](
         k, v, pool, table, tiles, *k.stride()[:2], *v.stride()[:2], table.shape[1], offset,
