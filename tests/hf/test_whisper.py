@@ -18,7 +18,7 @@ from stepline.serve.backend import Remote
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.seq2seq.scheduler import Attempt, Decoded
 from stepline.workers.hf.whisper.attempts import transcribe
-from stepline.workers.hf.whisper.codec import SpeechCodec, windows
+from stepline.workers.hf.whisper.codec import SpeechCodec, _quiet_syllables, _windows_after_silences, windows
 from stepline.workers.hf.whisper.options import Speech
 from stepline.workers.hf.whisper.reference import PlainWhisper
 from stepline.workers.hf.whisper.stage import features
@@ -147,26 +147,32 @@ def test_windows_cover_the_audio_and_end_in_pauses():
     assert list(windows(np.ones(3001), 3000)) == [(0, 2686), (2686, 3001)]
 
 
-@pytest.mark.parametrize("hiss", [0, 0.01])
+@pytest.mark.parametrize("hiss", [0, 0.005])
 @pytest.mark.parametrize(
     ("spoken", "expected"),
     [
-        ([(0, 5), (40, 50)], [(0, 5.3), (39.7, 50)]),
-        ([(27, 30)], [(26.7, 30)]),
-        ([(0, 2), (6, 8), (14, 16), (95, 96)], [(0, 8.3), (13.7, 16.3), (94.7, 96)]),
+        ([(0, 5), (40, 50)], [0, 39.7]),
+        ([(27, 30)], [26.7]),
+        ([(0, 2), (6, 8), (14, 16), (95, 96)], [0, 13.7, 94.7]),
     ],
 )
-def test_a_long_silence_is_in_no_window_with_speech(spoken, expected, hiss, whisper):
+def test_speech_after_a_long_silence_starts_a_window_and_wavering_noise_gets_none(spoken, expected, hiss, whisper):
     codec = SpeechCodec(settings_for(whisper[0]))
     codec._frames = 3000
     audio = np.random.default_rng(0).standard_normal(16000 * spoken[-1][1]) * hiss
+    audio *= 1.5 + 0.6 * np.sin(np.arange(len(audio)) / 9000)
     for start, end in spoken:
         audio[16000 * start : 16000 * end] += sound(0, end - start).ravel()
-    assert [part.note for part in codec.encode(audio).parts if len(part.steps)] == expected
+    assert [part.note[0] for part in codec.encode(audio).parts if len(part.steps)] == expected
+
+
+def test_a_click_in_a_silence_starts_no_window():
+    power = np.r_[np.ones(200), np.zeros(1000), 1, np.zeros(999), np.ones(200)]
+    assert list(_windows_after_silences(power, 3000, _quiet_syllables(power))) == [(0, 2170), (2170, 2400)]
 
 
 def test_speech_far_fainter_than_the_rest_is_still_heard(whisper):
-    audio = np.concatenate([sound(0, 2), sound(0, 8) / 300, sound(0, 2)]).ravel()
+    audio = np.concatenate([sound(0, 2), sound(0, 8) * (np.arange(800) % 50 < 25)[:, None] / 300, sound(0, 2)]).ravel()
     assert sum(len(part.steps) for part in SpeechCodec(settings_for(whisper[0])).encode(audio).parts) == 1200
 
 

@@ -28,7 +28,7 @@ _SILENT_POWER = 1e-8
 _BANDS, _SWELL, _SYLLABLE = 8, 2.2, 10
 # A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
 _PAUSE_FRAMES, _AS_QUIET = 30, 1.5
-# A silence is at least this many syllables long, and so many frames of it stay with the speech on either side.
+# A silence is at least this many syllables long, and so many frames of it stay with the speech that follows.
 _SILENCE_SYLLABLES, _MARGIN = 50, 30
 # The power of noise varies by up to this factor. Whatever lies that far below the loudest sound may vary freely.
 _NOISE_RANGE, _FAINT = 10, 1e-4
@@ -52,9 +52,10 @@ class SpeechCodec:
         power = np.einsum("ij,ij->i", frames, frames) / FRAME
         if not np.isfinite(power).all():
             raise ValueError("the audio has NaN or infinity")
-        parts = []
-        for start, end in windows(power, self._frames):
-            is_heard = _may_be_speech(frames[start:end], power[start:end])
+        parts, is_quiet = [], _quiet_syllables(power)
+        for start, end in _windows_after_silences(power, self._frames, is_quiet):
+            swell = _NOISE_RANGE if is_quiet[start // _SYLLABLE : end // _SYLLABLE].all() else _SWELL
+            is_heard = _may_be_speech(frames[start:end], power[start:end], swell)
             seconds = start * FRAME / RATE, min(end * FRAME, len(samples)) / RATE
             parts.append(Part(frames[start : end if is_heard else start], note=seconds))
         return Parts(parts, length=len(frames))
@@ -109,32 +110,32 @@ def _joined(texts: list[str]) -> str:
     return "".join(pieces).strip()
 
 
-def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """The frames at which each window starts and ends. A long silence gets windows of its own.
-
-    After one in the same window, Whisper misplaces the speech, and may lose it or mistake its language.
-    """
-    for start, end in pairwise([0, *_edges_of_silences(power), len(power)]):
-        for first, last in _cut_at_pauses(power[start:end], most):
-            yield start + first, start + last
-
-
-def _edges_of_silences(power: np.ndarray) -> list[int]:
-    """The frames at which each long silence starts and ends. It may yet hold faint speech, so it is not dropped."""
+def _quiet_syllables(power: np.ndarray) -> np.ndarray:
+    """Whether each syllable's time lies in a long silence, which may yet hold faint speech."""
     syllables = power[: len(power) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE).mean(1)
     loudest = syllables.max(initial=0)
     ceiling = loudest / _NOISE_RANGE + _SILENT_POWER
     if bytes(_SILENCE_SYLLABLES) not in (syllables > ceiling).tobytes():  # Most audio is spared the rest.
-        return []
+        return np.zeros(len(syllables), bool)
     stretches = sliding_window_view(syllables, _SILENCE_SYLLABLES)
     noise = np.maximum(_NOISE_RANGE * stretches.min(1), _FAINT * loudest) + _SILENT_POWER
-    is_silent = np.convolve(stretches.max(1) <= noise.clip(max=ceiling), np.ones(_SILENCE_SYLLABLES)) > 0
-    edges = np.diff(is_silent).nonzero()[0] + 1
-    return (edges * _SYLLABLE + np.where(is_silent[edges], _MARGIN, -_MARGIN)).tolist()
+    return np.convolve(stretches.max(1) <= noise.clip(max=ceiling), np.ones(_SILENCE_SYLLABLES)) > 0
 
 
-def _cut_at_pauses(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """Each piece ends in the middle of the last pause of its last third."""
+def _windows_after_silences(power: np.ndarray, most: int, is_quiet: np.ndarray) -> Iterator[tuple[int, int]]:
+    """As `windows`, but a new one starts as a long silence ends.
+
+    Whisper misplaces speech that follows a silence in its window, and may lose it or mistake its language. The silence
+    stays with the speech before it, since Whisper makes up words for noise that stands alone.
+    """
+    onsets = (is_quiet[:-3] & ~is_quiet[1:-2] & ~is_quiet[3:]).nonzero()[0] + 1  # A mere click starts none.
+    for start, end in pairwise([0, *(onsets * _SYLLABLE - _MARGIN).tolist(), len(power)]):
+        for first, last in windows(power[start:end], most):
+            yield start + first, start + last
+
+
+def windows(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+    """The frames at which each window starts and ends. It ends in the middle of the last pause of its last third."""
     start, pause = 0, min(_PAUSE_FRAMES, most // 10)
     while len(power) - start > most:
         first = start + most * 2 // 3
@@ -150,12 +151,12 @@ def _cut_at_pauses(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
     yield start, len(power)
 
 
-def _may_be_speech(frames: np.ndarray, power: np.ndarray) -> bool:
+def _may_be_speech(frames: np.ndarray, power: np.ndarray, swell: float) -> bool:
     """Whisper makes up words for silence, and for a hiss or a hum, which is steady in every band of frequencies."""
 
     def swells(powers: np.ndarray) -> bool:
         syllables = powers[: len(powers) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE, powers.shape[1]).mean(1)
-        return bool((syllables.max(0) > _SWELL * np.quantile(syllables, 1 / 4, axis=0) + _SILENT_POWER).any())
+        return bool((syllables.max(0) > swell * np.quantile(syllables, 1 / 4, axis=0) + _SILENT_POWER).any())
 
     if power.max(initial=0) <= _SILENT_POWER:
         return False
