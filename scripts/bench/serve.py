@@ -52,7 +52,7 @@ class Setup:
 
 
 # `graphs2:128` is two workers on the GPU, each with batches of up to 128.
-_GPU_LOADS = {64: ["graphs2:32", "graphs3:24"], 256: ["graphs2:128", "graphs3:96", "graphs4:64"]}
+_GPU_LOADS = {64: ["graphs1:64", "graphs2:32"], 256: ["graphs1:256", "graphs1:128", "graphs2:128"]}
 _CPU_LOADS = {64: ["replicas:32", "stages:32", "threads:64", "compiled:32"]}
 SETUPS = {
     "cuda": Setup((3, 3), 1024, "bfloat16", (100, 1000), 4096, 4, 0.7, 1.6, _GPU_LOADS),
