@@ -152,6 +152,7 @@ async def soak(server: Served, clients: int, seconds: float, plain: bool) -> tup
 def main(clients: int, seconds: float, growth: float, plain: bool) -> None:
     warnings.filterwarnings("ignore", "deprecated")
     stage = {"model": f"{MODELS}:{'Checksum' if plain else 'Spelled'}", "takes": "int64"}
+    stage["compile"] = "on"  # A compiler in the background would count as growth.
     options = f"--max-streams={clients}", "--http-processes=2"
     with (
         tempfile.TemporaryDirectory() as folder,
