@@ -19,7 +19,7 @@ import click
 import torch
 import torch.nn.functional as F
 import transformers
-from timing import DEVICE, fastest, hardware, timed
+from timing import DEVICE, hardware, timed
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -79,9 +79,10 @@ def save_tokenizer(folder: Path, size: int) -> None:
 
 
 def make_queries(count: int, seed: int) -> list[Query]:
-    draw = random.Random(seed)
-    prompts = (draw.choices(range(SHAPE["vocab_size"]), k=draw.randint(SHORTEST, LONGEST)) for _ in range(count))
-    return [Query(" ".join(map(str, prompt)), draw.randint(SHORTEST, LONGEST)) for prompt in prompts]
+    """Every seed gives the same lengths, and other tokens, which no cache has."""
+    draw, length = random.Random(seed), partial(random.Random(0).randint, SHORTEST, LONGEST)
+    prompts = (draw.choices(range(SHAPE["vocab_size"]), k=length()) for _ in range(count))
+    return [Query(" ".join(map(str, prompt)), length()) for prompt in prompts]
 
 
 @contextmanager
@@ -171,10 +172,11 @@ def lend_flash_attention(model: Any) -> None:
     model.config._attn_implementation = next(name for name in names if name in ALL_ATTENTION_FUNCTIONS.valid_keys())
 
 
-def measure(run: Run, queries: list[Query], warm_up: list[Query], runs: int) -> tuple[float, list[list[str]]]:
-    """The best run's seconds, and its outputs as tokens. Only stepline keeps the space before the first."""
-    run(warm_up)
-    seconds, texts = fastest(lambda: run(queries), runs)
+def measure(run: Run, rounds: list[list[Query]]) -> tuple[float, list[list[str]]]:
+    """The best seconds after the first round, and the last outputs as tokens. Only stepline keeps a leading space."""
+    times, results = zip(*(timed(partial(run, queries)) for queries in rounds), strict=True)
+    print("Rounds:", *(f"{each:.2f}" for each in times), "s", flush=True)
+    seconds, texts, queries = min(times[1:]), results[-1], rounds[-1]
     outputs = [text.split() for text in texts]
     if list(map(len, outputs)) != [query.steps for query in queries]:
         raise RuntimeError("an output has the wrong number of tokens")
@@ -195,15 +197,15 @@ def chain(root: Path, compiles: str, peers: bool, count: int, slots: int, small:
     queries, results, folders = make_queries(count, seed=0), {}, [root / name for name in ("first", "second")]
     for seed, folder in enumerate(folders):
         save_model(folder, seed, SMALL_SHAPE if small else SHAPE)
-    # Graphs are warm only once they have met every size of batch. Other prompts do that, so that none is in the cache.
-    brief = [query._replace(steps=4) for query in queries]
-    runs = [("stepline", stepline_chain(folders, slots, compiles), make_queries(count, seed=1), 1)]
+    # Graphs are warm only once they have met every size of batch, and the sizes depend on the stages' pace.
+    others, brief = [make_queries(count, seed) for seed in (1, 2, 3)], [query._replace(steps=4) for query in queries]
+    runs = [("stepline", stepline_chain(folders, slots, compiles), others)]
     if peers:
-        runs.append(("generate_batch", peer_chain(folders, continuous_batching), queries, 2))
-        runs.append(("generate()", peer_chain(folders, batched_generate), brief, 1))
-    for name, starting, warm_up, repeats in runs:
+        runs.append(("generate_batch", peer_chain(folders, continuous_batching), others[:2]))
+        runs.append(("generate()", peer_chain(folders, batched_generate), [brief]))
+    for name, starting, earlier in runs:
         with starting as run:
-            results[name] = measure(run, queries, warm_up, repeats)
+            results[name] = measure(run, [*earlier, queries])
         print(f"{name}: {results[name][0]:.2f} s", flush=True)
     report(results, queries)
 
