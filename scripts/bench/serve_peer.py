@@ -6,8 +6,10 @@ It prints the number of its model workers, and then each of them says "ready".
 
 import json
 import os
+import socket
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -161,6 +163,14 @@ class Encoder(Wire):
         return bits.view(ml_dtypes.bfloat16).astype(np.float32)
 
 
+class _WholeReads(socket.socket):
+    """mosec 0.9.8 reads each header with one `recv`, and loses a batch whose header is cut by the socket's buffer."""
+
+    def recv(self, size: int) -> bytes:
+        data = super().recv(size)
+        return data + self.recv(size - len(data)) if 0 < len(data) < size else data
+
+
 def _runtime(kind: type[Wire], copies: int, batch: int, wait: int, *args: Any) -> mosec.Runtime:
     worker = type(kind.__name__, (kind,), {"__init__": lambda self: kind.__init__(self, *args)})
     # Forked, so that torch is imported once. This process has not touched CUDA.
@@ -177,6 +187,7 @@ def _route(peer: str, shape: dict[str, Any], encoders: mosec.Runtime) -> list[mo
 
 
 def main(peers: list[str], **shape: Any) -> None:
+    mosec.protocol.socket = SimpleNamespace(**vars(socket) | {"socket": _WholeReads})
     encoders = _runtime(Encoder, max(1, CORES * 5 // 8), 1, 1)
     routes = {f"/{peer.replace(':', '/')}": _route(peer, shape, encoders) for peer in peers}
     print(sum(each.num for route in routes.values() for each in route if each is not encoders), flush=True)
