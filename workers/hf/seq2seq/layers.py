@@ -18,11 +18,16 @@ class Linear(NamedTuple):
     @classmethod
     def of(cls, *parts: Any) -> "Linear":
         """One product that gives the outputs of these modules side by side."""
-        weight = parts[0].weight if len(parts) == 1 else torch.cat([part.weight for part in parts])
-        if all(part.bias is None for part in parts):
-            return cls(weight, None)
+        if len(parts) == 1:
+            return cls(parts[0].weight, parts[0].bias)
+        weight = torch.cat([part.weight for part in parts])
         biases = [weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
-        return cls(weight, torch.cat(biases))
+        return cls.constant(weight, None if all(part.bias is None for part in parts) else torch.cat(biases))
+
+    @classmethod
+    def constant(cls, weight: Tensor, bias: Tensor | None) -> "Linear":
+        """`Fuser` packs only parameters."""
+        return cls(nn.Parameter(weight, False), None if bias is None else nn.Parameter(bias, False))
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)

@@ -1,19 +1,17 @@
 """An encoder-decoder's arithmetic: the encoder on inputs packed end to end, and one step of the decoder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from stepline.workers.compile.fuse import runs_triton
-from stepline.workers.compile.kernels.cpu import CpuLayers
-from stepline.workers.compile.kernels.layer import Weights
+from stepline.workers.compile.fuse import Fuser, runs_triton
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf.seq2seq import ops
 from stepline.workers.hf.seq2seq.layers import Linear, Stack, take_apart
@@ -56,11 +54,9 @@ class Network:
             functional.pad(head, (0, 0, 0, padding)),
             functional.pad(shift, (0, padding), value=-np.inf),
         )
-        self._head = Linear(head_weight, shift)
+        self._head = Linear.constant(head_weight, shift)
         head.data = head_weight[: self.vocabulary]  # Embeddings that are tied to it need no copy of their own.
-        self._cpu_head = None
-        if fuses and device.stream is None:  # In oneDNN's layout, it takes half the time for a thin batch.
-            self._cpu_head = Weights(nn.Parameter(head_weight, False), b_ih=nn.Parameter(shift, False))
+        self._cpu_fuser = Fuser(device.torch_device) if fuses and device.stream is None else nullcontext()
         scales = getattr(model.config, "scale_decoder_outputs", False)
         self._output_scale = model.config.d_model**-0.5 if scales else 1.0
 
@@ -86,12 +82,13 @@ class Network:
         sources = self.sources(lengths)
         positions = np.arange(sources.sum()) - (sources.cumsum() - sources).repeat(sources)
         on_device, places = self.device.upload(np.stack([positions, positions + starts.repeat(sources)]))
-        with self._attention_scope():
+        with self._attention_scope(), self._cpu_fuser:
             attention = _PackedAttention(self._encoder, sources, self.device)
             memory = self._run(self._encoder, self._embed_source(xs, lengths, on_device), attention)
         for layer, pool in zip(self._layers, self._pool, strict=True):
             assert layer.cross is not None
-            new = layer.cross.kv(memory).view(len(memory), 2, self._heads, self._width)
+            with self._cpu_fuser:
+                new = layer.cross.kv(memory).view(len(memory), 2, self._heads, self._width)
             # Indexing costs by the element, not by the byte.
             word = self.dtype if self._width * self.dtype.itemsize % 8 else torch.int64
             pool.view(word).index_copy_(2, places, new.view(word).permute(1, 2, 0, 3))
@@ -101,10 +98,10 @@ class Network:
         positions = places.positions.clamp(min=0)[:, None].expand_as(tokens)
         x = self._decoder.embed(tokens.flatten(), positions.flatten())
         places = places._replace(is_long=self._is_long)
-        hidden = self._run(self._decoder, x, self.ops.Attention(self._pool, places, self._decoder.scale, self._bias))
-        hidden = hidden if self._output_scale == 1 else hidden * self._output_scale
-        packed = self._cpu_head and CpuLayers().run("linear", hidden, (), self._cpu_head)
-        return packed[0] if packed else self._head(hidden)
+        attention = self.ops.Attention(self._pool, places, self._decoder.scale, self._bias)
+        with self._cpu_fuser:
+            hidden = self._run(self._decoder, x, attention)
+            return self._head(hidden if self._output_scale == 1 else hidden * self._output_scale)
 
     def _attention_scope(self) -> AbstractContextManager[Any]:
         return without_cudnn_attention()
