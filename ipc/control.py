@@ -118,6 +118,15 @@ class ZipInput(NamedTuple):
     """For each field, its offset in the link's rows, its offset in the zipped rows, and its bytes."""
 
 
+class CoreShares(NamedTuple):
+    """How the processes on the CPU divide its cores."""
+
+    threads: tuple[int, ...]
+    own: int
+    """This process's place in `threads`."""
+    most: int
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """The sizes and links of one replica of a stage."""
@@ -134,6 +143,8 @@ class EngineConfig:
     checks_tokens: bool
     """The supervisor checks the token ids that it sends. A stage checks those that another stage sends."""
     threads: int = 1
+    core_shares: CoreShares | None = None
+    """Given these, the stage borrows the threads of idle ones."""
     costs: Costs | None = None
     """Given these, a batch of short requests takes fewer steps than `chunk` where that is faster."""
     zipped: tuple[ZipInput, ...] = ()

@@ -24,7 +24,7 @@ class Sockets:
     """
 
     def __init__(self, folder: Path, name: str, wake_on: Sequence[int] = ()) -> None:
-        self._folder, self._name = folder, name
+        self.folder, self._name = folder, name
         self._to_self: list[Any] = []
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
@@ -43,7 +43,7 @@ class Sockets:
     def connect(self, name: str) -> zmq.Socket[bytes]:
         if name not in self._peers:
             self._peers[name] = self._context.socket(zmq.PUSH)
-            self._peers[name].connect(f"ipc://{self._folder / name}")
+            self._peers[name].connect(f"ipc://{self.folder / name}")
         return self._peers[name]
 
     def send(self, name: str, message: Any) -> None:

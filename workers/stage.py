@@ -23,6 +23,7 @@ from stepline.workers.compile.step import TracedStep
 from stepline.workers.compile.trace import TraceError
 from stepline.workers.cuda.device import Cpu, Device, Gpu
 from stepline.workers.cuda.graphs import CaptureError
+from stepline.workers.engine.cores import SharedCores
 from stepline.workers.engine.engine import Engine, InputLimit
 from stepline.workers.engine.own_batches import OwnBatchesModel, OwnRunner
 from stepline.workers.engine.prompts import PromptScheduler
@@ -209,6 +210,7 @@ class RunningStage:
             scheduler=built.scheduler,
             runner=built.runner,
             input_limit=_input_limit(self.spec, max_input),
+            cores=SharedCores(sockets.folder, shares) if (shares := self.config.core_shares) else None,
         )
 
     def ports(self) -> dict[str, Callable[[Any], None]]:

@@ -172,6 +172,8 @@ def _inspect(stage: RunningStage, command: Command[Any]) -> Any:
         case control.GetInputs(), InputRecorder() as recorder, _:
             return recorder.rows()
         case control.StartProfile(turns), _, _:
+            if engine.cores:  # Stages are compared on their own shares.
+                engine.cores.give_back()
             engine.profiler = Profiler(engine.device.stream, engine.scheduler, stage.config, stage.spec.burst, turns)
         case control.StopProfile(), _, Profiler() as profiler:
             engine.profiler = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stepline.config import Config
 from stepline.config.graph import may_stream
 from stepline.errors import SetupError
+from stepline.ipc.control import CoreShares
 from stepline.ipc.link import Address, used_channels
 from stepline.ipc.settings import StageSettings
 from stepline.supervisor.gpus import VISIBLE
@@ -159,6 +160,13 @@ def divide_cores(stages: list[StagePlacement], cores: int, work: Mapping[str, fl
     for _ in range(cores - len(devices) if loads else 0):
         threads[max(loads, key=lambda name: loads[name] / threads[name])] += 1
     return {name: min(count, _most_threads() or count) for name, count in threads.items()}
+
+
+def core_shares(stages: list[StagePlacement], threads: Mapping[str, int]) -> dict[str, CoreShares]:
+    """For each process on the CPU, if there are several that could lend each other their `threads`."""
+    names = [name for name, device in processes(stages).items() if device == CPU]
+    counts = tuple(threads[name] for name in names)
+    return {name: CoreShares(counts, i, _most_threads() or sum(counts)) for i, name in enumerate(names) if names[1:]}
 
 
 def usable_cores() -> int:

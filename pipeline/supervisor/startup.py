@@ -32,7 +32,7 @@ from stepline.ipc.ring import Reader, RingShape
 from stepline.supervisor.autotune import Tuner, Workload
 from stepline.supervisor.fork_server import Crash, MemoryKill
 from stepline.supervisor.links import Link, engine_config, plan_links
-from stepline.supervisor.placement import CPU, Placement, divide_cores, processes, sharers, usable_cores
+from stepline.supervisor.placement import CPU, Placement, core_shares, divide_cores, processes, sharers, usable_cores
 from stepline.supervisor.sizing import StagePlan, capacity, cpu_work, plan_link, tuners
 from stepline.supervisor.workers import WorkerGroup
 
@@ -186,10 +186,13 @@ class LoadedPipeline:
         threads = divide_cores(self._stages, self._cores, cpu_work(groups[0], self._threads) if is_chain else None)
         # A process that spins needs a core of its own. The supervisor and its caller take one each.
         spins = sum(threads.values()) + 2 <= self._cores
+        # With more processes than cores, an idle one has none to lend.
+        shares = core_shares(self._stages, threads) if sum(threads.values()) <= self._cores else {}
 
         def build(i: int, r: int) -> Build:
-            cores = threads[self._stages[i].replicas[r].address.process]
-            return Build(replace(engine_config(graph.nodes[i], r, plans, links, self._placement, cores), spins=spins))
+            process = self._stages[i].replicas[r].address.process
+            config = engine_config(graph.nodes[i], r, plans, links, self._placement, threads[process])
+            return Build(replace(config, spins=spins, core_shares=shares.get(process)))
 
         built = self._call_each(build)
         sources, sinks = self._link(built, links, ring)

@@ -13,6 +13,7 @@ from stepline.ipc.fan_out import Outlet
 from stepline.ipc.link import Receiver
 from stepline.ipc.messages import CreditMessage, DataMessage, EndMarker, Outcome
 from stepline.workers.cuda.device import Device, Fence
+from stepline.workers.engine.cores import SharedCores
 from stepline.workers.engine.input_buffer import InputBuffer
 from stepline.workers.engine.observers import InputRecorder, Profiler
 from stepline.workers.engine.requests import RequestTable
@@ -58,6 +59,7 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     input_limit: InputLimit | None
+    cores: SharedCores | None = None
     input_recorder: InputRecorder | None = None
     profiler: Profiler | None = None
 
@@ -119,7 +121,7 @@ class Engine:
 
     def _run(self, batch: Batch) -> None:
         try:
-            with self.profiler.timing(batch) if self.profiler else _UNTIMED:
+            with self.profiler.timing(batch) if self.profiler else self.cores or _UNTIMED:
                 output = self.runner.run(batch)
         except Exception as error:
             self._blame(batch, error)
