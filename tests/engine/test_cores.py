@@ -1,4 +1,4 @@
-"""A CPU stage borrows the cores of those that have little to do."""
+"""A CPU stage borrows the cores of those that are idle."""
 
 from types import SimpleNamespace
 
@@ -33,10 +33,7 @@ def test_cores_are_lent_only_after_a_rest_and_are_divided_among_the_busy(tmp_pat
 
     assert threads_after(0) == 7
     with second:
-        assert threads_after(0.1) == 3
-    assert [threads_after(0.35), threads_after(0.1)] == [3, 7]
-    with second:
-        clock.now += 60
-    assert [threads_after(0.9), threads_after(0.2)] == [3, 7]
+        assert threads_after(60) == 3
+    assert [threads_after(0.4), threads_after(0.2)] == [3, 7]
     first.give_back()
     assert used[-1] == 1
