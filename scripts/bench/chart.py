@@ -1,72 +1,68 @@
-"""Draws the figures of scripts/bench/matrix.py as a bar chart, each against the fastest baseline of its row."""
+"""Draws the README's chart from the performance page, so that the two cannot differ.
 
-import json
+A table row with a gain in bold becomes a bar, under its section's heading.
+"""
+
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
-from matrix_rows import BASELINES, ROWS
 
 from stepline.tools.profile.export import COLOURS, FAINT, INK, Canvas
 
-WIDTH, LEFT, PLOT, MARGIN = 960, 290, 590, 24
-BAR, PITCH = 20, 26
-
-# Each group's heading, and a pattern for its rows' names.
-GROUPS = {
-    "Your own models, with defaults, against PyTorch at its best batch size": r"own-(?!feedback|residual).*-defaults",
-    "The same, where each output feeds back into the next step": r"own-(feedback|residual).*-defaults",
-    "Stock LSTM cells, at the same batch size": r"reference-.*",
-}
+DOCS = Path(__file__).parents[2] / "docs"
+WIDTH, EVEN, DOUBLING, MARGIN = 960, 440, 62, 24
+BAR, PITCH = 16, 21
+USUAL_PEER = "compiled PyTorch"
 
 
 class Bar(NamedTuple):
     title: str
-    speedup: float
+    peer: str
+    gain: str
 
 
-def draw(figures: dict[str, Any]) -> str:
-    rows = {row.name: figures["rows"][row.name] for row in ROWS if row.name in figures["rows"]}
-    groups = {
-        heading: [
-            Bar(row["title"].removesuffix(", defaults"), min(row["speedups"].get(each, math.inf) for each in BASELINES))
-            for name, row in rows.items()
-            if re.fullmatch(pattern, name)
-        ]
-        for heading, pattern in GROUPS.items()
-    }
-    if not any(groups.values()):
-        raise click.ClickException("these figures have none of the chart's rows")
-    unit = PLOT / max(1, *(bar.speedup for bars in groups.values() for bar in bars))
+def bars_of(page: str) -> dict[str, list[Bar]]:
+    sections: dict[str, list[Bar]] = {}
+    for section in page.replace("`", "").split("\n## ")[1:]:
+        for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
+            header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+            for row in rows:
+                if gain := re.search(r"\*\*([\d.]+)x\*\*", " ".join(row)):
+                    peer = row[header.index("Peer")] if "Peer" in header else USUAL_PEER
+                    sections.setdefault(section.partition("\n")[0], []).append(Bar(row[0], peer, gain[1]))
+    return sections
+
+
+def draw(page: str) -> str:
     canvas, y = Canvas(), 36.0
-    canvas.text(MARGIN, y, "stepline's speed, where PyTorch's best is 1", font_weight="bold", font_size="16")
-    canvas.text(WIDTH - MARGIN, y, figures["hardware"], "end", FAINT)
-    for heading, bars in groups.items():
-        if bars:
-            canvas.text(MARGIN, y + 34, heading, font_weight="bold")
-            y = draw_bars(canvas, bars, y + 46, unit)
-    canvas.text(LEFT + unit, y + 14, "PyTorch", "middle", FAINT)
-    return canvas.finish(WIDTH, y + 14 + MARGIN)
+    canvas.text(MARGIN, y, "stepline's speed, where the best measured peer's is 1", font_weight="bold", font_size="16")
+    canvas.text(WIDTH - MARGIN, y, "one GPU, logarithmic scale", "end", FAINT)
+    for heading, bars in bars_of(page).items():
+        canvas.text(MARGIN, y + 28, heading, font_weight="bold")
+        y = draw_bars(canvas, bars, y + 36)
+    return canvas.finish(WIDTH, y + MARGIN)
 
 
-def draw_bars(canvas: Canvas, bars: list[Bar], top: float, unit: float) -> float:
+def draw_bars(canvas: Canvas, bars: list[Bar], top: float) -> float:
+    """A gain goes to the right of the line, and a loss to the left."""
     y = top
-    for title, speedup in bars:
-        canvas.text(LEFT - 10, y + 14.5, title, "end")
-        canvas.box(LEFT, y, speedup * unit, BAR, COLOURS[0])
-        canvas.text(LEFT + max(speedup, 1) * unit + 8, y + 14.5, f"{speedup:.2f}x", font_weight="bold")
+    for title, peer, gain in bars:
+        length = DOUBLING * math.log2(float(gain))
+        canvas.text(MARGIN + 12, y + 12.5, title)
+        canvas.box(EVEN + min(length, 0), y, abs(length), BAR, COLOURS[length < 0])
+        canvas.text(EVEN + max(length, 0) + 8, y + 12.5, f"{gain}x", font_weight="bold")
+        canvas.text(WIDTH - MARGIN, y + 12.5, peer, "end", FAINT)
         y += PITCH
-    canvas.add("path", d=f"M{LEFT + unit:.1f} {top - 4}V{y - 2}", stroke=INK, stroke_dasharray="3 3")
+    canvas.add("path", d=f"M{EVEN} {top - 4}V{y - 2}", stroke=INK)
     return y - 2
 
 
 @click.command(help=__doc__)
-@click.argument("figures", type=click.File())
-@click.argument("picture", type=Path)
-def main(figures: Any, picture: Path) -> None:
-    picture.write_text(draw(json.load(figures)))
+def main() -> None:
+    (DOCS / "benchmark.svg").write_text(draw((DOCS / "performance.md").read_text()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times two recurrent models on one GPU, with plain and with fused cells. No scheduler, input or output.
 
-python scripts/bench/fused_cells.py                          # the table in docs/performance.md
+python scripts/bench/fused_cells.py                          # the shapes of docs/performance.md, and more
 python scripts/bench/fused_cells.py gru,float16,768,2,100    # cell, dtype, width, layers, batch
 python scripts/bench/fused_cells.py --eviction               # what the cache hint gains
 """

@@ -2,7 +2,7 @@
 
 Each time runs from the first query in to the last result on the host. NAMES choose rows by the start of their names,
 as in `reference-64 variety cpu`, and `large=0.25` runs a quarter of the queries. The rows are in
-scripts/bench/matrix_rows.py, and scripts/bench/chart.py draws the figures.
+scripts/bench/matrix_rows.py.
 """
 
 import gc

@@ -1,4 +1,4 @@
-"""The benchmark matrix runs, and its check can tell a wrong output."""
+"""The benchmark matrix runs, its check can tell a wrong output, and the chart shows the manual's figures."""
 
 import importlib
 import json
@@ -19,15 +19,21 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_a_row_becomes_a_bar(script, tmp_path):
+def test_a_row_is_timed_beside_its_baselines(tmp_path):
     figures = tmp_path / "figures.json"
     command = [sys.executable, SCRIPTS / "matrix.py", "--small", "--out", figures, "reference-64-fp32"]
     subprocess.run(command, check=True)
-    saved = json.loads(figures.read_text())
-    (row,) = saved["rows"].values()
+    (row,) = json.loads(figures.read_text())["rows"].values()
     seconds = {name: run["seconds"] for name, run in row["runs"].items()}
-    speedup = min(seconds["series"], seconds["streams"], seconds["compiled"]) / seconds["stepline"]
-    assert f">{speedup:.2f}x<" in script("chart").draw(saved)
+    for baseline in ("series", "streams", "compiled"):
+        assert row["speedups"][baseline] == seconds[baseline] / seconds["stepline"]
+
+
+def test_the_chart_is_drawn_from_the_performance_page(script):
+    chart = script("chart")
+    page = (chart.DOCS / "performance.md").read_text()
+    assert sum(map(len, chart.bars_of(page).values())) == page.count("x**")
+    assert chart.draw(page) == (chart.DOCS / "benchmark.svg").read_text(), "run scripts/bench/chart.py"
 
 
 def test_two_swapped_queries_fail_the_check_in_bfloat16(script):
