@@ -110,9 +110,14 @@ def _joined(texts: list[str]) -> str:
     return "".join(pieces).strip()
 
 
+def _by_syllable(powers: np.ndarray) -> np.ndarray:
+    """The mean over the frames of each whole syllable."""
+    return powers[: len(powers) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE, *powers.shape[1:]).mean(1)
+
+
 def _quiet_syllables(power: np.ndarray) -> np.ndarray:
     """Whether each syllable's time lies in a long silence, which may yet hold faint speech."""
-    syllables = power[: len(power) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE).mean(1)
+    syllables = _by_syllable(power)
     loudest = syllables.max(initial=0)
     ceiling = loudest / _NOISE_RANGE + _SILENT_POWER
     if bytes(_SILENCE_SYLLABLES) not in (syllables > ceiling).tobytes():  # Most audio is spared the rest.
@@ -155,12 +160,12 @@ def _may_be_speech(frames: np.ndarray, power: np.ndarray, swell: float) -> bool:
     """Whisper makes up words for silence, and for a hiss or a hum, which is steady in every band of frequencies."""
 
     def swells(powers: np.ndarray) -> bool:
-        syllables = powers[: len(powers) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE, powers.shape[1]).mean(1)
+        syllables = _by_syllable(powers)
         return bool((syllables.max(0) > swell * np.quantile(syllables, 1 / 4, axis=0) + _SILENT_POWER).any())
 
     if power.max(initial=0) <= _SILENT_POWER:
         return False
-    if len(frames) < 10 * _SYLLABLE or swells(power[:, None]):
+    if len(frames) < 10 * _SYLLABLE or swells(power):
         return True
     spectra = np.abs(np.fft.rfft(frames * np.hanning(FRAME))[:, 1:]) ** 2 / FRAME**2
     return swells(spectra.reshape(len(frames), _BANDS, -1).sum(2))
