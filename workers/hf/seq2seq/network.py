@@ -85,13 +85,12 @@ class Network:
         with self._attention_scope(), self._cpu_fuser:
             attention = _PackedAttention(self._encoder, sources, self.device)
             memory = self._run(self._encoder, self._embed_source(xs, lengths, on_device), attention)
-        for layer, pool in zip(self._layers, self._pool, strict=True):
-            assert layer.cross is not None
-            with self._cpu_fuser:
+            for layer, pool in zip(self._layers, self._pool, strict=True):
+                assert layer.cross is not None
                 new = layer.cross.kv(memory).view(len(memory), 2, self._heads, self._width)
-            # Indexing costs by the element, not by the byte.
-            word = self.dtype if self._width * self.dtype.itemsize % 8 else torch.int64
-            pool.view(word).index_copy_(2, places, new.view(word).permute(1, 2, 0, 3))
+                # Indexing costs by the element, not by the byte.
+                word = self.dtype if self._width * self.dtype.itemsize % 8 else torch.int64
+                pool.view(word).index_copy_(2, places, new.view(word).permute(1, 2, 0, 3))
 
     def step(self, tokens: Tensor, places: Places) -> Tensor:
         """From `int64[n, beams]` to the logits of the next tokens, `[n * beams, padded vocabulary]`."""
