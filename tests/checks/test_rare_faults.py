@@ -126,6 +126,7 @@ def test_a_random_model_that_a_rare_value_makes_mix_is_refused_or_runs_right(see
     (value, mix), chance = [*MIXING.values()][seed], random.Random(seed)
     module = Cell(lambda _, x: mix(x))
     step, n = watched(module), chance.choice([5, 16, 40])
+    torch.manual_seed(seed)  # Probing leaves the generator at a random seed.
     with pytest.raises(RowsMixError, match="affect each other"):
         for number in range(60):
             x = torch.rand(n, WIDTH) + 0.1
@@ -133,6 +134,16 @@ def test_a_random_model_that_a_rare_value_makes_mix_is_refused_or_runs_right(see
                 x[chance.randrange(n), chance.randrange(WIDTH)] = value
             y = step(x)
             torch.testing.assert_close(y, torch.cat([module.step(row[None], torch.zeros(1, WIDTH))[0] for row in x]))
+
+
+def test_mixing_that_one_more_row_would_hide_is_found():
+    step = watched(Cell(lambda _, x: torch.where(is_rare(x) & (len(x) == 16), x.roll(1, 0), x)))
+    x = torch.linspace(0.2, 1, 16 * WIDTH).view(16, WIDTH)
+    for _ in range(10):
+        step(x)
+    x[5, 1] = RARE
+    with pytest.raises(RowsMixError, match="affect each other"):
+        step(x)
 
 
 @pytest.mark.parametrize("name", ["masked_scatter", "roll", "cumsum", "gather", "reshape"])

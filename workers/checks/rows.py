@@ -210,11 +210,12 @@ class RowMonitor(CheckTimer):
         y, state, emit = each(torch.clone, result.y), {path: x.clone() for path, x in result.state.items()}, result.emit
         result = StepResult(y, state, None if emit is None else emit.clone())
         check.check_history(saved)
-        is_full = call.size >= self._slots
-        if call.size > 1 and (call.lengths or is_full):
+        if call.size > 1:
             check.check_all_rows(saved)
         if call.size > 1 and not call.lengths:
-            # A model never gets more rows than its slots, so in a full batch the sample replaces the first row.
+            # Rows that are all alike hide a fault, so a sample from start-up joins them. A model never gets more rows
+            # than its slots, so in a full batch the sample replaces the first row.
+            is_full = call.size >= self._slots
             check.check_all_rows(self._with_sample(saved).rows(range(is_full, call.size + 1)))
         return result
 
