@@ -8,6 +8,8 @@ from typing import Any
 
 from stepline.ipc.settings import PROMPT_FIELD
 
+# Far beyond any real text, so that a huge query is never tokenized whole.
+MOST_CHARACTERS_PER_TOKEN = 256
 # Stands for a value while templates run, so that they never see its text.
 MARK = secrets.token_hex(16)
 _MARKED = re.compile(rf"{MARK}(\d+){MARK}")

@@ -9,10 +9,7 @@ from stepline.ipc.settings import StageSettings
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.checkpoint import load_tokenizer
 from stepline.workers.hf.messages import is_conversation
-from stepline.workers.hf.prompt import check_characters, fill, text_in, texts_for
-
-# Far beyond any real text, so that a huge query is not tokenized whole.
-_MOST_CHARACTERS_PER_TOKEN = 256
+from stepline.workers.hf.prompt import MOST_CHARACTERS_PER_TOKEN, check_characters, fill, text_in, texts_for
 
 
 def most_tokens(settings: StageSettings, config: Any, otherwise: int = 2**20) -> int:
@@ -59,7 +56,7 @@ class SourceText:
 
     def tokenize(self, *texts: str) -> tuple[np.ndarray, list[int]]:
         """The ids of a text or a pair, as `int64[T]`, and their token types."""
-        characters = self._most_tokens * _MOST_CHARACTERS_PER_TOKEN
+        characters = self._most_tokens * MOST_CHARACTERS_PER_TOKEN
         if self._truncates:
             keeps_end = self.tokenizer.truncation_side == "left"
             texts = tuple(text[-characters:] if keeps_end else text[:characters] for text in texts)

@@ -19,11 +19,9 @@ from stepline.workers.hf import stops
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer, text_config
 from stepline.workers.hf.columns import row_context
 from stepline.workers.hf.messages import is_conversation, read_messages
-from stepline.workers.hf.prompt import MARK, Marks, check_characters, fill, texts_for
+from stepline.workers.hf.prompt import MARK, MOST_CHARACTERS_PER_TOKEN, Marks, check_characters, fill, texts_for
 from stepline.workers.parts import Part, Parts
 
-# Far beyond any real text, so that a huge query is refused without being tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 256
 _BRACKETED = re.compile(r"<.*[^\W\d_].*>|\[.*[^\W\d_].*\]")
 _LETTERS_AND_SIGNS = re.compile(r"(?=.*[^\W\d_]).*[^\w\s].*")
 # Some vocabularies add these as ordinary words, for the web pages that they were trained on.
@@ -141,7 +139,7 @@ class Text:
             own = [turns.pop(0)[1]] if turns[0][0] == "system" else []  # Many templates take only one.
             turns.insert(0, ("system", "\n\n".join([self._system, *own])))
         texts = texts_for(" ".join(turn for _, turn in turns), values)
-        if (size := sum(map(len, texts.values()))) > self._max_input * _MOST_CHARACTERS_PER_TOKEN:
+        if (size := sum(map(len, texts.values()))) > self._max_input * MOST_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{size} characters")
         for text in texts.values():
             check_characters(text)
