@@ -2,7 +2,10 @@
 
 import os
 import stat
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from importlib import import_module
+from itertools import chain, groupby
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +17,8 @@ MAX_SAMPLES = 2**30
 # FFmpeg goes by a file's content, and some of its other formats are playlists that open further files and URLs.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,aiff,matroska"
 _FRAMES_AT_ONCE = 2**18
+# Vorbis's timestamps may be off by a block of samples.
+_LONGEST_BLOCK = 4096
 
 
 class AudioError(ValueError):
@@ -21,7 +26,7 @@ class AudioError(ValueError):
 
 
 def read_audio(source: str | os.PathLike[str] | IO[bytes], most: int | None = None) -> tuple[np.ndarray, int]:
-    """The float32 samples of a file, with its channels averaged, and their rate. It takes a path or an open file."""
+    """The float32 samples of a file, mixed by `to_mono`, and their rate. It takes a path or an open file."""
     av, most = _library("av"), most or MAX_SAMPLES
     name = source if isinstance(source, str | os.PathLike) else "the file"
     try:
@@ -47,6 +52,18 @@ def resample(samples: np.ndarray, rate: int, to: int) -> np.ndarray:
     return samples if rate == to else _library("soxr").resample(samples, rate, to)
 
 
+def to_mono(samples: np.ndarray) -> np.ndarray:
+    """The mean of `[samples, channels]`, or the loudest channel if they cancel out, as they do when one is inverted."""
+    channels = np.asarray(samples, np.float32).T
+    if len(channels) == 1:
+        return channels[0]
+    total = reduce(np.add, channels)  # Many times as fast as a mean over so short an axis.
+    # The powers of unrelated channels add up.
+    if 4 * np.einsum("i,i", total, total) < np.einsum("ij,ij", channels, channels):
+        return channels[channels.var(1).argmax()]
+    return total / len(channels)
+
+
 def _decode(av: Any, file: IO[bytes], most: int) -> tuple[np.ndarray, int]:
     head, size = file.read(8), file.seek(0, os.SEEK_END)
     if not size:
@@ -60,24 +77,37 @@ def _decode(av: Any, file: IO[bytes], most: int) -> tuple[np.ndarray, int]:
             raise AudioError("it has no sound that can be decoded")
         stream = container.streams.audio[0]
         stream.codec_context.options = {"err_detect": "crccheck+explode"}  # Or damage would be decoded as noise.
-        rate, parts, count = stream.codec_context.sample_rate, [np.empty(0, np.float32)], 0
-        to_float = av.AudioResampler("flt", frame_size=_FRAMES_AT_ONCE)
-
-        def keep(frame: Any) -> None:
-            for each in to_float.resample(frame):
-                parts.append(each.to_ndarray().reshape(each.samples, -1).mean(1, np.float32))
-
-        for frame in container.decode(stream):
-            rate, count = frame.rate, count + frame.samples
-            if count > most:
-                raise AudioError(f"it has over {most:,} samples; split it")
-            keep(frame)
-        if not rate:
+        frames = container.decode(stream)
+        samples, rate = _joined(av, _without_gaps(frames) if container.format.name == "ogg" else frames, most)
+        if not (rate := rate or stream.codec_context.sample_rate):
             raise AudioError("it is damaged, and has no sound that can be decoded")
-        keep(None)
-        if container.format.name == "flac" and count < (stream.duration or 0):  # Others may only estimate it.
-            raise AudioError(f"it is cut short, after {count:,} of {stream.duration:,} samples")
-    return np.concatenate(parts), rate
+        if container.format.name == "flac" and len(samples) < (stream.duration or 0):  # Others may only estimate it.
+            raise AudioError(f"it is cut short, after {len(samples):,} of {stream.duration:,} samples")
+    return samples, rate
+
+
+def _without_gaps(frames: Iterable[Any]) -> Iterator[Any]:
+    """FFmpeg skips the damaged pages of an Ogg file, which shows only in the timestamps."""
+    end = np.inf
+    for frame in frames:
+        if frame.time is not None:
+            if frame.time > end + _LONGEST_BLOCK / frame.rate:
+                raise AudioError(f"it is damaged, and has no sound from {end:.1f} to {frame.time:.1f} s")
+            end = frame.time
+        end += frame.samples / frame.rate
+        yield frame
+
+
+def _joined(av: Any, frames: Iterable[Any], most: int) -> tuple[np.ndarray, int]:
+    """Mono samples at the frames' highest rate. Their format may change, as in files that were concatenated."""
+    highest, seconds, blocks = 0, 0.0, []
+    for (rate, *_), run in groupby(frames, lambda frame: (frame.rate, frame.layout.name, frame.format.name)):
+        highest, to_float = max(highest, rate), av.AudioResampler("flt", frame_size=_FRAMES_AT_ONCE)
+        for block in chain.from_iterable(map(to_float.resample, chain(run, [None]))):
+            if round((seconds := seconds + block.samples / rate) * highest) > most:
+                raise AudioError(f"it has over {most:,} samples; split it")
+            blocks.append((to_mono(block.to_ndarray().reshape(block.samples, -1)), rate))
+    return np.concatenate([np.empty(0, np.float32), *(resample(*block, highest) for block in blocks)]), highest
 
 
 def _library(name: str) -> Any:

@@ -68,3 +68,24 @@ def test_a_tag_that_is_not_utf8_changes_nothing(tmp_path):
     data = write_audio(tmp_path / "a.wav", tone()).read_bytes()
     assert b"Lavf" in data
     assert len(read_audio(io.BytesIO(data.replace(b"Lavf", b"caf\xe9")))[0]) == 48000
+
+
+@pytest.mark.parametrize("start", [0.25, 0.5, 0.7])
+def test_an_ogg_file_with_a_damaged_page_is_refused(tmp_path, start):
+    data = bytearray(write_audio(tmp_path / "a.ogg", tone(seconds=8)).read_bytes())
+    data[int(len(data) * start)] ^= 0xFF
+    with pytest.raises(AudioError, match=r"damaged, and has no sound from \d\.\d to \d\.\d s"):
+        read_audio(io.BytesIO(data))
+
+
+def test_channels_that_would_cancel_out_give_the_loudest(tmp_path):
+    samples, _ = read_audio(write_audio(tmp_path / "a.wav", -0.9 * tone(), tone()))
+    np.testing.assert_allclose(samples, tone(), atol=1e-4)
+
+
+def test_concatenated_files_of_different_formats_are_read_at_the_highest_rate(tmp_path):
+    first = write_audio(tmp_path / "a.mp3", tone(), tone(), id3v2_version="0", write_xing="0")
+    second = write_audio(tmp_path / "b.mp3", tone(880, 32000), rate=32000, id3v2_version="0", write_xing="0")
+    samples, rate = read_audio(io.BytesIO(first.read_bytes() + second.read_bytes()))
+    pitches = [np.abs(np.fft.rfft(part, rate)).argmax() for part in (samples[:40000], samples[-40000:])]
+    assert (rate, pitches, round(len(samples) / rate, 1)) == (48000, [440, 880], 2.1)
