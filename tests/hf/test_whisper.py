@@ -18,7 +18,7 @@ from stepline.serve.backend import Remote
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.seq2seq.scheduler import Attempt, Decoded
 from stepline.workers.hf.whisper.attempts import transcribe
-from stepline.workers.hf.whisper.codec import SpeechCodec, _quiet_syllables, _windows_after_silences, windows
+from stepline.workers.hf.whisper.codec import SpeechCodec, _windows_after_silences, windows
 from stepline.workers.hf.whisper.options import Speech
 from stepline.workers.hf.whisper.reference import PlainWhisper
 from stepline.workers.hf.whisper.stage import features
@@ -108,7 +108,7 @@ def test_timestamps_languages_and_retries_equal_the_plain_loop(beams, whisper, d
 
 
 def drive(answers, frames=3000, max_steps=100, **changes):
-    speech = replace(Speech({"de": DE}, END, NO_TIMESTAMPS, False, None, 2.0, 0.6, -1.0), **changes)
+    speech = replace(Speech({"de": DE}, END, NO_TIMESTAMPS, False, None, frozenset([7]), 2.0, 0.6, -1.0), **changes)
     attempts, asked = transcribe(speech, frames, max_steps), []
     with pytest.raises(StopIteration) as end:
         asked.append(next(attempts))
@@ -125,6 +125,12 @@ def test_a_window_that_loops_is_tried_again_and_one_without_speech_gives_nothing
     assert drive([[words, -50, 0.9]])[1] == drive([[[7], -0.1, 0.9]])[1] == []
     assert drive([[words, -30, 0.9]])[1] == drive([[words, -50, 0.5]])[1] == words
     assert (drive([[[7], -4, 0.5]])[1], drive([[[7], -0.8, 0.7]])[1]) == ([], [7])
+
+
+@pytest.mark.parametrize("notes", [(-6, 0.5), (-0.1, 0.9)])
+def test_a_lone_word_is_kept_unless_whisper_makes_that_word_of_noise(notes):
+    assert [drive([[tokens, *notes]])[1] for tokens in ([7], [8], [8, 7])] == [[], [8], [8, 7]]
+    assert drive([[[TIME, 7, TIME + 9], *notes]], timestamps=True)[1] == []
 
 
 def test_a_window_that_stops_in_an_open_segment_goes_on_from_there():
@@ -168,7 +174,13 @@ def test_speech_after_a_long_silence_starts_a_window_and_wavering_noise_gets_non
 
 def test_a_click_in_a_silence_starts_no_window():
     power = np.r_[np.ones(200), np.zeros(1000), 1, np.zeros(999), np.ones(200)]
-    assert list(_windows_after_silences(power, 3000, _quiet_syllables(power))) == [(0, 2170), (2170, 2400)]
+    assert list(_windows_after_silences(power, 3000)) == [(0, 2170), (2170, 2400)]
+
+
+def test_faint_speech_after_a_silence_starts_a_window_and_a_breath_before_loud_speech_does_not_split_it():
+    loud, silence, faint = np.ones(200), np.zeros(700), np.tile(np.r_[np.ones(30), np.zeros(10)], 10) / 10**5
+    power = np.r_[loud, silence, faint, silence, faint[:40], loud]
+    assert [start for start, _ in _windows_after_silences(power, 3000)] == [0, 870, 1970]
 
 
 def test_speech_far_fainter_than_the_rest_is_still_heard(whisper):
@@ -199,6 +211,7 @@ def test_audio_is_taken_in_the_forms_that_people_have(whisper):
     codec, samples = SpeechCodec(settings_for(whisper[0])), np.sin(np.arange(8000, dtype=np.float32) / 5) / 2
     doubled = np.sin(np.arange(16000) / 10) / 2
     forms = samples.tolist(), torch.tensor(samples), np.stack([samples] * 2), (samples * 2**15).astype(np.int16)
+    forms += (np.stack([samples, -samples], 1),)
     for form in (*forms, (doubled, 32000), [doubled.tolist(), 32000], {"array": doubled, "sampling_rate": 32000}):
         (part,) = codec.encode(form).parts
         np.testing.assert_allclose(part.steps.ravel()[50:-50], samples[50:-50], atol=1e-3)

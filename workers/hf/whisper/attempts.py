@@ -11,8 +11,6 @@ from stepline.workers.hf.whisper.options import FRAMES_PER_POSITION, Speech
 _RETRIES = 5
 # Less audio than this after the last timestamp is not worth another pass.
 _FEWEST_FRAMES = 50
-# Whisper makes a word or two of silence, such as "you" or "Thank you.", so less evidence is needed to drop those.
-_STRAY_TOKENS = 3
 
 
 def transcribe(speech: Speech, frames: int, max_steps: int) -> Attempts:
@@ -55,7 +53,7 @@ def _is_silence(speech: Speech, decoded: Decoded) -> bool:
     if limit is None:
         return False
     is_unsure = speech.logprob_threshold is None or logprob / (len(decoded.tokens) + 1) < speech.logprob_threshold
-    if sum(token < speech.end for token in decoded.tokens) <= _STRAY_TOKENS:
+    if speech.stray_tokens.issuperset(token for token in decoded.tokens if token < speech.end):
         return no_speech > (limit / 2 if is_unsure else (1 + limit) / 2)
     return is_unsure and no_speech > limit
 

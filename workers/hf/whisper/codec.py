@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from stepline.ipc.settings import StageSettings
-from stepline.workers.audio import MAX_SAMPLES, read_audio, resample
+from stepline.workers.audio import MAX_SAMPLES, read_audio, resample, to_mono
 from stepline.workers.hf.checkpoint import load_config, load_generation_config, load_tokenizer
 from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION, RATE, language_tokens, window_frames
 from stepline.workers.parts import Part, Parts
@@ -52,8 +52,8 @@ class SpeechCodec:
         power = np.einsum("ij,ij->i", frames, frames) / FRAME
         if not np.isfinite(power).all():
             raise ValueError("the audio has NaN or infinity")
-        parts, is_quiet = [], _quiet_syllables(power)
-        for start, end in _windows_after_silences(power, self._frames, is_quiet):
+        parts, is_quiet = [], _quiet_syllables(power, _FAINT)
+        for start, end in _windows_after_silences(power, self._frames):
             swell = _NOISE_RANGE if is_quiet[start // _SYLLABLE : end // _SYLLABLE].all() else _SWELL
             is_heard = _may_be_speech(frames[start:end], power[start:end], swell)
             seconds = start * FRAME / RATE, min(end * FRAME, len(samples)) / RATE
@@ -115,25 +115,28 @@ def _by_syllable(powers: np.ndarray) -> np.ndarray:
     return powers[: len(powers) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE, *powers.shape[1:]).mean(1)
 
 
-def _quiet_syllables(power: np.ndarray) -> np.ndarray:
-    """Whether each syllable's time lies in a long silence, which may yet hold faint speech."""
+def _quiet_syllables(power: np.ndarray, faint: float) -> np.ndarray:
+    """Whether each syllable's time lies in a long silence, which may hold sound up to `faint` times the loudest."""
     syllables = _by_syllable(power)
     loudest = syllables.max(initial=0)
     ceiling = loudest / _NOISE_RANGE + _SILENT_POWER
     if bytes(_SILENCE_SYLLABLES) not in (syllables > ceiling).tobytes():  # Most audio is spared the rest.
         return np.zeros(len(syllables), bool)
     stretches = sliding_window_view(syllables, _SILENCE_SYLLABLES)
-    noise = np.maximum(_NOISE_RANGE * stretches.min(1), _FAINT * loudest) + _SILENT_POWER
+    noise = np.maximum(_NOISE_RANGE * stretches.min(1), faint * loudest) + _SILENT_POWER
     return np.convolve(stretches.max(1) <= noise.clip(max=ceiling), np.ones(_SILENCE_SYLLABLES)) > 0
 
 
-def _windows_after_silences(power: np.ndarray, most: int, is_quiet: np.ndarray) -> Iterator[tuple[int, int]]:
+def _windows_after_silences(power: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
     """As `windows`, but a new one starts as a long silence ends.
 
     Whisper misplaces speech that follows a silence in its window, and may lose it or mistake its language. The silence
     stays with the speech before it, since Whisper makes up words for noise that stands alone.
     """
-    onsets = (is_quiet[:-3] & ~is_quiet[1:-2] & ~is_quiet[3:]).nonzero()[0] + 1  # A mere click starts none.
+    # Faint sound may be noise within a silence, or speech that Whisper would miss in a window with louder speech.
+    is_quiet = np.stack([_quiet_syllables(power, faint) for faint in (_FAINT, 0)], 1)
+    onsets = (is_quiet[:-3] & ~is_quiet[1:-2] & ~is_quiet[3:]).any(1).nonzero()[0] + 1  # A mere click starts none.
+    onsets = onsets[np.diff(onsets, prepend=0) >= _SILENCE_SYLLABLES]
     for start, end in pairwise([0, *(onsets * _SYLLABLE - _MARGIN).tolist(), len(power)]):
         for first, last in windows(power[start:end], most):
             yield start + first, start + last
@@ -191,7 +194,7 @@ def _samples(value: Any) -> np.ndarray:
     if samples.dtype == np.int16:
         samples = samples / np.float32(2**15)
     if samples.ndim == 2 and 0 < min(samples.shape) <= 8 and samples.dtype.kind == "f":
-        samples = samples.mean(int(np.argmin(samples.shape)))
+        samples = to_mono(samples.T if np.argmin(samples.shape) == 0 else samples)
     # JSON writes silence as whole numbers. Louder ones would have a scale that nothing states.
     is_scaled = samples.dtype.kind == "f" or (samples.dtype.kind in "iu" and np.abs(samples).max(initial=0) <= 1)
     if samples.ndim != 1 or not is_scaled:

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepline.ipc.settings import Generate, StageSettings
 from stepline.workers.errors import ModelError
+from stepline.workers.hf.checkpoint import load_tokenizer
 from stepline.workers.hf.seq2seq.options import Options, generation_settings, options_from
 
 RATE, FRAME = 16000, 160
@@ -16,6 +17,7 @@ DETECT = -2
 
 # transformers' names. A window that repeats itself compresses twice as well as speech does, and more.
 _THRESHOLDS = {"compression_ratio_threshold": 2.0, "no_speech_threshold": 0.6, "logprob_threshold": -1.0}
+_STRAY_TOKENS = ("Ġyou", "ĠYou", "ĠThank", ".", "Ġ.")  # Ġ is a space.
 _OF_THE_CHECKPOINT = dict.fromkeys(("max_initial_timestamp_index", "language", "task"))
 
 
@@ -29,6 +31,8 @@ class Speech:
     """The token before it stands for no speech, and those after it are timestamps."""
     timestamps: bool
     latest_first_timestamp: int | None
+    stray_tokens: frozenset[int]
+    """Those of the words that Whisper makes of noise. A text with no others is dropped on less evidence."""
     compression_ratio_threshold: float | None
     no_speech_threshold: float | None
     logprob_threshold: float | None
@@ -82,9 +86,10 @@ def speech_options(settings: StageSettings, model: Any) -> tuple[Options, Speech
     if values["max_new_tokens"] is None:
         values["max_new_tokens"] = min(values["max_length"] or positions, positions + 1 - len(prompt))
     options = options_from(values, tuple(prompt), positions, model.config.vocab_size)
-    speech = Speech(
-        languages, options.stop[0], config.no_timestamps_token_id, bool(generate.timestamps), latest, **thresholds
-    )
+    vocabulary = load_tokenizer(settings).get_vocab()
+    stray = frozenset(vocabulary[token] for token in _STRAY_TOKENS if token in vocabulary)
+    end, timestamps = options.stop[0], bool(generate.timestamps)
+    speech = Speech(languages, end, config.no_timestamps_token_id, timestamps, latest, stray, **thresholds)
     return options, speech, values
 
 
