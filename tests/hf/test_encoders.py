@@ -119,8 +119,9 @@ def test_truncate_cuts_texts_and_pairs_as_transformers_does(tmp_path):
         (CLASSIFIER, {}, [{"role": "user", "content": "w1"}] * 2, "not messages"),
         (CLASSIFIER, {}, "w1 " * 70, "set truncate: true"),
         (CLASSIFIER, {}, "\udce9", "lone surrogate"),
+        (CLASSIFIER, {"truncate": True, "max_input": 5}, " " * 2000 + "w1", "remove its padding"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_query_that_cannot_be_read_whole_is_told_the_way_out(auto_class, keys, value, cause, tmp_path):
     save(tmp_path, auto_class)

@@ -56,7 +56,7 @@ class SourceText:
 
     def tokenize(self, *texts: str) -> tuple[np.ndarray, list[int]]:
         """The ids of a text or a pair, as `int64[T]`, and their token types."""
-        characters = self._most_tokens * MOST_CHARACTERS_PER_TOKEN
+        characters, longest = self._most_tokens * MOST_CHARACTERS_PER_TOKEN, max(map(len, texts))
         if self._truncates:
             keeps_end = self.tokenizer.truncation_side == "left"
             texts = tuple(text[-characters:] if keeps_end else text[:characters] for text in texts)
@@ -71,6 +71,11 @@ class SourceText:
             cut = {"truncation": True, "max_length": self._most_tokens} if self._truncates else {}
             encoding = self.tokenizer(*texts, return_token_type_ids=True, verbose=False, **cut)
             ids, types = encoding["input_ids"], encoding["token_type_ids"]
+        if longest > characters and len(ids) < self._most_tokens:  # Tokens that would have fitted may have been cut.
+            raise ValueError(
+                f"the text has {longest} characters, and {characters} of them make only {len(ids)} tokens; "
+                "remove its padding, or split it into parts"
+            )
         if not ids:
             raise ValueError("the text is empty, and this tokenizer makes no token of that")
         if len(ids) > self._most_tokens:
