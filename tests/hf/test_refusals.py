@@ -33,7 +33,7 @@ def edit_config(folder, **changes):
         ({"num_hidden_layers": 3}, {}, "lacks 9 of its weights, such as model.layers.2"),
         ({}, {"max_input": 300}, r"at most 256 positions \(max_position_embeddings\)"),
         ({}, {"generate": {"stop": 999}}, "generate.stop has 999"),
-        ({}, {"truncate": True}, "truncate cuts the text that an encoder reads"),
+        ({}, {"truncate": True}, "has no text encoder"),
         ({}, {"args": {"max_new_tokens": 5}}, "no effect in args; set max_steps under"),
         ({}, {"args": {"attn_implementation": "eager"}}, "cannot set attn_implementation to 'eager'.*remove it"),
         ({}, {"args": {"device_map": "auto"}}, "set the stage's device"),

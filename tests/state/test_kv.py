@@ -87,7 +87,7 @@ def test_a_query_that_could_never_fit_fails_alone(device):
     chain = [(Transformer(), {"kv_bytes": 3 * PAGE_BYTES, "slots": 4})]
     with Pipeline(stages(chain, device)) as pipe:
         futures = [pipe.submit(tokens(length)) for length in (96, 97, 50, 401)]
-        with pytest.raises(QueryError, match="the whole cache holds 96; raise kv_bytes, or give each attend a window"):
+        with pytest.raises(QueryError, match="the whole cache holds 96; raise kv_bytes, generate fewer with max_steps"):
             futures[1].result()
         with pytest.raises(QueryError, match=r"over the limit of its position table \w+\.weight, 400 steps"):
             futures[3].result()

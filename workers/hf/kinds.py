@@ -58,7 +58,7 @@ def kind_of(settings: StageSettings) -> Kind:
     if _is_embedder(settings, config, saved_as):
         return EMBEDDER
     if settings.truncate and (config.model_type == "whisper" or not config.is_encoder_decoder):
-        raise ModelError(f"truncate cuts the text that an encoder reads, and {settings.model} has none; remove it")
+        raise ModelError(f"truncate cuts an encoder's text, and {settings.model} has no text encoder; remove it")
     if config.is_encoder_decoder:
         if config.model_type not in layers.FAMILIES:
             raise ModelError(

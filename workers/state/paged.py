@@ -80,7 +80,7 @@ class PagedCache:
             )
         return (
             f"it has too many steps to keep keys and values for, as the whole cache holds {self.capacity * PAGE}; "
-            "raise kv_bytes, or give each attend a window"
+            "raise kv_bytes, generate fewer with max_steps, or give each attend in a model of your own a window"
         )
 
     def start(self, request: int, length: int, most: int, prompt: np.ndarray | None) -> bool:

@@ -118,9 +118,13 @@ class Offer:
 
     def _limit(self, tokens: int | None) -> int | None:
         model, label = self._model, self._model.settings.label
-        # A limit would hold for each part, and for all the stages that stream steps to each other.
+        # A limit would hold for all the stages that stream steps to each other.
         segment = next((nodes for nodes in self._graph.segments if model in nodes), ())
-        if tokens and (model.settings.split or [node for node in segment if node.settings.max_steps] != [model]):
+        if tokens and model.settings.split:
+            raise bad_request(
+                f"{label} has split, so a limit would hold for each part; remove max_tokens", "max_tokens"
+            )
+        if tokens and [node for node in segment if node.settings.max_steps] != [model]:
             raise bad_request(f"{label} has no limit that a request can set; remove max_tokens", "max_tokens")
         if tokens and tokens > (most := self._traits[model.index].max_steps or model.settings.max_steps or 0):
             way_out = "lower it, or raise generate.max_steps in the server's config"
