@@ -39,9 +39,9 @@ class FanOut:
         for sender in self._senders.values():
             sender.open(requests, keys, params)
 
-    def complete(self, requests: list[int]) -> None:
+    def complete(self, requests: list[int], truncated: Sequence[int]) -> None:
         for sender in self._senders.values():
-            sender.complete(requests)
+            sender.complete(requests, truncated)
 
     def end(self, ending: EndMarker) -> None:
         for sender in self._senders.values():

@@ -67,6 +67,7 @@ class _Markers(NamedTuple):
     keys: list[int]
     params: list[RequestParams]
     done: list[int]
+    truncated: list[int]
     endings: list[EndMarker]
 
 
@@ -82,7 +83,7 @@ class Sender:
         self._next_entry, self._free_entries = [0] * len(writers), [config.ring.depth] * len(writers)
         self._unannounced: deque[tuple[dict[int, int], int]] = deque()
         """For each block, its entry in each channel that got it, and its rows."""
-        self._markers = [_Markers([], [], [], [], []) for _ in writers]
+        self._markers = [_Markers([], [], [], [], [], []) for _ in writers]
         for address in config.consumers:
             sockets.connect(address.process)
 
@@ -118,9 +119,10 @@ class Sender:
         for each in params:
             channels[each.request % len(channels)].params.append(each)
 
-    def complete(self, requests: list[int]) -> None:
+    def complete(self, requests: list[int], truncated: Sequence[int] = ()) -> None:
         for channel, markers in enumerate(self._markers):
             markers.done.extend(self._in_channel(channel, requests, requests))
+            markers.truncated.extend(self._in_channel(channel, truncated, truncated))
 
     def end(self, ending: EndMarker) -> None:
         self._markers[ending.request % len(self._markers)].endings.append(ending)
@@ -163,7 +165,7 @@ class Sender:
         for writer in self._writers:
             writer.close()
 
-    def _in_channel(self, channel: int, requests: list[int], values: list[int]) -> list[int]:
+    def _in_channel(self, channel: int, requests: Sequence[int], values: Sequence[int]) -> Sequence[int]:
         if (channels := len(self._markers)) == 1:
             return values
         return [value for request, value in zip(requests, values, strict=True) if request % channels == channel]
@@ -172,7 +174,7 @@ class Sender:
         self, channel: int, size: int, requests: np.ndarray, counts: np.ndarray, positions: np.ndarray | None
     ) -> None:
         address = self.config.consumers[channel]
-        markers, self._markers[channel] = self._markers[channel], _Markers([], [], [], [], [])
+        markers, self._markers[channel] = self._markers[channel], _Markers([], [], [], [], [], [])
         self._sockets.send(
             address.process, DataMessage(address.name, self.replica, size, requests, counts, positions, *markers)
         )

@@ -15,9 +15,8 @@ _LARGE_BYTES = 2**16
 
 
 class Outcome(IntEnum):
-    TRUNCATED = 1
-    FAILED = 2
-    CANCELLED = 3
+    FAILED = 1
+    CANCELLED = 2
 
 
 class RequestParams(NamedTuple):
@@ -35,7 +34,7 @@ class RequestParams(NamedTuple):
 
 
 class EndMarker(NamedTuple):
-    """Any end but the usual one."""
+    """The end of a request that gives no result."""
 
     request: int
     outcome: int
@@ -63,6 +62,8 @@ class DataMessage(NamedTuple):
     """For each opened request, the seed of its random draws. Empty where no stage draws."""
     params: list[RequestParams]
     done: list[int]
+    truncated: list[int]
+    """Those of `done` that some stage cut off at its `max_steps`."""
     endings: list[EndMarker]
     """They follow `done`, since a request that is done here may yet be cancelled further on."""
 
@@ -109,11 +110,10 @@ def unpack(first: bytes, further: Callable[[], Iterator[memoryview]]) -> Any:
     head = to, channel, size, np.frombuffer(requests, _INDEX), np.frombuffer(counts, _INDEX)
     if not rest:
         return CreditMessage(*head)
-    places, opened, keys, params, done, endings = rest
+    places, opened, keys, params, done, truncated, endings = rest
     params, endings = params and list(map(RequestParams._make, params)), endings and list(map(EndMarker._make, endings))
-    return DataMessage(
-        *head, None if places is None else np.frombuffer(places, _INDEX), opened, keys, params, done, endings
-    )
+    positions = None if places is None else np.frombuffer(places, _INDEX)
+    return DataMessage(*head, positions, opened, keys, params, done, truncated, endings)
 
 
 def _to_bytes(index: np.ndarray) -> bytes:

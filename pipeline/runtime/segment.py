@@ -182,12 +182,10 @@ class SegmentRouter:
         for stage, sink in self.sinks.items():
             for message in sink.arrived():
                 if message.done:
-                    self._complete(stage, message.done)
+                    self._complete(stage, message.done, set(message.truncated))
                 for index, outcome, reason, refused in message.endings:
                     if outcome == Outcome.FAILED:
                         self._fail(self._by_index[index], reason, refused)
-                    elif outcome == Outcome.TRUNCATED:
-                        self._complete(stage, [index], truncated=True)
                     else:
                         sink.release([index])
                         self._markers_due[index] -= 1
@@ -295,7 +293,7 @@ class SegmentRouter:
     def _stream_out(self, stage: int, index: int, rows: np.ndarray) -> None:
         self._by_index[index].listeners[stage](self.plans[stage].spec.gives.unpack(rows))
 
-    def _complete(self, stage: int, indices: list[int], truncated: bool = False) -> None:
+    def _complete(self, stage: int, indices: list[int], truncated: set[int]) -> None:
         by_index, sink = self._by_index, self.sinks[stage]
         indices = [index for index in indices if by_index[index] is not None]
         if self._rows and (rows := [index for index in indices if type(by_index[index]) is Row]):
@@ -303,8 +301,8 @@ class SegmentRouter:
             self._complete_rows(stage, rows, truncated)
         if not indices:
             return
-        if truncated:
-            by_index[indices[0]].truncated = True
+        for index in truncated.intersection(indices) if truncated else ():
+            by_index[index].truncated = True
         others, unwraps = indices, self._last.gives_one
         if self._joined:
             others = [index for index in indices if by_index[index] not in self._joined]
@@ -319,10 +317,10 @@ class SegmentRouter:
         sink.release(indices)
         self.free += indices
 
-    def _complete_rows(self, stage: int, indices: list[int], truncated: bool) -> None:
+    def _complete_rows(self, stage: int, indices: list[int], truncated: set[int]) -> None:
         for index, steps in self.sinks[stage].take(indices, split_array):
             row = self._by_index[index]
-            row.outputs[stage].set(Output(steps, truncated))
+            row.outputs[stage].set(Output(steps, index in truncated))
             if all(output.is_set for output in row.outputs.values()):
                 row.is_over, row.listeners, self._by_index[index] = True, {}, None
                 self._rows -= 1

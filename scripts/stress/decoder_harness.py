@@ -156,7 +156,7 @@ def _open(table, runner, number, prompt, max_steps):
     request, counts = np.array([number]), np.array([len(prompt)])
     table.open(request, [number], [RequestParams(number, max_steps, False, {})])
     table.received[number], table.ended[number] = len(prompt), True
-    message = DataMessage("stage", 0, len(prompt), request, counts, None, [], [], [], [], [])
+    message = DataMessage("stage", 0, len(prompt), request, counts, None, [], [], [], [], [], [])
     runner.inputs.accept(message, np.array(prompt)[:, None].view(np.uint8), np.array([True]))
 
 

@@ -110,7 +110,7 @@ def run_in_process(model, queries):
         if turn < n:
             (steps, max_steps), one = queries[turn], np.array([turn])
             table.open(one, [turn], [RequestParams(turn, max_steps, False, {})])
-            message = DataMessage("", 0, len(steps), one, np.array([len(steps)]), None, [], [], [], [], [])
+            message = DataMessage("", 0, len(steps), one, np.array([len(steps)]), None, [], [], [], [], [], [])
             runner.inputs.accept(message, info.takes_guess.pack(steps), [True])
             table.received[turn], table.ended[turn] = len(steps), True
         if batch := scheduler.schedule(SimpleNamespace(room=np.full(n, 3)), False):

@@ -86,12 +86,9 @@ class Engine:
         if message.size:
             self._accept_rows(message)
         if message.done:
-            self.table.ended[message.done] = True
+            self.table.ended[message.done] = self.table.truncated[message.truncated] = True
         for marker in message.endings:
-            if marker.outcome == Outcome.TRUNCATED:
-                self.table.ended[marker.request] = self.table.truncated[marker.request] = True
-            else:
-                self._abort(marker)
+            self._abort(marker)
 
     def step(self) -> bool:
         """Returns whether another step may find more to do at once."""
@@ -232,10 +229,7 @@ class Engine:
             behind.endings.append((requests, table.serial[requests]))
 
     def _end_outputs(self, requests: np.ndarray) -> None:
-        truncated = self.table.truncated[requests]
-        self.sender.complete(requests[~truncated].tolist())
-        for request in requests[truncated].tolist():
-            self.sender.end(EndMarker(request, Outcome.TRUNCATED))
+        self.sender.complete(requests.tolist(), requests[self.table.truncated[requests]].tolist())
         self._release(requests)
 
     def _abort(self, marker: EndMarker) -> None:

@@ -43,12 +43,10 @@ class Zip:
             self._open(message)
         if message.size:
             self._accept_rows(number, message)
-        self._ended[number, message.done] = True
+        self._ended[number, message.done] = self._truncated[message.truncated] = True
         for marker in message.endings:
             request = marker.request
-            if marker.outcome == Outcome.TRUNCATED:
-                self._ended[number, request] = self._truncated[request] = True
-            elif marker.outcome == Outcome.FAILED:
+            if marker.outcome == Outcome.FAILED:
                 self._drop(request, marker)
             else:
                 # The marker frees the index, so it goes on only once nothing more can come from any input.
@@ -71,8 +69,7 @@ class Zip:
             self._pop(requests, counts[requests])
         self._credit(np.where(self._room > 0, pushed, popped))
         if len(over := (self._is_open & ~self._is_dropped & self._ended.all(0) & (pushed[0] == popped)).nonzero()[0]):
-            cut = self._truncated[over]
-            self._send(done=over[~cut].tolist(), endings=[EndMarker(i, Outcome.TRUNCATED) for i in over[cut].tolist()])
+            self._send(done=over.tolist(), truncated=over[self._truncated[over]].tolist())
             self._close(over)
         for receiver in self._receivers:
             receiver.flush()
@@ -182,4 +179,4 @@ class Zip:
         self._messages.append(_NOTHING._replace(**fields))  # type: ignore[arg-type]
 
 
-_NOTHING = DataMessage("", 0, 0, NO_ROWS, NO_ROWS, None, [], [], [], [], [])
+_NOTHING = DataMessage("", 0, 0, NO_ROWS, NO_ROWS, None, [], [], [], [], [], [])
