@@ -35,7 +35,7 @@ from stepline.workers.values import State, Value, where_rows
 # Prompts are read this many tokens at a time, which bounds their activations' memory.
 _PROMPT_CHUNK = {"cuda": 8192, "cpu": 1024}
 # Up to this many multiply-adds in a layer, a fast GPU finishes it before Python has launched the next.
-_LAUNCH_BOUND = 3e10
+_LAUNCH_BOUND = 1.5e11
 # The check at load goes past a page, and past a sliding window of up to this length.
 _CHECKED_TOKENS, _CHECKED_WINDOW = PAGE + 8, {"cuda": 1024, "cpu": 128}
 _CHECKED_RECURRENT_TOKENS, _CHECKED_STEPS = 8, 3
@@ -198,7 +198,7 @@ class PagedModel(GenerateModel):
         rewrite(original)
         torch.cuda.empty_cache()  # The weights that were merged would count as memory in use.
         self.reads_whole_input = self.fills_kv = self._network.recurrent is None
-        weights = original.num_parameters(exclude_embeddings=True)
+        weights = original.base_model.num_parameters(exclude_embeddings=True)
         self.launch_bound_tokens = int(_LAUNCH_BOUND * len(self._network.layers) / weights)
         self._body = _Body(self._network, self.settings.model_copy(update={"dtype": None, "context": {}}), self.device)
         self._paths = list(self._body.initial_state(1, {}))
