@@ -78,7 +78,8 @@ class SegmentRouter:
 
         self._settings = {i: stage.settings for i, stage in self.plans.items()}
         self._generates = any(stage.settings.max_steps for stage in links.stages)
-        self._reads_fields = self._generates or any(stage.settings.context for stage in links.stages)
+        self._with_context = {i: settings for i, settings in self._settings.items() if settings.context}
+        self._reads_fields = self._generates or bool(self._with_context)
         self.sends_keys = any(stage.spec.uses_rng for stage in links.stages)
         self._output_bytes_per_step = self._last.spec.gives.row_bytes * all(each.keeps_length for each in links.stages)
         self._joined: set[Request] = set()
@@ -204,37 +205,40 @@ class SegmentRouter:
     def _start(self) -> None:
         """A request whose queries outnumber the free indices starts in parts."""
         indices, values, keys, params, alone = list[int](), list[Any](), list[int](), list[RequestParams](), list[int]()
-        batches = []
-        while self._waiting and self.free:
-            if isinstance(request := self._waiting[0], Row):
-                self._waiting.popleft()
+        batches, waiting, free = [], self._waiting, self.free
+        while waiting and free:
+            if isinstance(request := waiting[0], Row):
+                waiting.popleft()
                 self._start_row(request)
                 continue
-            first, end = len(request.indices), min(len(request.inputs), len(request.indices) + len(self.free))
-            is_wanted = request.status is Status.RUNNING and request.error is None
-            if end == len(request.inputs) or not is_wanted:
-                self._waiting.popleft()
-            if not is_wanted:
+            if request.status is not Status.RUNNING or request.error is not None:
+                waiting.popleft()
                 continue
             try:
-                asked = self._params(request) if self._reads_fields else None
+                asked = self._params(request, free[0]) if self._reads_fields else None
             except QueryFailure as failure:
                 self._fail(request, failure.reason, failure.refused)
                 continue
-            own = [self.free.popleft() for _ in range(first, end)]
-            for place, index in enumerate(own, first):
-                self._by_index[index], self._place[index] = request, place
-            request.indices = [*request.indices, *own]
-            indices += own
             if len(request.inputs) == 1:
-                alone += own
+                waiting.popleft()
+                request.indices = own = [index := free.popleft()]
+                self._by_index[index], self._place[index], first, end = request, 0, 0, 1
+                alone.append(index)
                 values += request.inputs
             else:
+                first = len(request.indices)
+                if (end := min(len(request.inputs), first + len(free))) == len(request.inputs):
+                    waiting.popleft()
+                own = [free.popleft() for _ in range(first, end)]
+                for place, index in enumerate(own, first):
+                    self._by_index[index], self._place[index] = request, place
+                request.indices = [*request.indices, *own]
                 batches.append((request, np.array(own), request.inputs[first:end]))
+            indices += own
             if self.sends_keys:
                 keys += [inputs.query_key(self._seed, id) for id in request.ids[first:end]]
             if asked:
-                params += [RequestParams(index, *asked[1:]) for index in own]
+                params += [RequestParams(index, *asked[1:]) for index in own] if own[1:] else [asked]
         if not indices:
             return
         self._source.sender.open(indices, keys, params)
@@ -252,17 +256,20 @@ class SegmentRouter:
             for call in calls:
                 call()
 
-    def _params(self, request: Request) -> RequestParams:
-        """What the request's fields ask for. The index is left to fill in."""
+    def _params(self, request: Request, index: int = 0) -> RequestParams | None:
+        """What the request asks for, if that is more than a plain run."""
+        fields, streamed = request.fields or {}, request.stream and self._generates
         try:
-            context = inputs.pack_context(request.fields or {}, self._settings)
-            max_steps = inputs.max_steps(request.fields or {}) if self._generates else None
+            context = inputs.pack_context(fields, self._with_context) if self._with_context else {}
+            max_steps = inputs.max_steps(fields) if self._generates else None
         except InputError as error:
             raise QueryFailure(f"{error.stage or self._first.settings.label}: {error}", refused=True) from None
         for stage, own in request.overrides.items():
             if stage in self.plans:
                 context[stage], max_steps = {**context.get(stage, {}), **own.context}, own.max_steps or max_steps
-        return RequestParams(0, max_steps, request.live, context, streamed=request.stream and self._generates)
+        if max_steps or context or streamed or request.live:
+            return RequestParams(index, max_steps, request.live, context, None, streamed)
+        return None
 
     def _enqueue(self, indices: list[int], values: list[Any]) -> None:
         pieces, errors = self._source.input_type.convert_all(values)
