@@ -1,12 +1,15 @@
 """Translation with random weights, from text to text: stepline beside generate() and CTranslate2, in tokens a second.
 
 Sentences have about 25 tokens, and a translation is within a quarter of its source's length. generate() gets batches
-sorted by that length. CTranslate2 drops finished rows, so each translation gets the mean length of its batch.
+sorted by that length. CTranslate2 drops finished rows, so each translation gets the mean length of its batch. It
+runs several batches at once, and its text is merely split at spaces.
 """
 
+import gc
 import random
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -44,8 +47,9 @@ def make_queries(count: int) -> list[tuple[str, int]]:
 @click.option("--count", default=16384)
 @click.option("--peers", default="generate,ctranslate2")
 @click.option("--batch", "sizes", type=int, multiple=True, help="The peers' batch sizes to try.")
+@click.option("--workers", default=2, help="The batches that CTranslate2 runs at once on a GPU.")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
-def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], small: bool) -> None:
+def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], workers: int, small: bool) -> None:
     click.echo(f"{hardware()}; {shape}, {beams} beams, {count} sentences, {DTYPE}")
     queries, sizes = make_queries(count), sizes or ([4, 16] if small else [2048 // beams, 4096 // beams])
     asked = [steps for _, steps in queries]
@@ -73,13 +77,20 @@ def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], s
         with Pipeline([Stage(f"hf:{folder}", device=DEVICE, generate={"beams": beams, "max_steps": LONGEST})]) as pipe:
 
             def run(most: int) -> dict[int, str]:
+                records = pipe.run({"input": text, "max_steps": steps} for text, steps in queries[:most])
+                return {each["id"]: each["output"] for each in records}
+
+            def submit(most: int) -> dict[int, str]:
                 futures = [pipe.submit(text, max_steps=steps) for text, steps in queries[:most]]
                 return {i: future.result() for i, future in enumerate(futures)}
 
             run(min(count, 256))
-            seconds, texts = timed(lambda: run(count))
-        ours = check("stepline", texts) / seconds
-        click.echo(f"stepline: {ours:,.0f}, which is {count / seconds:,.0f} sentences a second")
+            gc.freeze()
+            rates = {}
+            for way in (submit, run):
+                seconds, texts = timed(partial(way, count))
+                rates[way] = check("stepline", texts) / seconds
+        click.echo(f"stepline: {(ours := rates[run]):,.0f} through run, and {rates[submit]:,.0f} through submit")
 
         if "generate" in peers:
             torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length.
@@ -90,23 +101,24 @@ def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], s
         if "ctranslate2" in peers and (arguments := converted(folder)):
             import ctranslate2
 
-            peer = ctranslate2.Translator(**arguments)
+            peer = ctranslate2.Translator(**arguments, inter_threads=workers if DEVICE == "cuda" else 1)
+            options = {"beam_size": beams, "min_decoding_length": 0, "asynchronous": True}
 
             def translate(size: int, most: int = count) -> tuple[dict[int, str], list[int]]:
-                texts, lengths = {}, [0] * most
-                for batch in in_batches(sorted(range(most), key=asked.__getitem__), size):
+                futures, lengths = {}, [0] * most
+                for batch in in_batches(sorted(range(most), key=asked.__getitem__, reverse=True), size):
                     given, steps = (
                         [[*queries[i][0].split(), "</s>"] for i in batch],
                         round(fmean(asked[i] for i in batch)),
                     )
-                    results = peer.translate_batch(
-                        given, beam_size=beams, min_decoding_length=0, max_decoding_length=steps
+                    futures |= zip(
+                        batch, peer.translate_batch(given, max_decoding_length=steps, **options), strict=True
                     )
-                    for i, result in zip(batch, results, strict=True):
-                        texts[i], lengths[i] = " ".join(result.hypotheses[0]), steps
-                return texts, lengths
+                    for i in batch:
+                        lengths[i] = steps
+                return {i: " ".join(future.result().hypotheses[0]) for i, future in futures.items()}, lengths
 
-            translate(4, most=4)
+            translate(4, most=min(count, 16))
             compare(
                 "CTranslate2",
                 ours,
