@@ -99,10 +99,8 @@ def _steps(workload: Workload) -> float:
 
 def slots_limit(placement: StagePlacement, count: int | None) -> int:
     """The most that `slots: auto` may be, for a job of `count` queries."""
-    if placement.settings.hf_name:  # It takes its memory as it loads, before anything can be timed.
-        limit = CPU_SLOTS if placement.uses_cpu else GPU_SLOTS
-    else:
-        limit = WIDEST_CPU if placement.uses_cpu else WIDEST_GPU
+    # An hf: stage is never timed, and on a CPU a wide batch seldom pays.
+    limit = (CPU_SLOTS if placement.settings.hf_name else WIDEST_CPU) if placement.uses_cpu else WIDEST_GPU
     if count is None or placement.settings.split:
         return limit
     # One query of an hf: stage may be several rows, such as the windows of a recording.

@@ -5,6 +5,7 @@ import time
 from functools import cache
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from hf.encoder_helpers import (
@@ -24,7 +25,7 @@ from stepline import Pipeline, Stage
 from stepline.errors import QueryError
 from stepline.workers.errors import ModelError
 from stepline.workers.hf.seq2seq.reference import PlainSeq2Seq
-from stepline.workers.hf.seq2seq.slots import Ranges
+from stepline.workers.hf.seq2seq.slots import Slots
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 
@@ -213,14 +214,18 @@ def test_a_causal_model_refuses_beams(llama):
         load(llama, generate={"beams": 2})
 
 
-def test_ranges_never_overlap_and_join_up_again():
-    ranges, held, draw = Ranges(100), {}, random.Random(0)
-    for _ in range(2000):
-        if (start := ranges.take(size := draw.randint(1, 30))) is not None:
-            assert start + size <= 100 and all(start + size <= a or a + n <= start for a, n in held.items())
-            held[start] = size
-        else:
-            ranges.give_back(start := draw.choice(list(held)), held.pop(start))
-    for start, size in held.items():
-        ranges.give_back(start, size)
-    assert ranges.take(100) == 0
+def test_each_request_gets_the_lowest_free_range_that_fits():
+    slots, owners, draw = Slots(8, 100, 12), np.full(100, -1), random.Random(0)
+    for _ in range(1000):
+        waiting = np.setdiff1d(range(12), owners)[: draw.randint(1, 4)]
+        sizes, rows = np.array([draw.randint(1, 30) for _ in waiting]), slots.free
+        served = slots.reserve(waiting, sizes)
+        for number, (request, size) in enumerate(zip(waiting[: served + 1], sizes, strict=False)):
+            lowest = (owners < 0).tobytes().find(b"\1" * size)
+            if number == served:
+                assert lowest < 0 or served == rows
+            else:
+                assert slots.start[request] == lowest
+                owners[lowest : lowest + size] = request
+        slots.release(leaving := np.array(draw.sample(range(12), 3)))
+        owners[np.isin(owners, leaving)] = -1

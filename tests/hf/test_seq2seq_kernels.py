@@ -46,7 +46,7 @@ def test_attention_reads_and_writes_only_a_querys_own_range(beams, width, has_bi
 
 @on_a_gpu_or_interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_norms_and_logsumexp(dtype):
+def test_norms_and_reductions_of_logits(dtype):
     torch.manual_seed(0)
     x, delta = (torch.randn(3, 40) + 2).to(dtype), torch.randn(3, 40)
     for norm in (torch.nn.LayerNorm(40, 1e-3), RmsNorm(40, 1e-3)):
@@ -56,9 +56,10 @@ def test_norms_and_logsumexp(dtype):
         found = kernels.add_norm(x.to(DEVICE), delta.to(DEVICE), norm.to(DEVICE, dtype))
         assert [each.dtype for each in found] == [torch.float32, dtype]
         assert_close(torch.cat(found), torch.cat(expected), dtype)
-    logits = (20 * torch.randn(2, 9000)).to(dtype)
+    logits = (20 * torch.randn(2, 71 * ops.GROUP)).to(dtype)
     logits[0, :5000] = -torch.inf
     assert_close(kernels.logsumexp(logits.to(DEVICE)), ops.logsumexp(logits), torch.float32)
+    assert torch.equal(kernels.peaks(logits.to(DEVICE)).cpu(), ops.peaks(logits))
 
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")

@@ -5,6 +5,8 @@ import numpy as np
 from stepline.ipc.arrays import any_of
 from stepline.ipc.messages import RequestParams
 
+_NO_LIMIT = 2**62
+
 
 class RequestTable:
     """Arrays indexed by request index, so that scheduling a batch takes no loop over requests."""
@@ -13,7 +15,8 @@ class RequestTable:
         self.is_open = np.zeros(size, bool)
         self.key = np.zeros(size, np.int64)
         """The seed of the request's random draws."""
-        self.params: dict[int, RequestParams] = {}
+        self.contexts: dict[int, dict[int, dict[str, bytes]]] = {}
+        """The `RequestParams.context` of the requests that have one."""
         self.serial = np.zeros(size, np.int64)
         """Changes whenever an index is given up, which voids what is still in flight for it."""
 
@@ -25,7 +28,7 @@ class RequestTable:
         self.position = np.zeros(size, np.int64)
         """The steps that have been launched."""
         self.max_steps = np.zeros(size, np.int64)
-        """The most outputs to generate."""
+        """The most outputs to generate. It is what the request asks for, until a scheduler lowers it."""
         self.truncated = np.zeros(size, bool)
         self.live = np.zeros(size, bool)
         self.streamed = np.zeros(size, bool)
@@ -50,20 +53,28 @@ class RequestTable:
         self.received[requests] = self.position[requests] = 0
         # A newcomer joins the back of the queue. At the front, a stream of short requests would starve the rest.
         self._last_run[requests] = self._opened_at[requests] = self._clock
-        for each in params:
-            if limit := each.first_max_steps:
-                each = each._replace(max_steps=min(limit, each.max_steps or limit))
-            self.params[each.request] = each
-            if each.live or each.streamed:
-                self.live[each.request], self.streamed[each.request] = each.live, each.streamed
-                self.urgent[each.request] = True
+        self.max_steps[requests] = _NO_LIMIT
+        for request, max_steps, live, context, first_max_steps, streamed in params:
+            self.max_steps[request] = min(max_steps or _NO_LIMIT, first_max_steps or _NO_LIMIT)
+            if context:
+                self.contexts[request] = context
+            if live or streamed:
+                self.live[request], self.streamed[request], self.urgent[request] = live, streamed, True
 
     def close(self, requests: np.ndarray) -> None:
         self.is_open[requests] = self.running[requests] = False
         self.live[requests] = self.streamed[requests] = self.urgent[requests] = False
         self.serial[requests] += 1
-        for request in requests.tolist() if self.params else ():
-            self.params.pop(request, None)
+        for request in requests.tolist() if self.contexts else ():
+            self.contexts.pop(request, None)
+
+    def context(self, requests: np.ndarray, stage: int, name: str, usual: bytes) -> bytearray:
+        """The requests' packed values of this name, end to end."""
+        if not self.contexts:
+            return bytearray(usual) * len(requests)
+        return bytearray().join(
+            self.contexts.get(each, {}).get(stage, {}).get(name, usual) for each in requests.tolist()
+        )
 
     def complete(self, requests: np.ndarray) -> None:
         self.running[requests] = False
@@ -75,7 +86,7 @@ class RequestTable:
 
     def most_steps(self, requests: np.ndarray, limit: int | None) -> np.ndarray:
         """The steps that generating requests may take in all, given the model's `limit`. The last output takes none."""
-        return (self.received[requests] + self.max_steps[requests] - 1).clip(max=limit or 2**62)
+        return (self.received[requests] + self.max_steps[requests] - 1).clip(max=limit or _NO_LIMIT)
 
     def in_turn(self, requests: np.ndarray) -> np.ndarray:
         return requests[(self._opened_at if self.oldest_first else self._last_run)[requests].argsort(kind="stable")]

@@ -292,9 +292,8 @@ class StepRunner:
     def _context(self, requests: np.ndarray) -> dict[str, Tensor]:
         context = {}
         for name, text in self._model.settings.context.items():
-            params, usual = self._table.params, self._model.usual_context.get(name, b"")
-            values = (params[each].context.get(self._config.stage, {}).get(name, usual) for each in requests.tolist())
-            rows = self._device.upload(np.frombuffer(bytearray().join(values), np.uint8).reshape(len(requests), -1))
+            values = self._table.context(requests, self._config.stage, name, self._model.usual_context.get(name, b""))
+            rows = self._device.upload(np.frombuffer(values, np.uint8).reshape(len(requests), -1))
             context[name] = torch.as_tensor(unpack(rows, Layout.parse(text), (len(requests),)))
         return context
 

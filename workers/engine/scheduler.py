@@ -347,8 +347,8 @@ class GenerateScheduler(StepScheduler):
 
     def _set_limit(self, request: int) -> None:
         table, most = self._table, self._model.settings.max_steps or 1
-        params, left = table.params.get(request), self._model.steps_left(table.received.item(request))
-        table.max_steps[request] = min(most, left, (params and params.max_steps) or most)
+        left = self._model.steps_left(table.received.item(request))
+        table.max_steps[request] = min(most, left, table.max_steps.item(request))
 
     def _unread(self) -> np.ndarray:
         """The requests whose whole prompt is waiting."""

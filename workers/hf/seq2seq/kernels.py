@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from stepline.workers.hf.seq2seq.ops import Places
+from stepline.workers.hf.seq2seq.ops import GROUP, Places
 
 _SMALLEST_DOT = 16
 # A block of keys has at most this many bytes, and so has one of values. Two of each are in shared memory at once.
@@ -149,3 +149,17 @@ def _logsumexp(logits, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
         best, total = tl.maximum(best, x), tl.where(x > best, total * fade + 1, total + fade)
     overall = tl.max(best, 0)
     tl.store(out + row, overall + tl.log(tl.sum(total * tl.exp(best - overall), 0)))
+
+
+def peaks(logits: Tensor) -> Tensor:
+    """torch reduces rows this short at a fifth of the memory's speed."""
+    out, rows = logits.new_empty(len(logits), logits.shape[1] // GROUP), 2 * _VOCABULARY_BLOCK // GROUP
+    _peaks[(triton.cdiv(out.numel(), rows),)](logits.contiguous(), out, out.numel(), GROUP, rows)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _peaks(logits, out, count, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    x = tl.load(logits + rows[:, None] * GROUP + tl.arange(0, GROUP), (rows < count)[:, None])
+    tl.store(out + rows, tl.max(x, 1), rows < count)

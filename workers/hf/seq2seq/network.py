@@ -15,11 +15,9 @@ from stepline.workers.compile.fuse import Fuser, runs_triton
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf.seq2seq import ops
 from stepline.workers.hf.seq2seq.layers import Linear, Stack, take_apart
-from stepline.workers.hf.seq2seq.ops import Places
+from stepline.workers.hf.seq2seq.ops import GROUP, Places
 from stepline.workers.models.batch import without_cudnn_attention
 
-GROUP = 128
-"""The logits are padded with minus infinity to a multiple of this, and by one at least."""
 _WIDEST_HEAD = 256
 # On a GPU, inputs this short are padded to any length in between, as another launch would cost more.
 _SHORT = 64

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+GROUP = 128
+"""The logits are padded with minus infinity to a multiple of this, and by one at least."""
+
 
 class Places(NamedTuple):
     """Where the queries of one step have their keys and values."""
@@ -75,4 +78,10 @@ def add_norm(x: Tensor, delta: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1)
+    """It takes four passes, so on a CPU a few rows go at a time, and stay in the cache."""
+    return torch.cat([rows.float().logsumexp(1) for rows in logits.split(4 if logits.is_cpu else len(logits))])
+
+
+def peaks(logits: Tensor) -> Tensor:
+    """The highest of each `GROUP` of logits. A search ranks these first, which is far quicker than ranking all."""
+    return logits.unflatten(1, (-1, GROUP)).amax(2)

@@ -1,6 +1,5 @@
 """Launches an encoder-decoder's batches, and keeps their tokens on the host until the next stage has room for them."""
 
-import sys
 from collections import deque
 from functools import partial
 from typing import NamedTuple
@@ -111,14 +110,10 @@ class Seq2SeqRunner:
             slots.limit[requests],
             keys,
             slots.retry[requests],
-            np.fromiter(map(self._language, requests.tolist()), np.int64),
+            np.frombuffer(self._table.context(requests, self._config.stage, "language", bytes(8)), np.int64),
         ]
         given = self._device.upload(np.stack(plan))
         self._search.start(given[0], given[1:].T)
-
-    def _language(self, request: int) -> int:
-        context = params.context.get(self._config.stage, {}) if (params := self._table.params.get(request)) else {}
-        return int.from_bytes(context.get("language", b""), sys.byteorder)
 
     def _take_steps(self, rows: Tensor, steps: int, retries: bool) -> None:
         step = partial(self._search.step, retries=retries)

@@ -111,17 +111,18 @@ class Seq2SeqScheduler(Scheduler):
 
     def _begin(self) -> None:
         """Plan the first attempt of each request whose input is complete."""
-        table, most = self._table, self._options.max_steps
-        for request in (table.running & table.ended & ~self._has_begun).nonzero()[0].tolist():
-            self._has_begun[request], params = True, table.params.get(request)
-            max_steps = min(most, (params and params.max_steps) or most)
-            if self._new_attempts:
-                self._attempts[request] = self._new_attempts(table.received.item(request), max_steps)
+        table = self._table
+        if not len(requests := (table.running & table.ended & ~self._has_begun).nonzero()[0]):
+            return
+        self._has_begun[requests], max_steps = True, table.max_steps[requests].clip(max=self._options.max_steps)
+        if self._new_attempts:
+            for request, most in zip(requests.tolist(), max_steps.tolist(), strict=True):
+                self._attempts[request] = self._new_attempts(table.received.item(request), most)
                 self._continue(request, None)
-            elif table.received[request]:
-                self._slots.limit[request] = len(self._options.prompt) + max_steps
-            else:
-                table.fail(request, "its input is empty, and the encoder needs at least one token")
+            return
+        self._slots.limit[requests] = len(self._options.prompt) + max_steps
+        for request in requests[table.received[requests] == 0].tolist():
+            table.fail(request, "its input is empty, and the encoder needs at least one token")
 
     def _continue(self, request: int, decoded: Decoded | None) -> None:
         slots, attempts = self._slots, self._attempts[request]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from stepline.workers.hf import sampling
-from stepline.workers.hf.seq2seq.network import GROUP, Network
-from stepline.workers.hf.seq2seq.ops import Places
+from stepline.workers.hf.seq2seq.network import Network
+from stepline.workers.hf.seq2seq.ops import GROUP, Places
 from stepline.workers.hf.seq2seq.options import Options
 from stepline.workers.models.rng import Rng
 
@@ -164,7 +164,9 @@ class Search:
     def _extend_one(self, rows: Rows, logits: Tensor, totals: Tensor | None, forced: Tensor) -> Rows:
         token = forced
         if not self._options.sampling:
-            token = forced.where(forced != FREE, logits.argmax(1))
+            group = self._network.ops.peaks(logits).argmax(1)
+            near = logits.view(len(logits), -1, GROUP).gather(1, group[:, None, None].expand(-1, 1, GROUP))
+            token = forced.where(forced != FREE, near[:, 0].argmax(1).add(group, alpha=GROUP))
         token = token.clamp(max=self._network.vocabulary - 1)[:, None]  # NaN could choose the padding.
         if totals is not None:
             gained = logits.gather(1, token)[:, 0] - totals
@@ -214,7 +216,7 @@ class Search:
         n, beams = rows.scores.shape
         count, per_beam = max(2, 1 + len(self._stop)) * beams, logits.shape[1] // GROUP
         groups, offsets = logits.view(n, beams * per_beam, GROUP), rows.scores - totals.view(n, beams)
-        peaks = (groups.amax(2).view(n, beams, per_beam) + offsets[:, :, None]).flatten(1)
+        peaks = (self._network.ops.peaks(logits).view(n, beams, per_beam) + offsets[:, :, None]).flatten(1)
         chosen = peaks.topk(min(count, peaks.shape[1]), sorted=False).indices
         near = groups.take_along_dim(chosen[:, :, None], 1) + offsets.gather(1, chosen // per_beam)[:, :, None]
         scores, spots = near.flatten(1).float().topk(count)

@@ -30,8 +30,8 @@ from stepline.workers.values import dtype_name
 
 # Of the stage's share of its device's free memory.
 _POOL_SHARE = 0.75
-# With this many places in use, or this many beams, a step's time lies in them, and a wider batch gains nothing.
-_ENOUGH_PLACES, _ENOUGH_BEAMS = 2**19, 2048
+# With this many places in use, queries or beams, a step's time lies in them, and a wider batch gains nothing.
+_ENOUGH_PLACES, _ENOUGH_QUERIES, _ENOUGH_BEAMS = 2**19, 2048, 4096
 _USUAL_TOKENS = 128
 # A query that ends keeps its slot until the batch after its own is over, so batches are short.
 _CHUNK = 4
@@ -140,10 +140,10 @@ class Seq2SeqModel(OwnBatchesModel):
 
     def _allocate(self, load: Load) -> None:
         """The pool is made now, so that the stages which share the device see what is left."""
-        settings, network, own = self.settings, self._network, self._options.beams * self._options.capacity
-        usual, ample, largest = own + network.sources(
-            np.minimum([_USUAL_TOKENS, 4 * _USUAL_TOKENS, self._max_input], self._max_input)
-        )
+        settings, network, beams, capacity = self.settings, self._network, self._options.beams, self._options.capacity
+        sources = network.sources(np.minimum([_USUAL_TOKENS, 4 * _USUAL_TOKENS, self._max_input], self._max_input))
+        usual, ample, largest = sources + beams * capacity
+        in_use = sources[0] + beams * min(capacity, _USUAL_TOKENS) // 2
         most_bytes = settings.kv_bytes or int(self.device.free_bytes(load.sharers) * _POOL_SHARE)
         if (fitting := most_bytes // network.place_bytes) < largest:
             raise ModelError(
@@ -151,7 +151,9 @@ class Seq2SeqModel(OwnBatchesModel):
                 f"{'kv_bytes is' if settings.kv_bytes else 'there is room for'} {most_bytes:,}; "
                 "lower max_input or max_steps"
             )
-        enough = min(load.slots_limit, min(fitting, _ENOUGH_PLACES) // usual, _ENOUGH_BEAMS // self._options.beams)
-        self._slots = max(1, int(enough)) if settings.slots == "auto" else settings.slots
+        enough = min(_ENOUGH_PLACES // in_use, _ENOUGH_QUERIES, _ENOUGH_BEAMS // beams)
+        self._slots = (
+            max(1, int(min(enough, load.slots_limit, fitting // usual))) if settings.slots == "auto" else settings.slots
+        )
         self._places = int(min(fitting, max(largest, self._slots * ample)))
         network.allocate(self._places)
