@@ -201,10 +201,17 @@ def test_messages_go_through_the_chat_template_and_stay_text(llama):
     assert Text(settings_for(llama, chat=True)).encode(messages[:2]).tolist() == expected
 
 
+def test_a_role_that_the_template_names_is_taken(llama):
+    text, messages = Text(settings_for(llama)), [{"role": "ipython", "content": "3"}]
+    text._tokenizer.chat_template = "{% if messages[0].role == 'ipython' %}={% endif %}{{ messages[0].content }}"
+    assert byte_tokenizer().decode(text.encode(messages).steps) == "=3"
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
         ({"role": "user</s>", "content": "Hi"}, "message 2 has the role 'user</s>'"),
+        ({"role": "asistant", "content": "Hi"}, "message 2 has the role 'asistant'; use system, user or assistant"),
         ({"role": "user"}, "content of message 2 is no text"),
         ({"role": "user", "content": [{"type": "image"}]}, "content of message 2 is no text"),
         ({"role": "assistant", "content": "", "tool_calls": []}, "'tool_calls', which would be lost"),

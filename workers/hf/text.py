@@ -18,7 +18,7 @@ from stepline.workers.errors import ModelError, refusing
 from stepline.workers.hf import stops
 from stepline.workers.hf.checkpoint import limits, load_config, load_tokenizer, text_config
 from stepline.workers.hf.columns import row_context
-from stepline.workers.hf.messages import is_conversation, read_messages
+from stepline.workers.hf.messages import check_roles, is_conversation, read_messages
 from stepline.workers.hf.prompt import MARK, MOST_CHARACTERS_PER_TOKEN, Marks, check_characters, fill, texts_for
 from stepline.workers.parts import Part, Parts
 
@@ -158,6 +158,7 @@ class Text:
         if len(values["input"]) > self._max_input:
             raise self._too_long(f"{len(values['input'])} messages")
         roles, texts = zip(*read_messages(values["input"]), strict=True)
+        check_roles(roles, str(self._tokenizer.chat_template))
         last = max((i for i, role in enumerate(roles) if role == "user"), default=None)
         if last is None and self._prompt != "{input}":
             raise ValueError("the stage's prompt goes around the user's last message, and there is none")
