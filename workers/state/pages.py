@@ -51,6 +51,9 @@ class TritonPages:
 
     def update_table(self, places: np.ndarray, pages: np.ndarray, kept: int = 0) -> None:
         """The first `kept` pages are in use already."""
+        if (np.diff(places) == 1).all():  # As for each new prompt. It takes a tenth of the time.
+            self._device.copy(self._table, pages, places.item(0) * pages.itemsize)
+            return
         both = self._device.upload(np.stack([places, pages]))
         self._table.view(-1).index_copy_(0, both[0], both[1])
 

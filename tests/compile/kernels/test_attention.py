@@ -29,7 +29,8 @@ def test_chunks_of_any_length_equal_the_plain_cache(monkeypatch, heads, key_head
     ]
     monkeypatch.setattr(paged, "pages_for", lambda layers, device, capacity: pages.TritonPages(layers, device))
     monkeypatch.setattr(pages, "_SLAB_BYTES", 2 * page_bytes(layers) + 128)
-    cache = paged.PagedCache(layers, Cpu() if INTERPRETED else Gpu(), 2**26, max_requests=5)
+    (device := Cpu() if INTERPRETED else Gpu()).activate()
+    cache = paged.PagedCache(layers, device, 2**26, max_requests=5)
     chance, requests, starts = random.Random(0), np.array([3, 0, 4]), np.zeros(3, np.int64)
     plain = [KV(1) for _ in requests]
     torch.manual_seed(0)
@@ -59,7 +60,7 @@ def test_prompts_soft_caps_and_sinks_equal_plain_torch(monkeypatch, heads, key_h
     layers, results = [AttentionLayer(heads, key_heads, width, dtype, 0.3, window, **extras)], []
     prompt, lengths = np.arange(70), {3: 70, 0: 45, 1: 1}
     for is_plain in (True, False):
-        device = Cpu() if is_plain or INTERPRETED else Gpu()
+        (device := Cpu() if is_plain or INTERPRETED else Gpu()).activate()
         made = pages.PlainPages(layers, device, 99) if is_plain else pages.TritonPages(layers, device)
         monkeypatch.setattr(paged, "pages_for", lambda *_, made=made: made)
         cache = paged.PagedCache(layers, device, 99 * page_bytes(layers), max_requests=5)
@@ -122,6 +123,7 @@ def test_prompts_in_padded_graphs_give_the_same_and_store_the_same(monkeypatch):
 
     if INTERPRETED:
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr("stepline.workers.engine.prompt_graphs._CAPTURE_RUNS", 1 / 2)
     captured = GraphCache(device.stream, run_again if INTERPRETED else None)
     graphs, lengths = PromptGraphs(cache.pages, device, captured, most_tokens=64), []
     # The last two batches have too many tiles, and too many tokens.
@@ -137,7 +139,7 @@ def test_prompts_in_padded_graphs_give_the_same_and_store_the_same(monkeypatch):
         assert (found is None) == (len(lengths) > 18)
         if found is not None:
             torch.testing.assert_close(found, wanted)
-    assert sorted(captured) == [32, 64]
+        assert list(captured) == ([64] if len(lengths) < 18 else [64, 32])  # The first short batch is only padded.
     step, places = words[:1].repeat(18, 1, 1).split([2, 1, 1], 1), device.upload(np.array([lengths[:18], range(18)]))
     torch.testing.assert_close(*(each.pages.attend(0, list(step), *places) for each in (cache, plain)))
 
