@@ -47,7 +47,7 @@ def make_queries(count: int) -> list[tuple[str, int]]:
 @click.option("--count", default=16384)
 @click.option("--peers", default="generate,ctranslate2")
 @click.option("--batch", "sizes", type=int, multiple=True, help="The peers' batch sizes to try.")
-@click.option("--workers", default=2, help="The batches that CTranslate2 runs at once on a GPU.")
+@click.option("--workers", default=2, help="The batches that CTranslate2 runs at once.")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
 def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], workers: int, small: bool) -> None:
     click.echo(f"{hardware()}; {shape}, {beams} beams, {count} sentences, {DTYPE}")
@@ -101,7 +101,8 @@ def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], w
         if "ctranslate2" in peers and (arguments := converted(folder)):
             import ctranslate2
 
-            peer = ctranslate2.Translator(**arguments, inter_threads=workers if DEVICE == "cuda" else 1)
+            threads = {"inter_threads": workers, "intra_threads": max(1, torch.get_num_threads() // workers)}
+            peer = ctranslate2.Translator(**arguments, **threads)
             options = {"beam_size": beams, "min_decoding_length": 0, "asynchronous": True}
 
             def translate(size: int, most: int = count) -> tuple[dict[int, str], list[int]]:
