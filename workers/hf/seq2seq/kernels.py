@@ -34,12 +34,14 @@ class Attention:
         out, bias = q.new_empty(n * beams, heads * width), self._bias if is_own else None
         padded, lanes = (max(_SMALLEST_DOT, triton.next_power_of_2(each)) for each in (width, beams))
         # Small blocks let more programs run at once, which counts where each has little to read.
-        keys = 64 if self._places.is_long and not is_own else 32
+        keys, warps = (64, 4) if self._places.is_long and not is_own else (16, 1)
+        if q.element_size() * padded > 128:  # Wider heads need more registers.
+            warps = max(warps, 4 if q.element_size() > 2 else 2)
         keys = max(_SMALLEST_DOT, min(keys, _BLOCK_BYTES // (q.element_size() * padded)))
         _attend[(n * heads,)](
             q.contiguous(), out, self._pool[layer], *self._tables, out if bias is None else bias,
             size, capacity, self._scale, heads, width, beams, is_own, bias is not None, padded, lanes, keys,
-            num_warps=4 if keys == 64 or q.element_size() > 2 else 2, num_stages=2 + (keys == 64),
+            num_warps=warps, num_stages=3,
         )  # fmt: skip
         return out
 
