@@ -207,12 +207,13 @@ def max_steps(fields: Mapping[str, Any]) -> int | None:
     given = fields.get("max_steps")
     if given is None or (isinstance(given, str) and not given.strip()):
         return None
-    number = (
-        given if type(given) is int and given < 2**63 else _one_value(given, "max_steps", Layout.parse("int64")).item()
-    )
-    if number < 1:
-        raise InputError(f"max_steps should be 1 or more, not {number}")
-    return number
+    if type(given) is int and 0 < given < 2**63:
+        return given
+    with suppress(InputError):
+        number: int = _one_value(given, "max_steps", Layout.parse("int64")).item()
+        if number > 0 and _column(given).array.dtype != bool:
+            return number
+    raise InputError(f"max_steps should be a whole number, 1 or more, not {given!r:.50}")
 
 
 def infer(samples: Sequence[Any], model_dtype: str | None) -> tuple[list[Layout], list[int]]:

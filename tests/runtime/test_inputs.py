@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stepline.ipc.layout import Layout
-from stepline.runtime.inputs import InputError, InputType, infer
+from stepline.runtime.inputs import InputError, InputType, infer, max_steps
 
 
 def convert(value, takes):
@@ -54,3 +54,15 @@ def test_the_type_is_that_of_most_samples_and_a_fraction_puts_floats_first():
     candidates, lengths = infer([[], "junk", [[1, 2, 3]], [[1, 2]] * 3, [[1, 2]] * 3, [[0.5, 1]]], "bfloat16")
     assert list(map(str, candidates)) == ["float32[2]", "int64[2]", "int64[3]", "float32[3]"]
     assert lengths == [1, 3, 3, 1]
+
+
+@pytest.mark.parametrize("given", [3, 3.0, "3", " 3.0 ", np.int32(3)])
+def test_max_steps_reads_the_same_in_any_spelling(given):
+    assert max_steps({"max_steps": given}) == 3
+
+
+@pytest.mark.parametrize("given", [0, "-1", 2.5, "x", [1, 2], {"a": 1}, True, np.True_, 2**63, float("nan")])
+def test_a_bad_max_steps_is_quoted(given):
+    with pytest.raises(InputError) as caught:
+        max_steps({"max_steps": given})
+    assert str(caught.value) == f"max_steps should be a whole number, 1 or more, not {given!r}"
