@@ -192,7 +192,7 @@ def test_verify_tells_a_near_tie_between_beams_from_a_fault(tmp_path):
         ({"num_beams": 2}, {"generate": {"logprobs": True}}, "logprobs needs beams: 1"),
         ({}, {"generate": {"stop": "."}}, "generate.stop cannot be '.'"),
         ({}, {"chat": True}, "chat does not apply"),
-        ({}, {"kv_bytes": 1000}, "kv_bytes is 1,000; lower max_input"),
+        ({}, {"kv_bytes": 1000}, "kv_bytes is 1,000; raise it, or lower max_input"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(generation, keys, cause, tmp_path):

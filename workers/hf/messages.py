@@ -40,7 +40,7 @@ def check_roles(roles: Sequence[str], template: str) -> None:
 
 
 def _bad_role(number: int, role: Any) -> ValueError:
-    return ValueError(f"message {number} has the role {role!r:.50}; use system, user or assistant")
+    return ValueError(f"message {number} has the role {role!r:.50}; use one of {', '.join(_USUAL_ROLES)}")
 
 
 def _is_text_part(part: Any) -> bool:

@@ -149,7 +149,7 @@ class Seq2SeqModel(OwnBatchesModel):
             raise ModelError(
                 f"the longest query needs {largest * network.place_bytes:,} bytes for its keys and values, and "
                 f"{'kv_bytes is' if settings.kv_bytes else 'there is room for'} {most_bytes:,}; "
-                "lower max_input or max_steps"
+                f"{'raise it, or ' if settings.kv_bytes else ''}lower max_input or max_steps"
             )
         enough = min(_ENOUGH_PLACES // in_use, _ENOUGH_QUERIES, _ENOUGH_BEAMS // beams)
         self._slots = (
