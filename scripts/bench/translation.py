@@ -48,8 +48,11 @@ def make_queries(count: int) -> list[tuple[str, int]]:
 @click.option("--peers", default="generate,ctranslate2")
 @click.option("--batch", "sizes", type=int, multiple=True, help="The peers' batch sizes to try.")
 @click.option("--workers", default=2, help="The batches that CTranslate2 runs at once.")
+@click.option("--replicas", default=1, help="stepline's worker processes.")
 @click.option("--small", is_flag=True, help="A tiny model, to try the script on a CPU.")
-def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], workers: int, small: bool) -> None:
+def main(
+    shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], workers: int, replicas: int, small: bool
+) -> None:
     click.echo(f"{hardware()}; {shape}, {beams} beams, {count} sentences, {DTYPE}")
     queries, sizes = make_queries(count), sizes or ([4, 16] if small else [2048 // beams, 4096 // beams])
     asked = [steps for _, steps in queries]
@@ -74,7 +77,8 @@ def main(shape: str, beams: int, count: int, peers: str, sizes: Sequence[int], w
     with tempfile.TemporaryDirectory() as temporary:
         model = save_translator(folder := Path(temporary, shape), shape, small)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        with Pipeline([Stage(f"hf:{folder}", device=DEVICE, generate={"beams": beams, "max_steps": LONGEST})]) as pipe:
+        keys = {"beams": beams, "max_steps": LONGEST}
+        with Pipeline([Stage(f"hf:{folder}", device=DEVICE, replicas=replicas, generate=keys)]) as pipe:
 
             def run(most: int) -> dict[int, str]:
                 records = pipe.run({"input": text, "max_steps": steps} for text, steps in queries[:most])
