@@ -210,8 +210,9 @@ def max_steps(fields: Mapping[str, Any]) -> int | None:
     if type(given) is int and 0 < given < 2**63:
         return given
     with suppress(InputError):
-        number: int = _one_value(given, "max_steps", Layout.parse("int64")).item()
-        if number > 0 and _column(given).array.dtype != bool:
+        column = _column(given)
+        number: int = _one_value(column, "max_steps", Layout.parse("int64")).item()
+        if number > 0 and column.array.dtype != bool:
             return number
     raise InputError(f"max_steps should be a whole number, 1 or more, not {given!r:.50}")
 
