@@ -211,7 +211,10 @@ def test_a_role_that_the_template_names_is_taken(llama):
     ("message", "cause"),
     [
         ({"role": "user</s>", "content": "Hi"}, "message 2 has the role 'user</s>'"),
-        ({"role": "asistant", "content": "Hi"}, "message 2 has the role 'asistant'; use one of system, user,"),
+        (
+            {"role": "asistant", "content": "Hi"},
+            "message 2 has the role 'asistant'; use one of system, user, assistant, tool",
+        ),
         ({"role": "user"}, "content of message 2 is no text"),
         ({"role": "user", "content": [{"type": "image"}]}, "content of message 2 is no text"),
         ({"role": "assistant", "content": "", "tool_calls": []}, "'tool_calls', which would be lost"),
