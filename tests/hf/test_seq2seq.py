@@ -75,6 +75,13 @@ def test_each_family_equals_generate(family, options, device, tmp_path):
         assert [tokens for tokens, _ in found] == generated(model, num_beams=beams)
 
 
+def test_an_input_may_be_longer_than_the_encoders_usual_batch(device, tmp_path, monkeypatch):
+    for name in ("_CPU_PREFILL", "_GPU_PREFILL"):
+        monkeypatch.setattr(f"stepline.workers.hf.seq2seq.network.{name}", 20)
+    expected = generated(save_seq2seq(tmp_path, "t5"))
+    assert [tokens for tokens, _ in ours(tmp_path, device)] == expected
+
+
 @pytest.fixture(scope="module")
 def unchanged(tmp_path_factory):
     model = save_seq2seq(tmp_path_factory.mktemp("bart"), "bart", vocab_size=300)

@@ -45,6 +45,23 @@ def test_attention_reads_and_writes_only_a_querys_own_range(beams, width, has_bi
 
 
 @on_a_gpu_or_interpreted
+@pytest.mark.parametrize(("heads", "width", "has_bias", "dtype"), SHAPES + ONLY_ON_A_GPU * (not INTERPRETED))
+def test_the_encoders_attention_keeps_inputs_apart(heads, width, has_bias, dtype):
+    torch.manual_seed(0)
+    sizes, padding = torch.tensor([150, 128, 41, 41, 9, 2, 1, 1]), torch.zeros(80, dtype=torch.int64)
+    positions, lengths = torch.cat([torch.arange(size) for size in sizes]), sizes.repeat_interleave(sizes)
+    bias, qkv = torch.randn(heads, 2 * 20 + 1).to(dtype), torch.randn(len(lengths) + 80, 3 * heads * width).to(dtype)
+    is_sound = lengths != 9
+    qkv[(~is_sound).nonzero()] = qkv[len(lengths) :] = torch.nan
+
+    plain = ops.PackedAttention(positions, lengths, heads, 0.2, bias.double() if has_bias else None)
+    tables = (torch.cat([each, padding]).to(DEVICE) for each in (positions, lengths))
+    fused = kernels.PackedAttention(*tables, heads, 0.2, bias.to(DEVICE) if has_bias else None)
+    found, expected = fused.over_own(0, qkv.to(DEVICE)).cpu(), plain.over_own(0, qkv[: len(lengths)].double())
+    assert_close(found[: len(lengths)][is_sound], expected[is_sound], dtype)
+
+
+@on_a_gpu_or_interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_norms_and_reductions_of_logits(dtype):
     torch.manual_seed(0)
@@ -66,4 +83,4 @@ def test_norms_and_reductions_of_logits(dtype):
 def test_the_kernels_pass_in_the_interpreter():
     result = run_interpreted(__file__)
     assert result.returncode == 0, result.stdout
-    assert f"{len(SHAPES) + 2} passed" in result.stdout
+    assert f"{2 * len(SHAPES) + 2} passed" in result.stdout

@@ -102,6 +102,68 @@ def _attend(
     tl.store(out + (((row * BEAMS + beams) * HEADS + head) * WIDTH)[:, None] + dims, result, is_beam)
 
 
+class PackedAttention:
+    def __init__(self, positions: Tensor, lengths: Tensor, heads: int, scale: float, bias: Tensor | None) -> None:
+        self._tables, self._heads, self._scale, self._bias = (positions, lengths), heads, scale, bias
+
+    def over_own(self, layer: int, qkv: Tensor) -> Tensor:
+        out, width = qkv.new_empty(len(qkv), qkv.shape[1] // 3), qkv.shape[1] // (3 * self._heads)
+        padded, reach = (
+            max(_SMALLEST_DOT, triton.next_power_of_2(width)),
+            0 if self._bias is None else self._bias.shape[1] // 2,
+        )
+        rows, keys, warps, stages = _tile(qkv.element_size() * padded)
+        _attend_packed[triton.cdiv(len(qkv), rows), self._heads](
+            qkv.contiguous(), out, *self._tables, self._bias, len(qkv), self._scale,
+            self._heads, width, reach, padded, rows, keys, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        return out
+
+
+def _tile(row_bytes: int) -> tuple[int, int, int, int]:
+    """The rows, keys, warps and stages of a program, for heads of this size."""
+    return 64 if row_bytes <= 256 else 16, max(_SMALLEST_DOT, _BLOCK_BYTES // 2 // max(128, row_bytes)), 4, 2
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["positions", "lengths"])
+def _attend_packed(
+    qkv, out, positions, lengths, bias, count, scale,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, REACH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+):  # fmt: skip
+    """Each input is cut into tiles of `ROWS`. This is one head of the tiles that start in the program's `ROWS` rows.
+
+    So the grid does not depend on the lengths, and no product mixes two inputs, of which one might hold a NaN.
+    """
+    begin, head, dims = tl.program_id(0) * ROWS, tl.program_id(1), tl.arange(0, PADDED)[None, :]
+    position, length = tl.load(positions + begin).to(tl.int32), tl.load(lengths + begin).to(tl.int32)
+    row, end = begin + tl.minimum(tl.cdiv(position, ROWS) * ROWS, length) - position, tl.minimum(begin + ROWS, count)
+    length = tl.load(lengths + row, row < end, 0).to(tl.int32)
+    while length > 0:
+        position = tl.load(positions + row).to(tl.int32)
+        steps, first = position + tl.arange(0, ROWS)[:, None], (row - position).to(tl.int64)
+        given, is_real = qkv + (first * 3 * HEADS + head) * WIDTH, (steps < length) & (dims < WIDTH)
+        query = tl.load(given + steps * (3 * HEADS * WIDTH) + dims, is_real, 0.0)
+        best, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+        mixed = tl.zeros([ROWS, PADDED], tl.float32)
+        for start in range(0, length, KEYS):
+            at = start + tl.arange(0, KEYS)
+            spots, is_key = given + at[:, None] * (3 * HEADS * WIDTH) + dims, (at < length)[:, None] & (dims < WIDTH)
+            keys, values = tl.load(spots + HEADS * WIDTH, is_key, 0.0), tl.load(spots + 2 * HEADS * WIDTH, is_key, 0.0)
+            scores = tl.dot(query, tl.trans(keys), input_precision="tf32x3") * scale
+            if bias is not None:
+                distance = tl.minimum(tl.maximum(at[None, :] - steps, -REACH), REACH)
+                scores += tl.load(bias + head * (2 * REACH + 1) + REACH + distance).to(tl.float32)
+            scores = tl.where(at[None, :] < length, scores, float("-inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="tf32x3")
+            best, total = new_best, total * fade + tl.sum(weights, 1)
+        tl.store(out + ((first + steps) * HEADS + head) * WIDTH + dims, mixed / total[:, None], is_real)
+        row += tl.minimum(ROWS, length - position)
+        length = tl.load(lengths + row, row < end, 0).to(tl.int32)
+
+
 def add_norm(x: Tensor, delta: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     """`norm` is an `nn.LayerNorm`, or T5's, which neither centres nor shifts."""
     centres, width = isinstance(norm, nn.LayerNorm), x.shape[1]

@@ -19,8 +19,6 @@ from stepline.workers.hf.seq2seq.ops import GROUP, Places
 from stepline.workers.models.batch import without_cudnn_attention
 
 _WIDEST_HEAD = 256
-# On a GPU, inputs this short are padded to any length in between, as another launch would cost more.
-_SHORT = 64
 # The positions in one batch of the encoder. A CPU's should stay in its cache.
 _GPU_PREFILL, _CPU_PREFILL = 24576, 2048
 
@@ -42,8 +40,11 @@ class Network:
         self.known_ids = 0 if self._encoder.tokens is None else len(self._encoder.tokens)
         """The size of the encoder's vocabulary, if it reads tokens."""
         self.prefill_positions = _CPU_PREFILL if device.stream is None else _GPU_PREFILL
-        bias = self._decoder.position_bias
-        self._bias = bias(capacity, 1)[0, :, :, 0].contiguous() if bias else None
+        self._encoder_bias = self._decoder_bias = None
+        if self._encoder.position_bias and self._decoder.position_bias:
+            reach = model.config.relative_attention_max_distance
+            self._encoder_bias = self._encoder.position_bias(reach + 1, 2 * reach + 1)[0, :, reach].contiguous()
+            self._decoder_bias = self._decoder.position_bias(capacity, 1)[0, :, :, 0].contiguous()
 
         head = model.get_output_embeddings().weight
         self.vocabulary, padding = len(head), GROUP - len(head) % GROUP
@@ -60,12 +61,12 @@ class Network:
 
         fits = self.dtype != torch.float64 and self._width <= _WIDEST_HEAD
         self.is_fused = bool(fuses and fits and runs_triton(device.torch_device))
-        """It runs Triton kernels, and a CUDA graph can hold its step."""
+        """It runs Triton kernels, and CUDA graphs can hold `encode` and `step`."""
         self.ops: Any = import_module("stepline.workers.hf.seq2seq.kernels") if self.is_fused else ops
 
     def allocate(self, places: int) -> None:
         """Make the pool, in place of any earlier one. It is never cleared, as nothing reads what it has not written."""
-        self._pool = self._head.weight.new_empty(len(self._layers), 2, self._heads, places, self._width)
+        self._pool = self._head.weight.new_empty(len(self._layers), 2, self._heads, places + 1, self._width)
 
     def sources(self, lengths: np.ndarray) -> np.ndarray:
         """The positions that the encoder gives for inputs of so many steps."""
@@ -75,14 +76,32 @@ class Network:
         """How many of these inputs go through the encoder together."""
         return max(1, int(np.count_nonzero(sources.cumsum() <= self.prefill_positions)))
 
-    def prefill(self, xs: Tensor, lengths: np.ndarray, starts: np.ndarray) -> None:
-        """Encode inputs that lie end to end, longest first. Their keys and values go to the pool, at `starts`."""
+    def prefill_sizes(self) -> list[int]:
+        """The counts of positions for which the encoder gets a graph. Padding to one adds at most a quarter."""
+        sizes = (64, 256, *(quarters << power for power in range(7, 16) for quarters in (4, 5, 6, 7)))
+        return [size for size in sizes if size < self.prefill_positions] + [self.prefill_positions]
+
+    def embed(self, xs: Tensor, lengths: np.ndarray, starts: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The arguments of `encode`, for inputs that lie end to end, longest first. `starts` are in the pool."""
         sources = self.sources(lengths)
         positions = np.arange(sources.sum()) - (sources.cumsum() - sources).repeat(sources)
-        on_device, places = self.device.upload(np.stack([positions, positions + starts.repeat(sources)]))
+        table = self.device.upload(np.stack([positions, sources.repeat(sources), positions + starts.repeat(sources)]))
+        with self._cpu_fuser:
+            return self._embed_source(xs, lengths, table[0]), table
+
+    def padding(self, size: int) -> tuple[Tensor, Tensor]:
+        """Rows for `encode` that belong to no input. They go to the pool's last place, which no query has."""
+        x, row = self._pool.new_zeros(size, self._head.weight.shape[1]), np.array([[0], [0], [self._pool.shape[3] - 1]])
+        return x, self.device.upload(row.repeat(size, 1))
+
+    def encode(self, x: Tensor, table: Tensor) -> None:
+        """Run the encoder, and store the keys and values of its output.
+
+        `table` is `[3, len(x)]`: each row's position in its input, that input's length, and its place in the pool.
+        """
+        positions, lengths, places = table
         with self._attention_scope(), self._cpu_fuser:
-            attention = _PackedAttention(self._encoder, sources, self.device)
-            memory = self._run(self._encoder, self._embed_source(xs, lengths, on_device), attention)
+            memory = self._run(self._encoder, x, self._encoder_attention(positions, lengths))
             for layer, pool in zip(self._layers, self._pool, strict=True):
                 assert layer.cross is not None
                 new = layer.cross.kv(memory).view(len(memory), 2, self._heads, self._width)
@@ -95,13 +114,18 @@ class Network:
         positions = places.positions.clamp(min=0)[:, None].expand_as(tokens)
         x = self._decoder.embed(tokens.flatten(), positions.flatten())
         places = places._replace(is_long=self._is_long)
-        attention = self.ops.Attention(self._pool, places, self._decoder.scale, self._bias)
-        with self._cpu_fuser:
+        attention = self.ops.Attention(self._pool, places, self._decoder.scale, self._decoder_bias)
+        with without_cudnn_attention(), self._cpu_fuser:
             hidden = self._run(self._decoder, x, attention)
             return self._head(hidden if self._output_scale == 1 else hidden * self._output_scale)
 
     def _attention_scope(self) -> AbstractContextManager[Any]:
         return without_cudnn_attention()
+
+    def _encoder_attention(self, positions: Tensor, lengths: Tensor) -> Any:
+        return self.ops.PackedAttention(
+            positions, lengths, self._encoder.heads, self._encoder.scale, self._encoder_bias
+        )
 
     def _embed_source(self, ids: Tensor, lengths: np.ndarray, positions: Tensor, /) -> Tensor:
         if (unplaced := self._encoder.unplaced_token) is not None:
@@ -126,40 +150,3 @@ def _sublayers(stack: Stack, attention: Any) -> Iterator[Callable[[Tensor], Tens
         if layer.cross:
             yield partial(attend, layer.cross.q, attention.over_source, number, layer.cross.out)
         yield layer.feed_forward
-
-
-class _PackedAttention:
-    """The encoder's attention. Inputs are padded for it alone, in groups of like length."""
-
-    def __init__(self, stack: Stack, lengths: np.ndarray, device: Device) -> None:
-        self._heads, self._scale = stack.heads, stack.scale
-        self._groups: list[tuple[int, int, Tensor | None]] = []
-        bias = stack.position_bias(lengths.item(0), lengths.item(0)) if stack.position_bias else None
-        firsts, spread, is_real = lengths.cumsum() - lengths, [], []
-        while len(lengths):
-            longest = lengths.item(0)
-            shortest = longest if device.stream is None else 0 if longest <= _SHORT else longest // 2
-            count = int(np.count_nonzero(lengths >= shortest))
-            steps, own = np.arange(longest), lengths[:count, None]
-            spread.append((firsts[:count, None] + np.minimum(steps, own - 1)).ravel())
-            is_real.append((steps < own).ravel())
-            mask = None if bias is None else bias[:, :, :longest, :longest].contiguous()
-            if not is_real[-1].all():
-                is_key = device.upload(is_real[-1]).view(count, 1, 1, longest)
-                mask = is_key if mask is None else mask.where(is_key, -torch.inf).contiguous()
-            self._groups.append((count, longest, mask))
-            firsts, lengths = firsts[count:], lengths[count:]
-        real, self._padding = np.concatenate(is_real), None
-        if not real.all():
-            self._padding = device.upload(np.concatenate(spread)), device.upload(real.nonzero()[0])
-
-    def over_own(self, layer: int, qkv: Tensor) -> Tensor:
-        if self._padding:
-            qkv = qkv.index_select(0, self._padding[0])
-        outputs, sizes = [], [count * length for count, length, _ in self._groups]
-        for (count, length, mask), part in zip(self._groups, qkv.split(sizes), strict=True):
-            q, k, v = part.view(count, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
-            outputs.append(mixed.transpose(1, 2).reshape(count * length, -1))
-        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return out.index_select(0, self._padding[1]) if self._padding else out

@@ -1,4 +1,4 @@
-"""The decoder's operations in plain torch. `kernels.py` has the same for a GPU.
+"""An encoder-decoder's operations in plain torch. `kernels.py` has the same for a GPU.
 
 All keys and values lie in one pool, `[layers, 2, heads, places, width]`. A query has one range of places. The encoder's
 keys come first, and its beams share them. Then each step has one place for each beam, which is called its lane. A beam
@@ -69,6 +69,31 @@ class Attention:
             keys, values = tables[2 * layer : 2 * layer + 2]
             outputs[row] = functional.scaled_dot_product_attention(queries[row], keys, values, mask, scale=self._scale)
         return torch.cat(outputs).transpose(1, 2).reshape(len(q), -1)
+
+
+class PackedAttention:
+    """The encoder's attention, over inputs that lie end to end. Neighbours of one length share a call."""
+
+    def __init__(self, positions: Tensor, lengths: Tensor, heads: int, scale: float, bias: Tensor | None) -> None:
+        """`bias` is `[heads, 2 * reach + 1]`: what is added to the score of a key from `reach` before to `reach` after.
+
+        Keys that are further away count as that far.
+        """
+        self._heads, self._scale = heads, scale
+        self._lengths, self._sizes = (each.tolist() for each in lengths.unique_consecutive(return_counts=True))
+        self._bias = None
+        if bias is not None:
+            steps, reach = torch.arange(max(self._lengths), device=bias.device), bias.shape[1] // 2
+            self._bias = bias[None, :, (steps - steps[:, None]).clamp(-reach, reach) + reach]
+
+    def over_own(self, layer: int, qkv: Tensor) -> Tensor:
+        outputs = []
+        for length, part in zip(self._lengths, qkv.split(self._sizes), strict=True):
+            mask = None if self._bias is None else self._bias[:, :, :length, :length]
+            q, k, v = part.view(len(part) // length, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
+            outputs.append(mixed.transpose(1, 2).reshape(len(part), -1))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def add_norm(x: Tensor, delta: Tensor, norm: Any) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from stepline.workers.engine.input_buffer import WholeBuffer
 from stepline.workers.engine.requests import RequestTable
 from stepline.workers.engine.runner import Output
 from stepline.workers.engine.scheduler import BAD_TOKEN, Batch, Phase
+from stepline.workers.hf.seq2seq.encoder_graphs import EncoderGraphs
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.seq2seq.options import Options
 from stepline.workers.hf.seq2seq.search import LOGPROBS, Search
@@ -51,6 +52,7 @@ class Seq2SeqRunner:
         """Each request's steps. The first `known` are final, and the first `sent` have left."""
         self.known, self.sent = np.zeros((2, len(table.running)), np.int64)
         self._graphs: GraphCache[None] | None = None
+        self._encoder: EncoderGraphs | None = None
         self._widths = _ladder(slots.count)
 
     def run(self, batch: Batch) -> Output | None:
@@ -82,10 +84,11 @@ class Seq2SeqRunner:
             return False
         self._graphs = GraphCache(self._device.stream)
         try:
+            self._encoder = EncoderGraphs(self._network, self._device.stream)
             for width in reversed(self._widths):
                 self._take_steps(self._device.upload(np.full(width, self._slots.count)), 1, retries=False)
         except CaptureError:
-            self._graphs = None
+            self._graphs = self._encoder = None
             raise
         return True
 
@@ -102,7 +105,7 @@ class Seq2SeqRunner:
         starts, keys = slots.start[requests], np.zeros_like(requests)
         if self._options.sampling:
             keys = stage_keys(torch.from_numpy(self._table.key[requests]), self._config.stage).numpy()
-        network.prefill(xs, lengths, starts)
+        (self._encoder or network).encode(*network.embed(xs, lengths, starts))
         plan = [
             slots.row[requests],
             starts,

@@ -122,7 +122,7 @@ class Seq2SeqModel(OwnBatchesModel):
         sizes = (sources := network.sources(lengths)) + beams * steps
         starts, found = sizes.cumsum() - sizes, torch.empty_like(expected)
         network.allocate(int(sizes.sum()))
-        network.prefill(torch.cat([xs for xs, _ in probes]).to(device), lengths, starts)
+        network.encode(*network.embed(torch.cat([xs for xs, _ in probes]).to(device), lengths, starts))
         lanes = torch.zeros(n, beams, self._options.capacity, dtype=torch.uint8, device=device)
         for step in range(steps + n - 1):
             positions = np.where(step - np.arange(n) < steps, step - np.arange(n), -1).clip(min=-1)

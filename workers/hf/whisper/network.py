@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stepline.workers.cuda.device import Device
+from stepline.workers.hf.seq2seq import ops
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION
 
@@ -44,16 +45,23 @@ class SpeechNetwork(Network):
         """A power of two, since cuDNN and cuFFT make a plan for each size of batch."""
         return 1 << super().prefill_count(sources).bit_length() - 1
 
+    def prefill_sizes(self) -> list[int]:
+        most = self.prefill_count(np.full(self.prefill_positions, self._positions))
+        return [self._positions << power for power in range(most.bit_length())]
+
     def warm_up(self) -> None:
-        """Have those plans made. Each window overwrites the first places of the pool."""
-        count = self.prefill_count(np.full(self.prefill_positions, self._positions))
-        while count:
-            self.prefill(self._taper.new_zeros(count, FRAME), np.ones(count, np.int64), np.zeros(count, np.int64))
-            count //= 2
+        """Have those plans made."""
+        for count in (size // self._positions for size in self.prefill_sizes()):
+            self.embed(self._taper.new_zeros(count, FRAME), np.ones(count, np.int64), np.zeros(count, np.int64))
 
     def _attention_scope(self) -> AbstractContextManager[Any]:
         """cuDNN's attention is the fastest where torch prefers it, and here it meets few shapes."""
         return nullcontext()
+
+    def _encoder_attention(self, positions: Tensor, lengths: Tensor) -> Any:
+        """All windows have one length. It is known on the host, so a graph can hold torch's own attention."""
+        lengths = torch.full(lengths.shape, self._positions, device="cpu")
+        return ops.PackedAttention(positions, lengths, self._encoder.heads, self._encoder.scale, None)
 
     def _embed_source(self, frames: Tensor, lengths: np.ndarray, positions: Tensor) -> Tensor:
         length = self._positions * FRAMES_PER_POSITION
