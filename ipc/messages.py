@@ -11,7 +11,7 @@ import numpy as np
 _INDEX = np.dtype(np.int64)
 NO_ROWS = np.zeros(0, _INDEX)
 # An array of this many bytes travels as a frame of its own, which spares several copies.
-_LARGE_BYTES = 2**16
+LARGE_BYTES = 2**16
 
 
 class Outcome(IntEnum):
@@ -95,7 +95,7 @@ def pack(message: Any) -> list[Any]:
     large: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+        if is_large := buffer.raw().nbytes >= LARGE_BYTES:
             large.append(buffer.raw())
         return not is_large
 

@@ -1,8 +1,8 @@
 """One stage's settings, as the config and `Stage` give them. The command line imports this, so it needs no torch."""
 
+import pickle
 import re
 from dataclasses import dataclass, field
-from pickle import PickleBuffer
 from typing import Annotated, Any, ClassVar, Literal, Self, SupportsIndex
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
@@ -53,14 +53,20 @@ class Pickled:
 
     label: str
     data: bytes = field(repr=False)
+    buffers: tuple[Any, ...] = field(default=(), repr=False)
+    """The bytes of large arrays, which `data` refers to."""
+
+    def load(self) -> Any:
+        return pickle.loads(self.data, buffers=self.buffers)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A socket then sends large data without copying it."""
-        return self._received, (self.label, PickleBuffer(self.data) if int(protocol) >= 5 else self.data)
+        data = pickle.PickleBuffer(self.data) if int(protocol) >= 5 else self.data
+        return self._received, (self.label, data, self.buffers)
 
     @classmethod
-    def _received(cls, label: str, data: bytes | memoryview) -> Self:
-        return cls(label, bytes(data))
+    def _received(cls, label: str, data: bytes | memoryview, buffers: tuple[Any, ...]) -> Self:
+        return cls(label, bytes(data), buffers)
 
 
 class Section(BaseModel):

@@ -4,7 +4,6 @@ It runs in processes of its own, so a slow one never stalls a device.
 """
 
 import copy
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -119,7 +118,7 @@ def _load_text(settings: StageSettings) -> Any:
 def _as_given(value: Any) -> Any:
     """The value with the types that its caller, or its producer, gave it."""
     if isinstance(value, Pickled):
-        return pickle.loads(value.data)
+        return value.load()
     if isinstance(value, str):
         return str.__str__(value)  # A file's reader may have marked the text, with a subclass of its own.
     return map_arrays(to_tensors, value)

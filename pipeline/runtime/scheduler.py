@@ -156,7 +156,7 @@ def length_of(value: object) -> int:
     if type(value) is np.ndarray and value.ndim:
         return len(value)
     if isinstance(value, Pickled):
-        return len(value.data) // 8
+        return sum(map(len, value.buffers), len(value.data)) // 8
     try:
         return len(next(iter(value.values()), None) if isinstance(value, dict) else value)  # type: ignore[arg-type]
     except TypeError:

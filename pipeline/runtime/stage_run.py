@@ -1,6 +1,5 @@
 """One stage's work on one record: `split`, `encode`, its rows, `decode` and `join`."""
 
-import pickle
 from contextlib import suppress
 from typing import Any
 
@@ -215,5 +214,5 @@ def made_up_steps(spec: ModelSpec, settings: StageSettings) -> Steps:
 def unpickled(value: Any) -> Any:
     """The Python API pickles what a codec may get, and a stage without one may read the same."""
     if isinstance(value, Pickled):
-        return pickle.loads(value.data)
+        return value.load()
     return {name: unpickled(each) for name, each in value.items()} if type(value) is dict else value

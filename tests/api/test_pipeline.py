@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -62,6 +63,20 @@ def test_a_buffer_may_be_reused_as_soon_as_submit_returns(pipe):
         futures.append(pipe.submit(buffer.copy_(tokens(30, seed)), speaker=SPEAKER))
     for seed, future in enumerate(futures):
         assert_matches(future.result(), CHAIN, tokens(30, seed), speaker=SPEAKER)
+
+
+def test_encode_gets_large_inputs_as_they_were_when_submitted():
+    def summarise(value):
+        value["rows"] += 1
+        return [float(each.sum()) for each in (value["rows"], value["columns"][0], value["tensor"], value["small"])]
+
+    rows, tensor, futures = np.zeros((300, 200)), torch.zeros(2**16), []
+    with Pipeline([Stage(summarise, per="value")]) as pipe:
+        for number in range(20):
+            rows[:, 0] = tensor[:] = number
+            futures.append(pipe.submit({"rows": rows, "columns": rows.T, "tensor": tensor, "small": rows[0]}))
+        found = [future.result() for future in futures]
+    assert found == [[300 * number + rows.size, 300 * number, 2**16 * number, number] for number in range(20)]
 
 
 def test_bad_fields_name_the_cause(pipe):
