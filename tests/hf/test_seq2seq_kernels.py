@@ -4,7 +4,7 @@ import pytest
 import torch
 from interpreter import DEVICE, INTERPRETED, on_a_gpu_or_interpreted, run_interpreted
 
-from stepline.workers.hf.seq2seq import kernels, ops
+from stepline.workers.hf.seq2seq import kernels, linear_gelu, ops
 
 SHAPES = [(1, 24, False, torch.float32), (3, 16, True, torch.float32), (5, 64, False, torch.float16)]
 ONLY_ON_A_GPU = [(1, 64, True, torch.bfloat16), (20, 128, True, torch.float16), (4, 128, False, torch.float32)]
@@ -62,6 +62,20 @@ def test_the_encoders_attention_keeps_inputs_apart(heads, width, has_bias, dtype
 
 
 @on_a_gpu_or_interpreted
+@pytest.mark.parametrize("dtype", [torch.float16] + [torch.bfloat16] * (not INTERPRETED))
+def test_the_fused_gelu_is_the_exact_one_but_for_rounding(dtype):
+    if not INTERPRETED and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernel runs only on Hopper")
+    torch.manual_seed(0)
+    given = [each.to(dtype) for each in (torch.randn(300, 200), torch.randn(328, 200) / 5, torch.randn(328))]
+    given[0][:5] *= 100
+    found = linear_gelu.in_one_kernel(*(each.to(DEVICE) for each in given), programs=4).cpu().double()
+    expected = ops.linear_gelu(*(each.double() for each in given))
+    torch.testing.assert_close(found[5:], expected[5:], atol=4e-5, rtol=torch.finfo(dtype).eps)
+    assert_close(found[:5], expected[:5], dtype)
+
+
+@on_a_gpu_or_interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_norms_and_reductions_of_logits(dtype):
     torch.manual_seed(0)
@@ -83,4 +97,4 @@ def test_norms_and_reductions_of_logits(dtype):
 def test_the_kernels_pass_in_the_interpreter():
     result = run_interpreted(__file__)
     assert result.returncode == 0, result.stdout
-    assert f"{2 * len(SHAPES) + 2} passed" in result.stdout
+    assert f"{2 * len(SHAPES) + 3} passed" in result.stdout

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from stepline.workers.hf.seq2seq.linear_gelu import linear_gelu as linear_gelu
 from stepline.workers.hf.seq2seq.ops import GROUP, Places
 
 _SMALLEST_DOT = 16

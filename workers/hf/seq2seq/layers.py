@@ -44,6 +44,8 @@ class Layer(NamedTuple):
     out: Linear
     cross: CrossAttention | None
     feed_forward: Callable[[Tensor], Tensor]
+    before_gelu: Linear | None = None
+    """If set, the feed-forward network starts with this and a GELU, and `feed_forward` is the rest of it."""
 
 
 class Stack(NamedTuple):
@@ -108,10 +110,11 @@ def _bart_stack(module: Any) -> Stack:
             cross = CrossAttention(Linear.of(other.q_proj), kv, Linear.of(other.out_proj))
             norms.append(block.encoder_attn_layer_norm)
         norms.append(block.final_layer_norm)
-        feed_forward = nn.Sequential(block.fc1, block.activation_fn, block.fc2)
-        layers.append(
-            Layer(Linear.of(own.q_proj, own.k_proj, own.v_proj), Linear.of(own.out_proj), cross, feed_forward)
-        )
+        qkv, out = Linear.of(own.q_proj, own.k_proj, own.v_proj), Linear.of(own.out_proj)
+        if module.config.activation_function == "gelu":
+            layers.append(Layer(qkv, out, cross, block.fc2, before_gelu=Linear.of(block.fc1)))
+        else:
+            layers.append(Layer(qkv, out, cross, nn.Sequential(block.fc1, block.activation_fn, block.fc2)))
     first_norm, *norms = [*norms, module.layer_norm] if hasattr(module, "layer_norm") else [None, *norms]
 
     tokens, table, family = getattr(module, "embed_tokens", None), module.embed_positions, module.config.model_type

@@ -14,7 +14,7 @@ from torch.nn import functional
 from stepline.workers.compile.fuse import Fuser, runs_triton
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf.seq2seq import ops
-from stepline.workers.hf.seq2seq.layers import Linear, Stack, take_apart
+from stepline.workers.hf.seq2seq.layers import Layer, Linear, Stack, take_apart
 from stepline.workers.hf.seq2seq.ops import GROUP, Places
 from stepline.workers.models.batch import without_cudnn_attention
 
@@ -136,17 +136,19 @@ class Network:
 
     def _run(self, stack: Stack, x: Tensor, attention: Any) -> Tensor:
         hidden = stack.first_norm(x) if stack.first_norm else x
-        for sublayer, norm in zip(_sublayers(stack, attention), stack.norms, strict=True):
+        for sublayer, norm in zip(self._sublayers(stack, attention), stack.norms, strict=True):
             x, hidden = self.ops.add_norm(x if stack.first_norm else hidden, sublayer(hidden), norm)
         return hidden
 
+    def _sublayers(self, stack: Stack, attention: Any) -> Iterator[Callable[[Tensor], Tensor]]:
+        def attend(before: Linear, over: Callable[..., Tensor], number: int, after: Linear, x: Tensor) -> Tensor:
+            return after(over(number, before(x)))
 
-def _sublayers(stack: Stack, attention: Any) -> Iterator[Callable[[Tensor], Tensor]]:
-    def attend(before: Linear, over: Callable[[int, Tensor], Tensor], number: int, after: Linear, x: Tensor) -> Tensor:
-        return after(over(number, before(x)))
+        def feed_forward(layer: Layer, x: Tensor) -> Tensor:
+            return layer.feed_forward(self.ops.linear_gelu(x, *layer.before_gelu) if layer.before_gelu else x)
 
-    for number, layer in enumerate(stack.layers):
-        yield partial(attend, layer.qkv, attention.over_own, number, layer.out)
-        if layer.cross:
-            yield partial(attend, layer.cross.q, attention.over_source, number, layer.cross.out)
-        yield layer.feed_forward
+        for number, layer in enumerate(stack.layers):
+            yield partial(attend, layer.qkv, attention.over_own, number, layer.out)
+            if layer.cross:
+                yield partial(attend, layer.cross.q, attention.over_source, number, layer.cross.out)
+            yield partial(feed_forward, layer)

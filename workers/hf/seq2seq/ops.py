@@ -96,6 +96,10 @@ class PackedAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.gelu(functional.linear(x, weight, bias))
+
+
 def add_norm(x: Tensor, delta: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     """The residual sum, and its norm."""
     x = x + delta

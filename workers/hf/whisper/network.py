@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from stepline.workers.cuda.device import Device
 from stepline.workers.hf.seq2seq import ops
+from stepline.workers.hf.seq2seq.layers import Linear
 from stepline.workers.hf.seq2seq.network import Network
 from stepline.workers.hf.whisper.options import FRAME, FRAMES_PER_POSITION
 
@@ -34,7 +35,11 @@ class SpeechNetwork(Network):
     def __init__(self, model: Any, device: Device, capacity: int, fuses: bool) -> None:
         super().__init__(model, device, capacity, fuses)
         extractor, encoder = feature_extractor(model.config), model.get_encoder()
-        self._positions, self._convolutions = model.config.max_source_positions, (encoder.conv1, encoder.conv2)
+        self._positions = model.config.max_source_positions
+        self._convolutions = [
+            (Linear.constant(each.weight.transpose(1, 2).flatten(1), each.bias), each.stride[0])
+            for each in (encoder.conv1, encoder.conv2)
+        ]
         self._filters = torch.tensor(extractor.mel_filters, dtype=torch.float32, device=device.torch_device)
         self._taper = torch.hann_window(extractor.n_fft, device=device.torch_device)
 
@@ -50,7 +55,7 @@ class SpeechNetwork(Network):
         return [self._positions << power for power in range(most.bit_length())]
 
     def warm_up(self) -> None:
-        """Have those plans made."""
+        """Have cuFFT's plans made. cuDNN makes its own as the graphs are captured."""
         for count in (size // self._positions for size in self.prefill_sizes()):
             self.embed(self._taper.new_zeros(count, FRAME), np.ones(count, np.int64), np.zeros(count, np.int64))
 
@@ -71,8 +76,10 @@ class SpeechNetwork(Network):
             samples.view(len(lengths), -1), len(self._taper), FRAME, window=self._taper, return_complex=True
         )
         x = (self._filters.T @ spectra[..., :-1].abs().square()).clamp(min=1e-10).log10()  # [n, mel bins, frames]
-        x = ((x.maximum(x.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) + 4) / 4).to(self.dtype)
-        for convolution in self._convolutions:
-            x = functional.gelu(convolution(x))
+        x = ((x.maximum(x.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) + 4) / 4).to(self.dtype).transpose(1, 2)
+        for linear, stride in self._convolutions:
+            # As a product over three neighbouring frames, a convolution needs no change of layout.
+            threes = functional.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).transpose(2, 3).flatten(2)
+            x = self.ops.linear_gelu(threes.flatten(0, 1).contiguous(), *linear).unflatten(0, threes.shape[:2])
         assert self._encoder.positions is not None
-        return (x.transpose(1, 2) + self._encoder.positions).reshape(len(positions), -1).contiguous()
+        return (x + self._encoder.positions).flatten(0, 1)
