@@ -127,6 +127,14 @@ def test_a_window_that_loops_is_tried_again_and_one_without_speech_gives_nothing
     assert (drive([[[7], -4, 0.5]])[1], drive([[[7], -0.8, 0.7]])[1]) == ([], [7])
 
 
+def test_speech_that_repeats_with_changes_is_no_loop_unless_it_never_ends():
+    drill, words = [token for word in range(20, 26) for token in (*range(12), word)], list(range(40))
+    assert drive([[drill]]) == ([Attempt(100, 0, 0)], drill, False)
+    assert drive([[drill], [words]], max_steps=len(drill))[1] == words
+    stuck = [token for time in range(5) for token in (TIME + time, *range(12), TIME + time + 1)]
+    assert drive([[stuck], [words]], timestamps=True)[0][1].retry == 1
+
+
 @pytest.mark.parametrize("notes", [(-6, 0.5), (-0.1, 0.9)])
 def test_a_lone_word_is_kept_unless_whisper_makes_that_word_of_noise(notes):
     assert [drive([[tokens, *notes]])[1] for tokens in ([7], [8], [8, 7])] == [[], [8], [8, 7]]
@@ -211,12 +219,12 @@ def test_audio_is_taken_in_the_forms_that_people_have(whisper):
     codec, samples = SpeechCodec(settings_for(whisper[0])), np.sin(np.arange(8000, dtype=np.float32) / 5) / 2
     doubled = np.sin(np.arange(16000) / 10) / 2
     forms = samples.tolist(), torch.tensor(samples), np.stack([samples] * 2), (samples * 2**15).astype(np.int16)
-    forms += (np.stack([samples, -samples], 1),)
+    forms += np.stack([samples, -samples], 1), (samples * 2**15).astype(">i2")
     for form in (*forms, (doubled, 32000), [doubled.tolist(), 32000], {"array": doubled, "sampling_rate": 32000}):
         (part,) = codec.encode(form).parts
         np.testing.assert_allclose(part.steps.ravel()[50:-50], samples[50:-50], atol=1e-3)
     bad = [([0, 900, -700], "as floats or int16"), ((samples, 0), "not 0"), ([np.nan], "NaN"), (None, "NoneType")]
-    for form, cause in bad:
+    for form, cause in (*bad, (samples * 2**15, "between -1 and 1")):
         with pytest.raises(ValueError, match=cause):
             codec.encode(form)
 

@@ -11,6 +11,8 @@ from stepline.workers.hf.whisper.options import FRAMES_PER_POSITION, Speech
 _RETRIES = 5
 # Less audio than this after the last timestamp is not worth another pass.
 _FEWEST_FRAMES = 50
+# So many tokens must repeat, since "no, no, no" is not a loop.
+_FEWEST_REPEATED = 8
 
 
 def transcribe(speech: Speech, frames: int, max_steps: int) -> Attempts:
@@ -41,7 +43,7 @@ def _without_loops(speech: Speech, attempt: Attempt) -> Generator[Attempt, Decod
     tries = [(yield attempt)]
     if _is_silence(speech, tries[0]):
         return None
-    while speech.compression_ratio_threshold and _compression(tries[-1]) > speech.compression_ratio_threshold:
+    while _loops(speech, tries[-1]):
         if len(tries) > _RETRIES:
             return min(tries, key=_compression) if tries[0].is_truncated else tries[0]
         tries.append((yield attempt._replace(retry=len(tries))))
@@ -56,6 +58,17 @@ def _is_silence(speech: Speech, decoded: Decoded) -> bool:
     if speech.stray_tokens.issuperset(token for token in decoded.tokens if token < speech.end):
         return no_speech > (limit / 2 if is_unsure else (1 + limit) / 2)
     return is_unsure and no_speech > limit
+
+
+def _loops(speech: Speech, decoded: Decoded) -> bool:
+    """Lists and drills compress well too. But they come to an end, and do not say one phrase three times in a row."""
+    if not (speech.compression_ratio_threshold and _compression(decoded) > speech.compression_ratio_threshold):
+        return False
+    text = np.array([token for token in decoded.tokens if token < speech.end])
+    return decoded.is_truncated or any(
+        bytes(max(2 * period, _FEWEST_REPEATED)) in (text[period:] != text[:-period]).tobytes()
+        for period in range(1, len(text) // 3 + 1)
+    )
 
 
 def _compression(decoded: Decoded) -> float:

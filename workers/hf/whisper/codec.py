@@ -24,6 +24,8 @@ _RATES = range(1000, 768001)
 _MOST_UPLOADED_SAMPLES = 2**28
 # A window that never gets louder than this, 80 dB below full scale, is not given to the model.
 _SILENT_POWER = 1e-8
+# Audio that gets 30 dB above full scale has the scale of integers, and Whisper would make up words for it.
+_LOUDEST_POWER = 1e3
 # In speech, some band is at times this much louder than usual, over so many frames.
 _BANDS, _SWELL, _SYLLABLE = 8, 2.2, 10
 # A pause is the quietest stretch of this many frames. One with at most this many times its power is as good.
@@ -52,6 +54,9 @@ class SpeechCodec:
         power = np.einsum("ij,ij->i", frames, frames) / FRAME
         if not np.isfinite(power).all():
             raise ValueError("the audio has NaN or infinity")
+        if power.max(initial=0) > _LOUDEST_POWER:
+            peak = np.abs(frames).max()
+            raise ValueError(f"the samples reach {peak:.0f}, and floats should lie between -1 and 1; scale them")
         parts, is_quiet = [], _quiet_syllables(power, _FAINT)
         for start, end in _windows_after_silences(power, self._frames):
             swell = _NOISE_RANGE if is_quiet[start // _SYLLABLE : end // _SYLLABLE].all() else _SWELL
@@ -191,7 +196,7 @@ def _samples(value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
         value = value.detach().cpu().float() if value.is_floating_point() else value.cpu()
     samples = np.asarray(value)
-    if samples.dtype == np.int16:
+    if samples.dtype.name == "int16":
         samples = samples / np.float32(2**15)
     if samples.ndim == 2 and 0 < min(samples.shape) <= 8 and samples.dtype.kind == "f":
         samples = to_mono(samples.T if np.argmin(samples.shape) == 0 else samples)
