@@ -11,7 +11,7 @@ import numpy as np
 _INDEX = np.dtype(np.int64)
 NO_ROWS = np.zeros(0, _INDEX)
 # An array of this many bytes travels as a frame of its own, which spares several copies.
-LARGE_BYTES = 2**16
+_LARGE_BYTES = 2**16
 
 
 class Outcome(IntEnum):
@@ -84,6 +84,17 @@ class Bundle(NamedTuple):
     messages: list[Any]
 
 
+def collect_large(large: list[memoryview]) -> Callable[[pickle.PickleBuffer], bool]:
+    """A `buffer_callback` for pickle, which then puts the bytes of large arrays in `large` and not in its output."""
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+            large.append(buffer.raw())
+        return not is_large
+
+    return stays_inside
+
+
 def pack(message: Any) -> list[Any]:
     """The frames of a message. Index records are msgpack. The others are pickled, which their first byte shows."""
     if type(message) is DataMessage:
@@ -93,13 +104,7 @@ def pack(message: Any) -> list[Any]:
     if type(message) is CreditMessage:
         return [msgpack.packb((*message[:3], _to_bytes(message.requests), _to_bytes(message.counts)))]
     large: list[memoryview] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes >= LARGE_BYTES:
-            large.append(buffer.raw())
-        return not is_large
-
-    return [pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside), *large]
+    return [pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=collect_large(large)), *large]
 
 
 def unpack(first: bytes, further: Callable[[], Iterator[memoryview]]) -> Any:

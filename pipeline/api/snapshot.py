@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pickle import HIGHEST_PROTOCOL, PickleBuffer
+from pickle import HIGHEST_PROTOCOL
 from typing import Any
 
 import cloudpickle
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepline.ipc.messages import LARGE_BYTES
+from stepline.ipc.messages import collect_large
 from stepline.ipc.settings import Pickled
 from stepline.runtime.request import Ragged
 from stepline.workers.values import to_arrays, to_tensors
@@ -53,16 +53,10 @@ def copy_value(value: Any) -> Any:
     """A copy for `encode`, which gets the very types that the caller gave, with any tensors on the CPU."""
     if type(value) in _IMMUTABLE:
         return value
-    data, buffers = io.BytesIO(), list[np.ndarray]()
-
-    def stays_inside(buffer: PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes >= LARGE_BYTES:
-            # NumPy copies without the GIL. pickle would hold it, and so keep the runtime from feeding the stages.
-            buffers.append(np.array(buffer.raw()))
-        return not is_large
-
-    _Pickler(data, HIGHEST_PROTOCOL, stays_inside).dump(value)
-    return Pickled(type(value).__name__, data.getvalue(), tuple(buffers))
+    data, large = io.BytesIO(), list[memoryview]()
+    _Pickler(data, HIGHEST_PROTOCOL, collect_large(large)).dump(value)
+    # NumPy copies without the GIL. pickle would hold it, and so keep the runtime from feeding the stages.
+    return Pickled(type(value).__name__, data.getvalue(), tuple(map(np.array, large)))
 
 
 class _Pickler(cloudpickle.Pickler):
