@@ -77,7 +77,7 @@ class Network:
         return max(1, int(np.count_nonzero(sources.cumsum() <= self.prefill_positions)))
 
     def prefill_sizes(self) -> list[int]:
-        """The counts of positions for which the encoder gets a graph. Padding to one adds at most a quarter."""
+        """The counts of positions for which the encoder gets a graph. From 512 on, padding adds at most a quarter."""
         sizes = (64, 256, *(quarters << power for power in range(7, 16) for quarters in (4, 5, 6, 7)))
         return [size for size in sizes if size < self.prefill_positions] + [self.prefill_positions]
 
